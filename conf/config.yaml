@@ -1,0 +1,71 @@
+# Every setting and its default. docs/settings.md explains them.
+defaults:
+  - _self_
+  - model: demo
+  - spec: auto
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  path: null
+  weights: checkpoint
+  layers: null
+  dtype: auto
+
+device: auto
+kernels: auto
+compile: false
+
+indexer:
+  fused: null # true, unless SGLANG_DISABLE_DSA_INDEXER_FUSION is set
+  shortcut: true
+  quant: auto
+  hadamard: false
+  scratch_mb: 256
+
+cache:
+  dtype: auto
+  tokens: null
+  prefix: false
+
+scheduler:
+  chunk_tokens: 4096
+  max_requests: 64
+
+graphs:
+  enabled: true
+  max_streams: 2
+
+sampling:
+  max_tokens: 128
+  temperature: 0.0
+  top_p: 1.0
+  top_k: 0
+  min_p: 0.0
+  seed: null
+  stop: []
+  stop_token_ids: []
+  top_logprobs: 0
+  ignore_eos: false
+  logprobs: false
+  prompt_logprobs: false
+
+# Not built yet: any other value is refused by name.
+spec:
+  steps: null
+deterministic: false
+lora:
+  path: null
+parallel:
+  tp: 1
+  cp: 1
+  layer_split: false
+gpu: null
+
+# The command leaves no files behind.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    chdir: false

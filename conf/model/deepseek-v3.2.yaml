@@ -1,0 +1,1 @@
+name: deepseek-v3.2

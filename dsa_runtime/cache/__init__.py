@@ -1,0 +1,1 @@
+"""The paged caches and the allocator of their pages."""

@@ -1,0 +1,173 @@
+"""Our settings: composed by Hydra from conf/, checked once, then frozen."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Literal
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dsa_runtime.errors import DsaError
+from dsa_runtime.schema import Count, check, suggestion
+
+CONFIG_PATH = "pkg://dsa_runtime.conf"
+FUSION_SWITCH = "SGLANG_DISABLE_DSA_INDEXER_FUSION"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: Literal["demo", "glm-5.2", "deepseek-v3.2", "glm-5.3-flash"]
+    path: str | None
+    weights: Literal["checkpoint", "random"]
+    layers: Count | None
+    dtype: Literal["auto", "bfloat16", "float32"]
+
+
+@dataclass(frozen=True)
+class IndexerSettings:
+    fused: bool | None
+    shortcut: bool
+    quant: Literal["auto", "fp8", "ue8m0", "none"]
+    hadamard: bool
+    scratch_mb: Count
+
+
+@dataclass(frozen=True)
+class CacheSettings:
+    dtype: Literal["auto", "fp8"]
+    tokens: Count | None
+    prefix: bool
+
+
+@dataclass(frozen=True)
+class SchedulerSettings:
+    chunk_tokens: Count
+    max_requests: Count
+
+
+@dataclass(frozen=True)
+class GraphSettings:
+    enabled: bool
+    max_streams: Count
+
+
+@dataclass(frozen=True)
+class SpecSettings:
+    method: Literal["auto", "none", "mtp", "tree", "dspark"]
+    steps: Count | None
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    path: str | None
+
+
+@dataclass(frozen=True)
+class ParallelSettings:
+    tp: Count
+    cp: Count
+    layer_split: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings
+    device: Literal["auto", "cpu", "cuda"]
+    kernels: Literal["auto", "tuned", "reference"]
+    compile: bool
+    indexer: IndexerSettings
+    cache: CacheSettings
+    scheduler: SchedulerSettings
+    graphs: GraphSettings
+    sampling: dict  # the arguments of SamplingParams, which checks them
+    spec: SpecSettings
+    deterministic: bool
+    lora: LoraSettings
+    parallel: ParallelSettings
+    gpu: Literal["h100", "h200", "b200", "b300"] | None
+
+
+# Setting: the feature that it asks for, and the values that leave it off.
+NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
+    "spec.method": ("speculative decoding", ("auto", "none")),
+    "spec.steps": ("speculative decoding", (None,)),
+    "cache.prefix": ("the prefix cache", (False,)),
+    "deterministic": ("batch-invariant output", (False,)),
+    "lora.path": ("LoRA", (None,)),
+    "parallel.tp": ("tensor parallelism", (1,)),
+    "parallel.cp": ("context parallelism", (1,)),
+    "parallel.layer_split": ("the cache layer split", (False,)),
+    "gpu": ("the plan command", (None,)),
+}
+
+
+def compose(overrides: Sequence[str]) -> DictConfig:
+    """The defaults under Hydra overrides. Hydra's global state is left alone, since it may be the caller's."""
+    listed = list(check("overrides", overrides, tuple[str, ...]))
+    with hydra_errors():
+        loader = ConfigLoaderImpl(create_config_search_path(CONFIG_PATH))
+        config = loader.load_configuration("config", listed, RunMode.RUN, from_shell=False)
+        return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+
+
+def parse(config: Mapping[Any, Any]) -> Settings:
+    """Check a whole or partial tree of settings. A name given for `model` or `spec` picks it, as an override does."""
+    with hydra_errors():
+        given: Any = OmegaConf.to_object(config) if isinstance(config, DictConfig) else check("config", config, dict)
+    for group, key in (("model", "name"), ("spec", "method")):
+        if isinstance(given.get(group), str):
+            given[group] = {key: given[group]}
+    tree = _merged(OmegaConf.to_object(compose([])), given)
+    if isinstance(tree["indexer"], dict) and tree["indexer"]["fused"] is None:
+        tree["indexer"]["fused"] = os.environ.get(FUSION_SWITCH, "").lower() not in ("1", "true")
+    settings = check("", tree, Settings)
+    for key, (feature, off) in NOT_BUILT.items():
+        if (value := reduce(getattr, key.split("."), settings)) not in off:
+            shown = str(value).lower() if isinstance(value, bool) else value
+            raise DsaError(
+                f"{key.removesuffix('.method')}={shown} needs {feature}, which is not built yet. Leave it out."
+            )
+    return settings
+
+
+def _merged(defaults: Any, given: Any) -> Any:
+    # Not OmegaConf.merge, which would read "${...}" in a path or a stop string as an interpolation.
+    if isinstance(defaults, dict) and isinstance(given, Mapping):
+        return defaults | {key: _merged(defaults.get(key), value) for key, value in given.items()}
+    return given
+
+
+def _keys(tree: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in tree.items():
+        yield prefix + key
+        if isinstance(value, Mapping):
+            yield from _keys(value, f"{prefix}{key}.")
+
+
+@contextmanager
+def hydra_errors() -> Iterator[None]:
+    """Turn Hydra's and OmegaConf's complaints into a DsaError."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        if isinstance(error, OverrideParseException):
+            cause = (
+                f"Cannot read the override {error.override!r}. Write KEY=VALUE, and put a value with unusual "
+                "characters in quotes that reach Hydra, as in \"model.path='/my (new) model'\"."
+            )
+        elif isinstance(error, MissingConfigException) and error.options:
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+            cause = f"{group} must be {' or '.join(error.options)}, not {name!r}."
+            cause += " A folder or hub id goes into model.path." if group.startswith("model") else ""
+        elif unknown := re.match(r"Could not override '(.+?)'", cause):
+            cause = f"{unknown[1]} is not a setting.{suggestion(unknown[1], _keys(compose([])))}"
+        raise DsaError(cause) from error

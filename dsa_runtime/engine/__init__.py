@@ -1,0 +1,1 @@
+"""The engine: requests, scheduling on the host, and the runner that drives the device."""

@@ -1,0 +1,186 @@
+"""The public engine."""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from dsa_runtime.config import compose
+from dsa_runtime.engine.intake import Prompt
+from dsa_runtime.engine.request import Delta, Output, Request
+from dsa_runtime.engine.runner import Flight, Runner
+from dsa_runtime.engine.scheduler import Scheduler
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.step.params import SamplingParams
+
+
+class Generation:
+    """A submitted request. Iterating over it streams its deltas, from the first."""
+
+    def __init__(self, engine: "Engine", request: Request) -> None:
+        self._engine, self._request = engine, request
+
+    def __iter__(self) -> Iterator[Delta]:
+        deltas, seen = self._request.deltas, 0
+        while not (seen and deltas[seen - 1].finish_reason):
+            self._engine._run_until(lambda: len(deltas) > seen)  # noqa: B023, called before `seen` changes
+            yield deltas[seen]
+            seen += 1
+
+    def result(self) -> Output:
+        """Wait for the request to end."""
+        self._engine._run_until(lambda: self._request.finish_reason is not None)
+        return self._request.output()
+
+    def abort(self) -> None:
+        """End the request with the tokens that it has so far. Does nothing if it has ended."""
+        self._engine._abort([self._request])
+
+
+class Engine:
+    """Generates text from one model.
+
+    It has no thread of its own: whichever caller waits for a result runs the steps, for all requests. Every method may
+    be called from any thread.
+    """
+
+    def __init__(self, config: Mapping[Any, Any] | Setup | None = None) -> None:
+        """`config` is a whole or partial tree of settings, as a dict or a DictConfig."""
+        self._setup = setup = config if isinstance(config, Setup) else Setup({} if config is None else config)
+        for key, value in setup.summary().items():
+            print(f"{key:<9}{value}", file=sys.stderr)
+        with torch.inference_mode(False):  # the buffers outlive whatever mode the caller is in
+            self._runner: Runner | None = Runner(setup.settings, setup.source, setup.execution, setup.capacity)
+        self._scheduler = self._new_scheduler()
+        self._flight: Flight | None = None
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        # Other threads only append to these, so they never wait for a step.
+        self._arrivals: deque[Request] = deque()
+        self._aborts: deque[Request] = deque()
+
+    @classmethod
+    def from_overrides(cls, overrides: Sequence[str] = ()) -> Self:
+        return cls(compose(overrides))
+
+    def generate(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+    ) -> list[Output]:
+        """An output for each prompt, in order. If any prompt is refused, none runs."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise DsaError("generate takes a list of prompts. Put a single prompt in a list.")
+        prompts = list(prompts)
+        each: Sequence[SamplingParams | None] = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise DsaError(
+                f"generate got {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each."
+            )
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            with blame(f"prompts[{index}]"):
+                requests.append(self._setup.request(prompt, own))
+        try:
+            return [generation.result() for generation in self._enqueue(requests)]
+        except BaseException:
+            self._abort(requests)
+            raise
+
+    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Generation:
+        """Queue a request, which joins the running ones at the next step."""
+        return self._enqueue([self._setup.request(prompt, params)])[0]
+
+    def stats(self) -> dict[str, Any]:
+        scheduler, runner, capacity = self._scheduler, self._runner, self._setup.capacity
+        return {
+            "path": self._setup.summary(),
+            "capacity_tokens": capacity.tokens,
+            "free_tokens": capacity.tokens * scheduler.allocator.free // capacity.pages,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(self._arrivals),
+            "preemptions": scheduler.preemptions,
+            **{key: self._counts[key] for key in ("prefill_tokens", "generated_tokens", "decode_steps")},
+            "memory": {} if runner is None else dict(runner.ledger.bytes),
+        }
+
+    def close(self) -> None:
+        """Abort all requests and give the memory back."""
+        with self._lock:
+            runner, self._runner = self._runner, None
+            if runner is not None:
+                self._reset()
+                runner.synchronize()
+                on_gpu = runner.device.type == "cuda"
+                del runner
+                if on_gpu:
+                    torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _new_scheduler(self) -> Scheduler:
+        settings = self._setup.settings.scheduler
+        return Scheduler(self._setup.capacity.pages, settings.max_requests, settings.chunk_tokens)
+
+    def _enqueue(self, requests: list[Request]) -> list[Generation]:
+        if self._runner is None:
+            raise DsaError("The engine is closed. Make a new one.")
+        self._arrivals.extend(requests)
+        return [Generation(self, request) for request in requests]
+
+    def _abort(self, requests: list[Request]) -> None:
+        self._aborts.extend(requests)
+        self._run_until(lambda: all(request.finish_reason for request in requests))
+
+    def _run_until(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            # The timeout lets this thread see a result that another one's steps have produced.
+            if self._lock.acquire(timeout=0.002):
+                try:
+                    if not ready():
+                        self._step()
+                except BaseException:  # Ctrl-C included: a half-made step cannot be resumed
+                    self._reset()
+                    raise
+                finally:
+                    self._lock.release()
+
+    def _step(self) -> None:
+        """Launch step n + 1, then read step n."""
+        scheduler = self._scheduler
+        if self._runner is None:  # a request that arrived just as the engine closed
+            return self._reset()
+        aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, as each follows its own arrival
+        while self._arrivals:
+            scheduler.waiting.append(self._arrivals[0])
+            self._arrivals.popleft()
+        for request in aborts:
+            scheduler.abort(request)
+        scheduler.retire()
+        plan = scheduler.plan()
+        previous, self._flight = self._flight, self._runner.launch(plan) if plan.requests else None
+        self._counts["decode_steps"] += bool(plan.decode)
+        self._counts["prefill_tokens"] += sum(span.end - span.start for span in plan.prefill)
+        self._land(previous)
+        if all(request.finish_reason for request in scheduler.running):  # no caller may come back for this step
+            previous, self._flight = self._flight, None
+            self._land(previous)
+
+    def _land(self, flight: Flight | None) -> None:
+        if flight is not None:
+            self._counts["generated_tokens"] += flight.land()
+            self._scheduler.landed(flight.plan)
+            self._scheduler.retire()
+
+    def _reset(self) -> None:
+        """Abort every request and start from empty pools."""
+        old, self._scheduler, self._flight = self._scheduler, self._new_scheduler(), None
+        self._scheduler.preemptions = old.preemptions
+        for request in (*old.running, *old.waiting, *(self._arrivals.popleft() for _ in range(len(self._arrivals)))):
+            request.abort()

@@ -1,0 +1,98 @@
+"""Resolves every `auto` against the machine and the model, and says why."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from dsa_runtime.config import Settings
+from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.topk import MAX_K
+from dsa_runtime.memory.layout import FP8, GROUP
+from dsa_runtime.models.parts import Variant
+from dsa_runtime.shapes import Shapes
+
+TILE_SHARED_BYTES = 227 * 1024  # what Hopper offers, and the kernels' tiles assume
+
+
+@dataclass(frozen=True)
+class Execution:
+    device: torch.device
+    dtype: torch.dtype
+    latent_dtype: torch.dtype
+    index_dtype: torch.dtype
+    variant: Variant
+    captured: bool
+    compiled: bool
+    summary: dict[str, str]
+
+
+def resolve(settings: Settings, shapes: Shapes) -> Execution:
+    device = _device(settings)
+    on_gpu, indexer = device.type == "cuda", settings.indexer
+    dtype_name = settings.model.dtype if settings.model.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    dtype = getattr(torch, dtype_name)
+    quant = indexer.quant if indexer.quant != "auto" else "none" if dtype == torch.float32 else "fp8"
+    cache_name = dtype_name if settings.cache.dtype == "auto" else "fp8"
+    if indexer.hadamard and shapes.index_dim & (shapes.index_dim - 1):
+        raise DsaError(f"indexer.hadamard needs an index_head_dim that is a power of two, not {shapes.index_dim}.")
+    if quant != "none" and shapes.index_dim > GROUP:
+        raise DsaError(f"indexer.quant={quant} needs an index_head_dim of at most {GROUP}. Use indexer.quant=none.")
+    if cache_name == "fp8" and shapes.latent % 4:
+        raise DsaError(f"cache.dtype=fp8 needs a kv_lora_rank that 4 divides, not {shapes.latent}.")
+
+    obstacle = "kernels=reference" if settings.kernels == "reference" else _obstacle(device, dtype, shapes)
+    if obstacle and settings.kernels == "tuned":
+        raise DsaError(f"kernels=tuned cannot run: {obstacle}. Use kernels=auto.")
+    if not on_gpu and settings.kernels == "auto":
+        obstacle = "the device is a CPU"  # even where Triton's interpreter could run the kernels
+    uncaptured = (
+        "graphs.enabled=false" if not settings.graphs.enabled
+        else "the device is a CPU" if not on_gpu
+        else "the references read device values on the host" if obstacle
+        else None
+    )  # fmt: skip
+    variant = Variant(
+        tuned=obstacle is None,
+        fused=bool(indexer.fused),
+        shortcut=indexer.shortcut,
+        hadamard=indexer.hadamard,
+        ue8m0=quant == "ue8m0",
+        two_streams=on_gpu and settings.graphs.max_streams > 1,
+    )
+    index_path = ["fused" if indexer.fused else "split", f"quant {quant}"]
+    index_path += ["Hadamard"] * indexer.hadamard + ["shortcut"] * indexer.shortcut
+    summary = {
+        "device": f"{torch.cuda.get_device_name(device) if on_gpu else 'cpu'}, {dtype_name}, {cache_name} cache",
+        "kernels": (f"reference ({obstacle})" if obstacle else "tuned") + ", compiled" * settings.compile,
+        "graphs": f"uncaptured ({uncaptured})" if uncaptured else "captured",
+        "indexer": f"top {shapes.index_topk}, {', '.join(index_path)}",
+        "spec": "none" + " (speculative decoding is not built yet)" * (settings.spec.method == "auto"),
+    }
+    latent_dtype, index_dtype = FP8 if cache_name == "fp8" else dtype, dtype if quant == "none" else FP8
+    return Execution(device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary)
+
+
+def _device(settings: Settings) -> torch.device:
+    if settings.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if settings.device == "cuda":
+        raise DsaError(f"device=cuda, but torch {torch.__version__} sees no GPU. Use device=auto or device=cpu.")
+    return torch.device("cpu")
+
+
+def _obstacle(device: torch.device, dtype: torch.dtype, s: Shapes) -> str | None:
+    """Why the tuned kernels cannot run, if there is a reason."""
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < 9 or gpu.shared_memory_per_multiprocessor < TILE_SHARED_BYTES:
+            return f"the kernels need Hopper's FP8 and shared memory, which the {gpu.name} lacks"
+    elif os.environ.get("TRITON_INTERPRET") != "1":
+        return "the device is a CPU"
+    if dtype != torch.bfloat16:
+        return "the kernels need model.dtype=bfloat16"
+    if (s.latent, s.rope, s.index_dim) != (512, 64, 128):
+        return f"the kernels need cache widths 512 + 64 and 128, not {s.latent} + {s.rope} and {s.index_dim}"
+    if s.index_heads not in (8, 16, 32, 64) or s.index_topk > MAX_K:
+        return f"the kernels need 8, 16, 32 or 64 index heads and an index_topk of at most {MAX_K}"
+    return None

@@ -1,0 +1,88 @@
+"""A request as the host sees it, and what it gives back."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Literal
+
+from dsa_runtime.engine.text import TextStream
+from dsa_runtime.step.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str | None  # None without a tokenizer
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[float] | None
+    cached_tokens: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a request has added since its previous delta."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+
+
+class Request:
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, stop_tokens: frozenset[int], text: TextStream | None
+    ) -> None:
+        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.params, self.stop_tokens, self.text = params, stop_tokens, text
+        self.limit = len(prompt) + params.max_tokens
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.prompt_logprobs: list[float] = []
+        self.deltas: list[Delta] = []
+        self.rounds = 0
+        self.finish_reason: FinishReason | None = None
+        # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
+        self.entry = 0  # in the device's request table
+        self.pages: list[int] = []
+        self.prefill_end = 0
+        self.scheduled = 0  # cache entries that launched steps write
+        self.in_flight = 0
+
+    def append(self, token: int, logprob: float, likeliest: dict[int, float]) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.top_logprobs.append(likeliest)
+        is_stop = token in self.stop_tokens
+        text = "" if self.text is None or is_stop else self.text.push(token)
+        if is_stop or (self.text is not None and self.text.stopped):
+            self._end("stop", text, [token])
+        elif len(self.tokens) == self.limit:
+            self._end("length", text, [token])
+        else:
+            self.deltas.append(Delta(text, [token]))
+
+    def abort(self) -> None:
+        if self.finish_reason is None:
+            self._end("abort", "", [])
+
+    def _end(self, reason: FinishReason, text: str, tokens: list[int]) -> None:
+        self.deltas.append(Delta(text + ("" if self.text is None else self.text.finish()), tokens, reason))
+        self.finish_reason = reason  # last, since other threads take it to mean that all else is there
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        params = self.params
+        return Output(
+            text=None if self.text is None else "".join(delta.text for delta in self.deltas),
+            token_ids=self.tokens[self.prompt_length :],
+            finish_reason=self.finish_reason,
+            logprobs=self.logprobs if params.logprobs or params.top_logprobs else None,
+            top_logprobs=self.top_logprobs if params.top_logprobs else None,
+            prompt_logprobs=self.prompt_logprobs if params.prompt_logprobs else None,
+            cached_tokens=0,  # there is no prefix cache yet
+            rounds=self.rounds,
+        )

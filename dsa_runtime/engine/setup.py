@@ -1,0 +1,41 @@
+"""From settings to a checked plan for one engine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dsa_runtime.config import parse
+from dsa_runtime.engine.capacity import available_bytes, plan_capacity
+from dsa_runtime.engine.execution import resolve
+from dsa_runtime.engine.intake import Intake, Prompt
+from dsa_runtime.engine.request import Request
+from dsa_runtime.errors import blame
+from dsa_runtime.models.source import find_source
+from dsa_runtime.step.params import SamplingParams
+
+
+class Setup:
+    """Everything that can be decided, and refused, before a weight is read."""
+
+    def __init__(self, config: Mapping[Any, Any]) -> None:
+        self.settings = parse(config)
+        with blame("sampling"):
+            self.sampling = SamplingParams(**self.settings.sampling)
+        self.source = find_source(self.settings.model)
+        self.execution = resolve(self.settings, self.source.shapes)
+        available = available_bytes(self.execution.device)
+        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, available)
+        self.intake = Intake(self.source)
+
+    def request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
+        return self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)
+
+    def summary(self) -> dict[str, str]:
+        shapes, capacity, model = self.source.shapes, self.capacity, self.settings.model
+        layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
+        weights = ", random weights" if model.weights == "random" else ""
+        return {
+            "model": f"{self.source.name} ({shapes.model_type}, {layers}{weights})",
+            **self.execution.summary,
+            "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
+            f"at most {capacity.max_context:,} in a request",
+        }

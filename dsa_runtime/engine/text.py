@@ -1,0 +1,76 @@
+"""Text in and out: the checkpoint's tokenizer, and streamed decoding with stop strings."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from dsa_runtime.errors import DsaError
+
+
+class Tokenizer:
+    """Built from tokenizer.json alone, so no code from the checkpoint runs."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import PreTrainedTokenizerFast  # takes seconds, which runs on token ids are spared
+
+        try:
+            self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise DsaError(f"Cannot load the tokenizer in {folder}: {error}. Download its files again.") from error
+        self.backend = self._tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DsaError(f"The prompt is not valid Unicode at character {error.start + 1}.") from error
+        return self.backend.encode(text, add_special_tokens=special_tokens).ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise DsaError("The checkpoint has no chat template. Give a prompt instead of messages.")
+        try:
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template can fail in any way on messages that it did not expect
+            raise DsaError(f"The chat template refused the messages: {error}.") from error
+        return self.encode(text, special_tokens=False)  # the template has placed them
+
+
+class TextStream:
+    """Decodes token by token. It holds back an unfinished character, and whatever may yet become a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self._backend, self._stops = tokenizer.backend, stops
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._undecoded: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        """The text that this token makes certain."""
+        self._undecoded.append(token)
+        if (text := self._decoder.step(self._backend, token)) is not None:
+            self._undecoded.clear()
+            return self._release(text)
+        # Whole characters can stand before the unfinished one, and they may already complete a stop string.
+        whole = self._backend.decode(self._undecoded).rstrip("\ufffd") if self._stops else ""
+        return self._release(whole) if any(stop in self._held + whole for stop in self._stops) else ""
+
+    def finish(self) -> str:
+        """All that was held back. An unfinished character becomes U+FFFD."""
+        text = "" if self.stopped else self._release(self._backend.decode(self._undecoded))
+        return text + self._held
+
+    def _release(self, new: str) -> str:
+        text = self._held + new
+        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)]
+        open_ends = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        cut = next(open_ends, len(text))
+        self._held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,17 @@
+"""The one exception that a user's mistake raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class DsaError(Exception):
+    """Bad input, a bad setting or a bad checkpoint. The message gives the cause, then the remedy."""
+
+
+@contextmanager
+def blame(place: str) -> Iterator[None]:
+    """Say which of several inputs a DsaError is about."""
+    try:
+        yield
+    except DsaError as error:
+        raise DsaError(f"{place}: {error}") from error

@@ -1,0 +1,74 @@
+"""The unit of capture: the only code that pads, captures and replays."""
+
+import gc
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.graphs.ranges import stage
+
+
+def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host values as a device tensor, without waiting for the device."""
+    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+class Region:
+    """A function over static buffers, run at the smallest bucket of rows and context that holds the work.
+
+    `function(inputs, context)` returns a row of output for each row of input. It reads no device value on the host,
+    and treats an input of 0 as padding. Regions nest by calling each other's functions. Until `capture`, the same
+    buffers and padding run uncaptured.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Tensor, int], Tensor],
+        inputs: Tensor,
+        outputs: Tensor,
+        rows: Sequence[int],
+        contexts: Sequence[int],
+    ) -> None:
+        self.name, self.function = name, function
+        self.inputs, self.outputs = inputs, outputs
+        self.rows, self.contexts = sorted(rows), sorted(contexts)
+        self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+
+    def __call__(self, values: Sequence[int], context: int) -> Tensor:
+        """The result is a view of the output buffer, which the next call overwrites."""
+        rows = self.rows[bisect_left(self.rows, len(values))]
+        context = self.contexts[bisect_left(self.contexts, context)]
+        padded = [*values, *[0] * (rows - len(values))]
+        with stage(self.name):
+            staged = torch.tensor(padded, dtype=self.inputs.dtype, pin_memory=self.inputs.is_cuda)
+            self.inputs[:rows].copy_(staged, non_blocking=True)
+            if self.graphs:
+                self.graphs[rows, context].replay()
+            else:
+                self._run(rows, context)
+        return self.outputs[: len(values)]
+
+    def capture(self) -> int:
+        """Capture every bucket into one memory pool, and return the bytes that this took from the device."""
+        # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
+        buckets = sorted(product(self.rows, self.contexts), reverse=True)
+        self.inputs.zero_()
+        for bucket in buckets:
+            self._run(*bucket)  # compiles and loads the kernels, which a capture cannot do
+        gc.collect()  # a graph of a dead engine that was collected during capture would end it
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        pool = torch.cuda.graph_pool_handle()
+        for bucket in buckets:
+            graph = torch.cuda.CUDAGraph()
+            with stage(self.name), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+                self._run(*bucket)
+            self.graphs[bucket] = graph
+        return torch.cuda.memory_reserved() - before
+
+    def _run(self, rows: int, context: int) -> None:
+        self.outputs[:rows] = self.function(self.inputs[:rows], context)

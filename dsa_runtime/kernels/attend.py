@@ -1,0 +1,162 @@
+"""Sparse MLA over a paged latent cache, and that cache's writer.
+
+Keys take the 64-wide side of the tensor core and heads the narrow one, so 8 heads cost an eighth of 64.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
+from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
+from dsa_runtime.memory.layout import cdiv, latent_parts
+
+LATENT = tl.constexpr(512)
+ROPE = tl.constexpr(64)
+GROUPS = tl.constexpr(4)
+LOG2_E = 1.4426950408889634
+
+
+class Tiling(NamedTuple):
+    heads: int
+    keys: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def tiling(rows: int, heads: int, k: int, quantized: bool, sms: int) -> Tiling:
+    """Split each row's keys until the launch fills the device."""
+    block = min(max(power_of_two(heads), 8), 32)
+    programs, tiles = rows * cdiv(heads, block), cdiv(k, 64)
+    splits = min(power_of_two(cdiv(2 * sms, programs)), power_of_two(tiles), 32) if programs < 4 * sms else 1
+    return Tiling(block, 64, splits, 4, 1)
+
+
+@triton.jit
+def _attend_kernel(
+    queries: tl.tensor, rotated_queries: tl.tensor, latents: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
+    selection: tl.tensor, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, LATENT_STRIDE: tl.constexpr,
+    ROPE_STRIDE: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """One split of one row's keys, for a block of heads. With several splits, `out` takes float32 partial results."""
+    begin(PDL)
+    HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
+    row, split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1)
+    head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    column, rope_column, live = tl.arange(0, LATENT), tl.arange(0, ROPE), head < HEADS
+    vector = row * HEADS + head
+    query = tl.load(queries + vector[:, None] * LATENT + column[None, :], live[:, None], 0.0)
+    rotated_query = tl.load(rotated_queries + vector[:, None] * ROPE + rope_column[None, :], live[:, None], 0.0)
+    if scales is not None:  # e4m3 widens to float16 in one instruction, to bfloat16 in three
+        query = query.to(tl.float32).to(tl.float16)
+    selection += row * K + split * SPAN
+    limit = K - split * SPAN
+    if SPAN > 4 * BLOCK_KEYS:  # a short context leaves most of its selection empty
+        place = tl.arange(0, SPAN)
+        end = tl.max(tl.where(tl.load(selection + place, place < limit, -1) >= 0, place + 1, 0))
+    else:
+        end = SPAN
+
+    # A finite floor keeps a tile without keys from computing inf - inf.
+    best = tl.full((BLOCK_HEADS,), -1e30, tl.float32)
+    mass = tl.zeros((BLOCK_KEYS, BLOCK_HEADS), tl.float32)
+    total = tl.zeros((LATENT, BLOCK_HEADS), tl.float32)
+    for start in tl.range(0, end, BLOCK_KEYS, num_stages=STAGES):
+        index = start + tl.arange(0, BLOCK_KEYS)
+        slot = tl.load(selection + index, index < limit, -1).to(tl.int64)[:, None]
+        rotated_key = tl.load(rotated + slot * ROPE_STRIDE + rope_column[None, :], slot >= 0, 0.0)
+        if scales is None:
+            key = tl.load(latents + slot * LATENT_STRIDE + column[None, :], slot >= 0, 0.0)
+        else:
+            group, wide = tl.arange(0, GROUPS)[None, :, None], slot[:, :, None]
+            at = wide * LATENT_STRIDE + group * GROUP + tl.arange(0, GROUP)[None, None, :]
+            values = tl.load(latents + at, wide >= 0, 0.0).to(tl.float16)
+            factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0).to(tl.float16)
+            key = tl.reshape(values * factor, (BLOCK_KEYS, LATENT))
+        logits = tl.dot(key, tl.trans(query), tl.dot(rotated_key, tl.trans(rotated_query)))
+        logits = tl.where(slot >= 0, logits * scale, float("-inf"))
+        new_best = tl.maximum(best, tl.max(logits, 0))
+        decay, weights = tl.exp2(best - new_best)[None, :], tl.exp2(logits - new_best[None, :])
+        best, mass = new_best, mass * decay + weights
+        total = tl.dot(tl.trans(key), weights.to(key.dtype), total * decay)
+
+    norm = tl.maximum(tl.sum(mass, 0), 1e-30)
+    part = vector * SPLITS + split
+    tl.store(out + part[None, :] * LATENT + column[:, None], total * (1 / norm)[None, :], live[None, :])
+    if SPLITS > 1:
+        tl.store(log_sums + part, best + tl.log2(norm), live)
+
+
+@triton.jit
+def _merge_kernel(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    begin(PDL)
+    vector, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    part = vector * SPLITS + tl.arange(0, SPLITS)[:, None]
+    values, log_sum = tl.load(parts + part * LATENT + column[None, :]), tl.load(log_sums + part)
+    weight = tl.exp2(log_sum - tl.max(log_sum))
+    tl.store(out + vector * LATENT + column, tl.sum(values * weight, 0) / tl.sum(weight))
+
+
+def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
+    (rows, heads, width), k = queries.shape, selection.shape[1]
+    latents, scales, rotated = latent_parts(cache, ROPE.value)
+    tile = tiling(rows, heads, k, scales is not None, multiprocessors(cache.device))
+    out = parts = torch.empty_like(queries)
+    log_sums = None
+    if tile.splits > 1:
+        parts = out.new_empty(rows, heads, tile.splits, width, dtype=torch.float32)
+        log_sums = parts.new_empty(rows, heads, tile.splits)
+    launch(
+        _attend_kernel, (rows * cdiv(heads, tile.heads), tile.splits), queries, rotated_queries, latents, scales,
+        rotated, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
+        ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
+        SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
+        STAGES=tile.stages, num_warps=tile.warps,
+    )  # fmt: skip
+    if tile.splits > 1:
+        block = min(2048 // tile.splits, width)
+        launch(_merge_kernel, (rows * heads, width // block), parts, log_sums, out, SPLITS=tile.splits, BLOCK=block)
+    return out
+
+
+@triton.jit
+def _store_latent_kernel(
+    raw: tl.tensor, gain: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor, latents: tl.tensor,
+    scales: tl.tensor, rotated: tl.tensor, reserved: tl.tensor, raw_stride: tl.tensor, eps: tl.tensor,
+    LATENT_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, group, rope_column = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS), tl.arange(0, ROPE)[None, :]
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    slot = tl.load(slots + row).to(tl.int64)
+    latent = tl.load(raw + row * raw_stride + column).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + column).to(tl.float32)
+    key = tl.load(raw + row * raw_stride + LATENT + rope_column).to(tl.float32)
+    key = rotate(key, table, tl.load(positions + row), INTERLEAVED)
+    if (slot >= 0) & (slot != reserved):
+        tl.store(rotated + slot * ROPE_STRIDE + rope_column, key)
+        if scales is None:
+            tl.store(latents + slot * LATENT_STRIDE + column, latent)
+        else:
+            values, scale = to_fp8(latent, False)
+            tl.store(latents + slot * LATENT_STRIDE + column, values)
+            tl.store(scales + slot * (LATENT_STRIDE // 4) + group, scale)
+
+
+def store_latent(
+    raw: Tensor, gain: Tensor, eps: float, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
+    reserved: int, interleaved: bool,
+) -> None:  # fmt: skip
+    latents, scales, rotated = latent_parts(cache, ROPE.value)
+    launch(
+        _store_latent_kernel, (len(raw),), raw, gain, table, positions, slots, latents, scales, rotated, reserved,
+        raw.stride(0), eps, LATENT_STRIDE=latents.stride(0), ROPE_STRIDE=rotated.stride(0), INTERLEAVED=interleaved,
+        num_warps=2,
+    )  # fmt: skip

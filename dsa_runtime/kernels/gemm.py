@@ -1,0 +1,157 @@
+"""One GEMM for dense layers, experts and thin split-K products, with 128 x 128 block scales or none.
+
+It computes the transposed product, weights by rows. The weights then fill the 64-wide side of the tensor core, and
+a decode step's few rows take the narrow side.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
+from dsa_runtime.kernels.tiles import GROUP
+from dsa_runtime.memory import layout
+from dsa_runtime.memory.layout import cdiv
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
+    """Few rows are bound by the weights' latency: many small tiles, with deep pipelines."""
+    if rows <= 32:
+        return Tiling(max(power_of_two(rows), 16), 64, 4, 8 // itemsize)
+    if rows <= 128 and outputs <= 4096:
+        return Tiling(32, 64, 4, 8 // itemsize)
+    if rows <= 512 or outputs <= 512:
+        return Tiling(64, 64, 4, 4 if itemsize == 1 else 3)
+    return Tiling(128, 128, 8, 4 if itemsize == 1 else 3)
+
+
+@triton.jit
+def _expert_tile(
+    tile: tl.tensor, counts: tl.tensor, EXPERTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert that a tile belongs to, the tile's number within it, and its row count: 0 past the last tile."""
+    index = tl.arange(0, SPAN)
+    count = tl.load(counts + index, index < EXPERTS, 0)
+    tiles = tl.cdiv(count, BLOCK_ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    return expert, tile - tl.sum(tl.where(earlier, tiles, 0)), tl.sum(tl.where(index == expert, count, 0))
+
+
+@triton.jit(do_not_specialize=["rows", "row_tiles"])
+def _gemm_kernel(
+    x: tl.tensor, x_scale: tl.tensor, weight: tl.tensor, weight_scale: tl.tensor, out: tl.tensor,
+    counts: tl.tensor, members: tl.tensor, rows: tl.tensor, row_tiles: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr,
+    FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    N_GROUPS: tl.constexpr = (N + GROUP - 1) // GROUP
+    K_GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+    # Programs that run together share both operands in L2.
+    row_tile, n_tile = tl.swizzle2d(tl.program_id(0) // N_TILES, tl.program_id(0) % N_TILES, row_tiles, N_TILES, 8)
+    if counts is None:
+        expert = tl.zeros((), tl.int64)
+        row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        live = row < rows
+    else:
+        owner, row_tile, count = _expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
+        if count == 0:
+            return
+        expert = owner.to(tl.int64)
+        member = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        live = member < count
+        row = tl.load(members + expert * rows + member, live, 0)
+    source = (row // FANOUT).to(tl.int64)
+    split = tl.program_id(1)
+    n, k = n_tile * BLOCK_N + tl.arange(0, BLOCK_N), split * STEPS * GROUP + tl.arange(0, GROUP)
+    x += source[:, None] * K + k[None, :]
+    weight += (expert * N + n[:, None]) * K + k[None, :]
+    if weight_scale is not None:
+        weight_scale += (expert * N_GROUPS + n_tile * BLOCK_N // GROUP) * K_GROUPS + split * STEPS
+
+    total = tl.zeros((BLOCK_N, BLOCK_ROWS), tl.float32)
+    for step in tl.range(STEPS, num_stages=STAGES):
+        x_live, w_live = live[:, None], n[:, None] < N
+        if K != K_GROUPS * GROUP:
+            inside = k[None, :] + step * GROUP < K
+            x_live, w_live = x_live & inside, w_live & inside
+        a, w = tl.load(x + step * GROUP, x_live, 0.0), tl.load(weight + step * GROUP, w_live, 0.0)
+        if x_scale is not None:
+            scale = tl.load(x_scale + source * K_GROUPS + split * STEPS + step, live, 0.0)
+            total += tl.dot(w, tl.trans(a)) * (scale * tl.load(weight_scale + step))[None, :]
+        else:
+            if weight_scale is not None:
+                w = (w.to(tl.float32) * tl.load(weight_scale + step)).to(a.dtype)
+            total = tl.dot(w, tl.trans(a), total)
+    out += (split * rows + row[None, :].to(tl.int64)) * N + n[:, None]
+    tl.store(out, total, live[None, :] & (n[:, None] < N))
+
+
+def _gemm(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, out: Tensor, tile: Tiling,
+    row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None,
+) -> None:  # fmt: skip
+    (splits, rows, n), k = out.shape, x.shape[1]
+    experts = 1 if counts is None else len(counts)
+    launch(
+        _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
+        members, rows, row_tiles, N=n, K=k, STEPS=cdiv(k, layout.GROUP) // splits, EXPERTS=experts,
+        SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows, BLOCK_N=tile.outputs,
+        STAGES=tile.stages, num_warps=tile.warps,
+    )  # fmt: skip
+
+
+def linear(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if weight_scale is None:  # cuBLAS is hard to beat on plain matrices
+        if x.dtype == dtype:
+            return x @ weight.T
+        if x.is_cuda:
+            return torch.mm(x, weight.T, out_dtype=dtype)
+    out = x.new_empty(len(x), len(weight), dtype=dtype)
+    tile = tiling(len(x), len(weight), x.itemsize)
+    _gemm(x, x_scale, weight, weight_scale, out[None], tile, cdiv(len(x), tile.rows))
+    return out
+
+
+def split_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T for a weight with few rows, as float32 [splits, rows, outputs] that the consumer sums.
+
+    Unsplit, a 160 x 6144 matrix would keep three multiprocessors busy.
+    """
+    (rows, k), n = x.shape, len(weight)
+    tile = tiling(rows, n, x.itemsize)
+    row_tiles, steps = cdiv(rows, tile.rows), cdiv(k, layout.GROUP)
+    wanted = min(max(multiprocessors(x.device) // (row_tiles * cdiv(n, tile.outputs)), 1), 16)
+    splits = max(count for count in range(1, wanted + 1) if steps % count == 0)
+    out = x.new_empty(splits, rows, n, dtype=torch.float32)
+    _gemm(x, None, weight, None, out, tile, row_tiles)
+    return out
+
+
+def grouped_linear(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor, members: Tensor
+) -> Tensor:
+    """For each expert e and each i in members[e, :counts[e]]: out[i] = x[i // fanout] @ weight[e].T.
+
+    The grid covers the most tiles that any routing can need, so the host never reads the counts.
+    """
+    (experts, rows), n = members.shape, weight.shape[1]
+    tile = tiling(cdiv(rows, experts), 1 << 30, x.itemsize)
+    out = x.new_empty(rows, n, dtype=torch.bfloat16)
+    row_tiles = min(rows, experts + rows // tile.rows)
+    _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members)
+    return out

@@ -1,0 +1,113 @@
+"""Kernels that treat each row alone: norms, RoPE, SwiGLU and FP8 quantization."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, power_of_two
+from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
+from dsa_runtime.memory import layout
+from dsa_runtime.memory.layout import cdiv
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, stride: tl.tensor,
+    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    live = column < WIDTH
+    value = tl.load(x + row * stride + column, live, 0.0).to(tl.float32)
+    gain = tl.load(weight + column, live).to(tl.float32)
+    if residual is not None:
+        rounded = (value + tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)).to(x.dtype.element_ty)
+        tl.store(total + row * WIDTH + column, rounded, live)
+        value = rounded.to(tl.float32)
+    tl.store(out + row * WIDTH + column, value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain, live)
+
+
+def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    out, block = x.new_empty(rows, width), power_of_two(width)
+    launch(
+        _rms_norm_kernel, (rows,), x, residual, weight, out, total, x.stride(0), eps,
+        WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+    )  # fmt: skip
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _norm(x, None, None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = torch.empty_like(residual)
+    return _norm(x, residual, total, weight, eps), total
+
+
+@triton.jit
+def _rope_kernel(
+    x: tl.tensor, table: tl.tensor, positions: tl.tensor, out: tl.tensor, row_stride: tl.tensor,
+    head_stride: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    head, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
+    tile = tl.load(x + row * row_stride + head * head_stride + column, head < HEADS, 0.0).to(tl.float32)
+    tile = rotate(tile, table, tl.load(positions + row), INTERLEAVED)
+    tl.store(out + (row * HEADS + head) * WIDTH + column, tile, head < HEADS)
+
+
+def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    rows, heads, width = x.shape
+    out, block = x.new_empty(x.shape), min(power_of_two(heads), 16)
+    launch(
+        _rope_kernel, (rows, cdiv(heads, block)), x, table, positions, out, x.stride(0), x.stride(1),
+        HEADS=heads, WIDTH=width, BLOCK=block, INTERLEAVED=interleaved,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _swiglu_kernel(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+    begin(PDL)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = column < WIDTH
+    gate = tl.load(x + row * 2 * WIDTH + column, live, 0.0).to(tl.float32)
+    up = tl.load(x + row * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, live)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // 2
+    out = x.new_empty(rows, width)
+    launch(_swiglu_kernel, (rows, cdiv(width, 1024)), x, out, WIDTH=width, BLOCK=1024)
+    return out
+
+
+@triton.jit
+def _quantize_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr, BLOCK: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    tile, scale = to_fp8(tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32), UE8M0)
+    tl.store(values + row * WIDTH + column, tile, column < WIDTH)
+    tl.store(scales + row * GROUPS + group, scale, group < GROUPS)
+
+
+def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    groups = cdiv(width, layout.GROUP)
+    values, scales = x.new_empty(rows, width, dtype=layout.FP8), x.new_empty(rows, groups, dtype=torch.float32)
+    block = min(power_of_two(groups), 16)
+    launch(
+        _quantize_kernel, (rows, cdiv(groups, block)), x, values, scales, x.stride(0),
+        WIDTH=width, GROUPS=groups, BLOCK=block, UE8M0=ue8m0,
+    )  # fmt: skip
+    return values, scales

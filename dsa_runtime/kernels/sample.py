@@ -1,0 +1,149 @@
+"""The sampler. One program walks a row's logits as often as that row's settings need, and never sorts them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, power_of_two
+from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
+
+# SplitMix64's constants.
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(GOLDEN), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
+LOWEST = tl.constexpr(-(2**63))
+
+
+@triton.jit
+def _draw(state: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    x = state + (counter.to(tl.uint64) + 1) * _GOLDEN
+    x = (x ^ (x >> 30)) * _MIX_1
+    x = (x ^ (x >> 27)) * _MIX_2
+    return x ^ (x >> 31)
+
+
+@triton.jit
+def _gumbel(state: tl.tensor, token: tl.tensor) -> tl.tensor:
+    u = tl.minimum(((_draw(state, token) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2**-32, 1 - 2**-24)
+    # The winners have small u, where 1 - u would round away what tells them apart.
+    return -tl.log(tl.where(u < 2**-6, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
+
+
+@triton.jit
+def _load(logits: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    value = tl.load(logits + token, token < VOCAB, float("-inf"))
+    return tl.where(value == value, value, float("-inf"))
+
+
+@triton.jit
+def _rank(value: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """An int64 that orders by value, then by lowest token."""
+    return (to_key(value).to(tl.int64) << 32) + (0x7FFFFFFF - token)
+
+
+@triton.jit
+def _unrank(rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return from_key((rank >> 32).to(tl.int32)), 0x7FFFFFFF - rank.to(tl.int32)
+
+
+@triton.jit
+def _best_below(logits: tl.tensor, bound: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    best = tl.full((BLOCK,), LOWEST, tl.int64)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        rank = _rank(_load(logits, token, VOCAB), token)
+        best = tl.where((rank < bound) & (rank > best), rank, best)
+    return tl.max(best)
+
+
+@triton.jit
+def _weigh(
+    logits: tl.tensor, pivot: tl.tensor, top: tl.tensor, sharpness: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The mass of the logits from the key `pivot` up, and the nearest keys on either side. Sharpness 0 counts."""
+    mass = tl.zeros((BLOCK,), tl.float32)
+    above, below = tl.full((BLOCK,), INF_KEY, tl.int32), tl.full((BLOCK,), -INF_KEY, tl.int32)
+    for start in range(0, VOCAB, BLOCK):
+        value = _load(logits, start + tl.arange(0, BLOCK), VOCAB)
+        key = to_key(value)
+        kept = key >= pivot
+        mass += tl.where(kept, tl.exp((value - top) * sharpness), 0.0)
+        above, below = tl.where(kept, tl.minimum(above, key), above), tl.where(kept, below, tl.maximum(below, key))
+    return tl.sum(mass), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _cutoff(
+    logits: tl.tensor, low: tl.tensor, wanted: tl.tensor, top: tl.tensor, sharpness: tl.tensor, VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The highest key, from `low` up, that still has the wanted mass at or above it."""
+    high = to_key(top)
+    while low < high:
+        mass, above, below = _weigh(logits, midpoint(low, high), top, sharpness, VOCAB, BLOCK)
+        low, high = tl.where(mass >= wanted, above, low), tl.where(mass >= wanted, high, below)
+    return low
+
+
+@triton.jit
+def _sample_kernel(
+    logits: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
+    top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, alternatives: tl.tensor, tokens: tl.tensor,
+    logprobs: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    request = tl.load(requests + row)
+    logits += row * VOCAB
+    ceiling = tl.full((), 2**63 - 1, tl.int64)
+    top, choice = _unrank(_best_below(logits, ceiling, VOCAB, BLOCK))
+    floor = tl.full((), 1 - INF_KEY, tl.int32)  # the lowest finite logit
+    log_norm = top + tl.log(_weigh(logits, floor, top, 1.0, VOCAB, BLOCK)[0])
+
+    temperature = tl.load(temperatures + request)
+    if temperature > 0:
+        sharpness, top_k, top_p = 1 / temperature, tl.load(top_ks + request), tl.load(top_ps + request)
+        if top_k > 0:
+            floor = _cutoff(logits, floor, top_k.to(tl.float32), top, 0.0, VOCAB, BLOCK)
+        if top_p < 1:
+            wanted = top_p * _weigh(logits, floor, top, sharpness, VOCAB, BLOCK)[0]
+            floor = _cutoff(logits, floor, wanted, top, sharpness, VOCAB, BLOCK)
+        least = tl.log(tl.load(min_ps + request))
+        seed = tl.load(seeds + request).to(tl.uint64, bitcast=True)
+        state = _draw(_draw(seed, tl.zeros((), tl.int32)), tl.load(positions + row))
+        best = tl.full((BLOCK,), LOWEST, tl.int64)
+        for start in range(0, VOCAB, BLOCK):
+            token = start + tl.arange(0, BLOCK)
+            value = _load(logits, token, VOCAB)
+            scaled = (value - top) * sharpness
+            kept = (to_key(value) >= floor) & (scaled >= least)
+            best = tl.maximum(best, _rank(tl.where(kept, scaled + _gumbel(state, token), float("-inf")), token))
+        choice = _unrank(tl.max(best))[1]
+
+    tokens += row * WIDTH
+    logprobs += row * WIDTH
+    tl.store(tokens, choice)
+    tl.store(logprobs, tl.load(logits + choice) - log_norm)
+    count = tl.load(alternatives + request).to(tl.int32)
+    for place in range(1, WIDTH):
+        alternative, logprob = -1, float("-inf")
+        if place <= count:
+            ceiling = _best_below(logits, ceiling, VOCAB, BLOCK)
+            logit, alternative = _unrank(ceiling)
+            logprob = logit - log_norm
+        tl.store(tokens + place, alternative)
+        tl.store(logprobs + place, logprob)
+
+
+def sample(
+    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
+    min_p: Tensor, seed: Tensor, alternatives: Tensor, width: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    rows, vocab = logits.shape
+    tokens, logprobs = logits.new_empty(rows, width, dtype=torch.int32), logits.new_empty(rows, width)
+    block = min(max(power_of_two(vocab), 128), 8192)
+    launch(
+        _sample_kernel, (rows,), logits, requests, positions, temperature, top_k, top_p, min_p, seed, alternatives,
+        tokens, logprobs, VOCAB=vocab, WIDTH=width, BLOCK=block, num_warps=min(block // 128, 16),
+    )  # fmt: skip
+    return tokens, logprobs

@@ -1,0 +1,122 @@
+"""Paged index scoring into a bounded scratch buffer, and the selection of everything that the shortcut makes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
+from dsa_runtime.kernels.tiles import PAGE
+from dsa_runtime.kernels.topk import extent, topk_into, workspace_words
+from dsa_runtime.memory import layout
+from dsa_runtime.memory.layout import cdiv, index_parts
+
+DIM = tl.constexpr(128)
+TILE_COLUMNS = 128  # rows times heads that one read of a page serves
+PROGRAMS_PER_SM = 4
+
+
+@triton.jit(do_not_specialize=["rows", "tile_rows"])
+def _score_kernel(
+    queries: tl.tensor, gates: tl.tensor, keys: tl.tensor, scales: tl.tensor, page_table: tl.tensor,
+    requests: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor, scores: tl.tensor, rows: tl.tensor,
+    tile_rows: tl.tensor, width: tl.tensor, table_stride: tl.tensor, PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Score a tile of adjacent rows against every n-th page, so that the work stays even at any real length."""
+    begin(PDL)
+    first = tl.program_id(0) * tile_rows
+    end = tl.minimum(first + tile_rows, rows)
+    row, pair = first + tl.arange(0, ROWS), first * HEADS + tl.arange(0, ROWS * HEADS)
+    token, column = tl.arange(0, PAGE), tl.arange(0, DIM)[None, :]
+    waiting, length = tl.load(requests + row, row < end, -1), tl.load(prefix + row, row < end, 0)
+    if ancestors is not None:
+        length = extent(length, tl.load(ancestors + row, row < end, 0))
+    query = tl.load(queries + pair[:, None].to(tl.int64) * DIM + column, pair[:, None] < end * HEADS, 0.0)
+    gate = tl.load(gates + pair, pair < end * HEADS, 0.0)
+    scores += row[None, :].to(tl.int64) * width + token[:, None]
+
+    request = tl.max(waiting)
+    while request >= 0:  # more than once only where a tile straddles requests
+        mine = waiting == request
+        pages = tl.cdiv(tl.minimum(tl.max(tl.where(mine, length, 0)), width), PAGE)
+        table = page_table + request.to(tl.int64) * table_stride
+        for index in tl.range(tl.program_id(1), pages, tl.num_programs(1), num_stages=STAGES):
+            page = tl.load(table + index).to(tl.int64)
+            key = tl.load(keys + page * PAGE_SIZE + token[:, None] * DIM + column)
+            dots = tl.maximum(tl.dot(key, tl.trans(query)), 0.0, propagate_nan=tl.PropagateNan.ALL)
+            score = tl.sum(tl.reshape(dots * gate[None, :], (PAGE, ROWS, HEADS)), 2)
+            if scales is not None:
+                score *= tl.load(scales + page * (PAGE_SIZE // 4) + token)[:, None]
+            tl.store(scores + index * PAGE, score, mine[None, :])
+        waiting = tl.where(mine, -1, waiting)
+        request = tl.max(waiting)
+
+
+def score(
+    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
+    prefix: Tensor, ancestors: Tensor | None, window: int,
+) -> None:  # fmt: skip
+    """Fill whole pages of `scores` [rows, a multiple of 64]. What lies past a row's extent means nothing."""
+    rows, heads, _ = queries.shape
+    most = max(TILE_COLUMNS // heads, 1)
+    tile_rows = cdiv(window, cdiv(window, most))  # equal tiles that end where a full window ends
+    tiles = cdiv(rows, tile_rows)
+    splits = min(max(PROGRAMS_PER_SM * multiprocessors(cache.device) // tiles, 1), scores.shape[1] // layout.PAGE)
+    launch(
+        _score_kernel, (tiles, splits), queries, gates, *index_parts(cache), page_table, requests, prefix, ancestors,
+        scores, rows, tile_rows, scores.shape[1], page_table.stride(0), PAGE_SIZE=cache.stride(0), HEADS=heads,
+        ROWS=power_of_two(tile_rows), STAGES=5,
+    )  # fmt: skip
+
+
+def scratch_words(context: int, k: int) -> int:
+    """The 4-byte words of scratch that one row takes."""
+    width = cdiv(context, layout.PAGE) * layout.PAGE
+    return width + workspace_words(width, k)
+
+
+def select(
+    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
+    ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int,
+) -> Tensor:  # fmt: skip
+    rows, width = len(queries), cdiv(context, layout.PAGE) * layout.PAGE
+    out = prefix.new_empty(rows, k)
+    step = len(scratch) // scratch_words(context, k)
+    if step > 16:
+        step -= step % 16  # keeps every slice aligned, so one compiled kernel serves them all
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        size = len(out[part]) * width
+        scores, workspace = scratch[:size].view(-1, width), scratch[size:].view(torch.int32)
+        masks = None if ancestors is None else ancestors[part]
+        score(scores, queries[part], gates[part], cache, page_table, requests[part], prefix[part], masks, window)
+        topk_into(out[part], scores, prefix[part], workspace, masks, page_table, requests[part])
+    return out
+
+
+@triton.jit
+def _select_all_kernel(
+    page_table: tl.tensor, requests: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor, out: tl.tensor,
+    table_stride: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    table, length = page_table + tl.load(requests + row).to(tl.int64) * table_stride, tl.load(prefix + row)
+    position, live = place, place < length
+    if ancestors is not None:
+        # The n-th ancestor lies behind as many bits as have at most n ancestors up to them.
+        seen = tl.cumsum(((tl.load(ancestors + row) >> tl.arange(0, 64).to(tl.int64)) & 1).to(tl.int32), 0)
+        bit = tl.sum((seen[None, :] <= (place - length)[:, None]).to(tl.int32), 1)
+        position, live = tl.where(live, place, length + bit), live | (bit < 64)
+    slot = tl.load(table + position // PAGE, live & (place < K), 0) * PAGE + position % PAGE
+    tl.store(out + row * K + place, tl.where(live, slot, -1), place < K)
+
+
+def select_all(page_table: Tensor, requests: Tensor, prefix: Tensor, ancestors: Tensor | None, k: int) -> Tensor:
+    out, block = prefix.new_empty(len(prefix), k), 512 if ancestors is None else 128
+    launch(
+        _select_all_kernel, (len(prefix), cdiv(k, block)), page_table, requests, prefix, ancestors, out,
+        page_table.stride(0), K=k, BLOCK=block,
+    )  # fmt: skip
+    return out

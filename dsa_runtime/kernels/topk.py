@@ -1,0 +1,150 @@
+"""Exact, canonical top-k.
+
+A program holds one block of a row in registers, searches for the k-th largest key by counting, and writes the winners
+in their original order. A row wider than a block is reduced level by level: the winners of its blocks, end to end,
+are the next level's row. Order survives each level, so ties go to the lowest position, and no buffer can overflow.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, power_of_two
+from dsa_runtime.kernels.tiles import NAN_KEY, PAGE, from_key, midpoint, to_key
+from dsa_runtime.memory.layout import cdiv
+
+MAX_BLOCK = 16384
+MAX_K = MAX_BLOCK // 2  # each level must at least halve the row
+ABSENT = tl.constexpr(NAN_KEY.value - 1)
+GUESSES = tl.constexpr(12)
+
+
+@triton.jit
+def extent(prefix: tl.tensor, ancestors: tl.tensor) -> tl.tensor:
+    """One past the last cache entry that a row sees."""
+    bits = ancestors.to(tl.uint64, bitcast=True)
+    for level in tl.static_range(6):
+        higher = bits >> (32 >> level)
+        prefix += tl.where(higher != 0, 32 >> level, 0)
+        bits = tl.where(higher != 0, higher, bits)
+    return prefix + bits.to(tl.int32)
+
+
+@triton.jit
+def _bracket(key: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Bounds such that all keys from `high` up win and the first of those from `low` up fill the remaining places.
+
+    Also returns the counts of keys from each bound up.
+    """
+    low = tl.maximum(tl.min(tl.where(key == ABSENT, 0x7FFFFFFF, key)), NAN_KEY)
+    high = tl.max(key) + 1
+    from_low, from_high, step = tl.sum((key != ABSENT).to(tl.int32)), 0, 0
+    while (from_low > K) & (low < high - 1):
+        # Interpolating the scores takes a few steps on smooth data. Halving the keys bounds the rest at 32.
+        share = tl.clamp((from_low - K).to(tl.float32) / (from_low - from_high).to(tl.float32), 0.1, 0.9)
+        guess = to_key(from_key(low) + (from_key(high) - from_key(low)) * share)
+        pivot = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, midpoint(low, high))
+        count = tl.sum((key >= pivot).to(tl.int32))
+        enough = count >= K
+        low, from_low = tl.where(enough, pivot, low), tl.where(enough, count, from_low)
+        high, from_high = tl.where(enough, high, pivot), tl.where(enough, from_high, count)
+        step += 1
+    return low, high, from_low, from_high
+
+
+@triton.jit(do_not_specialize=["width"])
+def _topk_kernel(
+    source: tl.tensor, source_positions: tl.tensor, lengths: tl.tensor, ancestors: tl.tensor, page_table: tl.tensor,
+    requests: tl.tensor, out_keys: tl.tensor, out: tl.tensor, width: tl.tensor, source_stride: tl.tensor,
+    out_stride: tl.tensor, table_stride: tl.tensor, K: tl.constexpr, K_SPAN: tl.constexpr, LEVEL: tl.constexpr,
+    EARLIER_BLOCK: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    prefix = tl.load(lengths + row)
+    length = prefix
+    if ancestors is not None:
+        bits = tl.load(ancestors + row)
+        length = extent(prefix, bits)
+    length = tl.minimum(tl.maximum(length, 0), width)
+    for _ in tl.static_range(LEVEL):
+        length = tl.cdiv(length, EARLIER_BLOCK) * K
+    if out_keys is not None:  # noqa: SIM102, the outer test is decided at compile time
+        if start >= length:
+            return
+
+    column = start + tl.arange(0, BLOCK)
+    live = column < length
+    # A mask that ends on a multiple of four lets the compiler load 16 bytes at a time.
+    readable = (column < tl.cdiv(length, 4) * 4) & (column < source_stride)
+    if LEVEL == 0:
+        key, position = to_key(tl.load(source + row * source_stride + column, readable, 0.0)), column
+        if ancestors is not None:
+            live &= (column < prefix) | (((bits >> ((column - prefix) & 63).to(tl.int64)) & 1) != 0)
+    else:
+        key = tl.load(source + row * source_stride + column, readable, 0)
+        position = tl.load(source_positions + row * source_stride + column, readable, 0)
+    key = tl.where(live, key, ABSENT)
+
+    low, high, from_low, from_high = _bracket(key, K)
+    sure, spare = key >= high, K - from_high
+    tied = (key >= low) & ~sure
+    ranks = tl.cumsum(sure.to(tl.int32) + (tied.to(tl.int32) << 16), 0)  # two counts in one scan
+    wins = sure | (tied & ((ranks >> 16) <= spare))
+    place = (ranks & 0xFFFF) + tl.minimum(ranks >> 16, spare) - 1
+    if page_table is not None:
+        page_table += tl.load(requests + row).to(tl.int64) * table_stride
+        position = tl.load(page_table + position // PAGE, wins, 0) * PAGE + position % PAGE
+    at, rest = row * out_stride + tl.program_id(1) * K, tl.arange(0, K_SPAN)
+    empty = (rest >= from_low) & (rest < K)
+    tl.store(out + at + place, position, wins)
+    tl.store(out + at + rest, -1, empty)
+    if out_keys is not None:
+        tl.store(out_keys + at + place, key, wins)
+        tl.store(out_keys + at + rest, ABSENT, empty)
+
+
+def _levels(width: int, k: int) -> tuple[int, list[int]]:
+    """The block size, and the width of the row at each level."""
+    block = 8192 if width <= 32768 and k <= 2048 else MAX_BLOCK
+    widths = [width]
+    while widths[-1] > block:
+        widths.append(cdiv(widths[-1], block) * k)
+    return block, widths
+
+
+def workspace_words(width: int, k: int) -> int:
+    """The int32 words that one row's intermediate levels take: a key and a position for each candidate."""
+    return 2 * sum(_levels(width, k)[1][1:])
+
+
+def topk_into(
+    out: Tensor, scores: Tensor, lengths: Tensor, workspace: Tensor, ancestors: Tensor | None = None,
+    page_table: Tensor | None = None, requests: Tensor | None = None,
+) -> None:  # fmt: skip
+    """With a page table, `out` gets cache slots instead of positions. Rows of `scores` are contiguous, end to end."""
+    (rows, width), k = scores.shape, out.shape[1]
+    full, widths = _levels(width, k)
+    source, positions = scores, None
+    for level, columns in enumerate(widths):
+        keys, target, table = None, out, page_table
+        if level + 1 < len(widths):
+            size = 2 * rows * widths[level + 1]
+            (keys, target), workspace, table = workspace[:size].view(2, rows, -1), workspace[size:], None
+        block = min(max(power_of_two(columns), 1024), full)
+        launch(
+            _topk_kernel, (rows, cdiv(columns, block)), source, positions, lengths, ancestors, table, requests, keys,
+            target, width, columns, target.shape[1], 0 if table is None else table.stride(0), K=k,
+            K_SPAN=power_of_two(k), LEVEL=level, EARLIER_BLOCK=full, BLOCK=block, num_warps=min(block // 256, 16),
+        )  # fmt: skip
+        if keys is not None:
+            source, positions = keys, target
+
+
+def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
+    rows, width = scores.shape
+    out = lengths.new_empty(rows, k)
+    workspace = scores.new_empty(rows * workspace_words(width, k), dtype=torch.int32)
+    topk_into(out, scores.contiguous(), lengths.contiguous(), workspace)
+    return out

@@ -1,0 +1,1 @@
+"""Byte layouts, sizing arithmetic and the ledger of lasting allocations."""

@@ -1,0 +1,57 @@
+"""Byte layouts of the caches. They are DeepGEMM's and FlashMLA's, so the ops also run on those engines' caches."""
+
+import torch
+from torch import Tensor
+
+PAGE = 64  # tokens in a page
+GROUP = 128  # values that share an FP8 scale; also the side of a weight block
+RESERVED_SLOT = 0  # page 0 belongs to no request, and its first slot is never written
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+MIN_AMAX = 1e-4  # keeps the scale of an all-zero group positive
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def latent_page(latent: int, rope: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """Shape and storage type of a page of the latent cache."""
+    if dtype == FP8:
+        return (PAGE, latent + 4 * cdiv(latent, GROUP) + 2 * rope), torch.uint8
+    return (PAGE, latent + rope), dtype
+
+
+def latent_parts(cache: Tensor, rope: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Views by slot: latent values, their scales if quantized, and rotated values.
+
+    An FP8 slot holds its e4m3 values, a float32 scale for each 128 of them, then the rotated values in BF16.
+    """
+    slots = cache.view(-1, cache.shape[-1])
+    if cache.dtype != torch.uint8:
+        return slots[:, :-rope], None, slots[:, -rope:]
+    scaled = slots.shape[1] - 2 * rope
+    latent = scaled - 4 * cdiv(scaled, GROUP + 4)
+    return (
+        slots[:, :latent].view(FP8),
+        slots[:, latent:scaled].view(torch.float32),
+        slots[:, scaled:].view(torch.bfloat16),
+    )
+
+
+def index_page(dim: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    """Shape and storage type of a page of the index cache."""
+    if dtype == FP8:
+        return (PAGE * (dim + 4),), torch.uint8
+    return (PAGE * dim,), dtype
+
+
+def index_parts(cache: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Views by page: keys [pages, 64, dim], and their scales [pages, 64] if quantized.
+
+    An FP8 page holds its 64 keys, then their 64 float32 scales.
+    """
+    if cache.dtype != torch.uint8:
+        return cache.unflatten(1, (PAGE, -1)), None
+    keys, scales = cache[:, : -4 * PAGE], cache[:, -4 * PAGE :]
+    return keys.view(FP8).unflatten(1, (PAGE, -1)), scales.view(torch.float32)

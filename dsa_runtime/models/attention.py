@@ -1,0 +1,54 @@
+"""Sparse multi-head latent attention."""
+
+from torch import Tensor, nn
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.cache.pools import Pools
+from dsa_runtime.memory.layout import RESERVED_SLOT
+from dsa_runtime.models.indexer import Indexer
+from dsa_runtime.models.parts import Build, Linear
+from dsa_runtime.ops.attend import attend, store_latent
+from dsa_runtime.ops.linear import per_head
+from dsa_runtime.ops.rowwise import rms_norm, rope
+
+
+class Attention(nn.Module):
+    """In absorbed form: `kv_b_proj` is applied to queries and outputs, so keys and values stay latent."""
+
+    def __init__(self, build: Build, layer: int, table: Tensor) -> None:
+        super().__init__()
+        s, weights, tuned = build.shapes, build.weights, build.variant.tuned
+        name = f"model.layers.{layer}.self_attn"
+        self.shapes, self.layer, self.table, self.scale = s, layer, table, s.softmax_scale
+        down = [(f"{name}.q_a_proj.weight", s.query_rank), (f"{name}.kv_a_proj_with_mqa.weight", s.latent + s.rope)]
+        self.down = Linear(build, down, s.hidden)
+        self.query_gain = weights.vector(f"{name}.q_a_layernorm.weight", s.query_rank)
+        self.latent_gain = weights.vector(f"{name}.kv_a_layernorm.weight", s.latent)
+        self.query = Linear(build, [(f"{name}.q_b_proj.weight", s.heads * (s.nope + s.rope))], s.query_rank)
+        # A head's rows straddle the FP8 blocks, so this matrix is dequantized before it is split.
+        up = weights.plain([(f"{name}.kv_b_proj.weight", s.heads * (s.nope + s.value))], s.latent)
+        self.up = up.view(s.heads, s.nope + s.value, s.latent)
+        self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], s.heads * s.value)
+        self.indexer = Indexer(build, f"{name}.indexer", table) if s.owns_indexer[layer] else None
+        self.norm, self.rope, self.per_head = rms_norm.pick(tuned), rope.pick(tuned), per_head.pick(tuned)
+        self.store, self.attend = store_latent.pick(tuned), attend.pick(tuned)
+
+    def forward(self, x: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the output and the selection that it used: its own indexer's, or else the one passed in."""
+        s, cache = self.shapes, pools.latent[self.layer]
+        query_latent, key_value = self.down(x).split([s.query_rank, s.latent + s.rope], dim=1)
+        self.store(
+            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
+            s.interleaved,
+        )  # fmt: skip
+        query_latent = self.norm(query_latent, self.query_gain, s.eps)
+        operand = self.query.operand(query_latent)
+        if self.indexer is not None:
+            selection = self.indexer(x, query_latent, operand, batch, pools.index[self.layer], pools.scratch)
+        assert selection is not None
+
+        query = self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope)
+        absorbed = self.per_head(query[..., : s.nope], self.up[:, : s.nope])
+        rotated = self.rope(query[..., s.nope :], self.table, batch.positions, s.interleaved)
+        mixed = self.attend(absorbed, rotated, cache, selection, self.scale)
+        return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1)), selection

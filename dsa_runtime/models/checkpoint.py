@@ -1,0 +1,139 @@
+"""Where tensors come from: safetensors shards, or a generator that imitates them."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dsa_runtime.errors import DsaError
+from dsa_runtime.memory.layout import FP8
+from dsa_runtime.models.source import Source
+
+SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scale multiplies
+FLOATS = ("F64", "F32", "BF16", "F16")
+
+
+class Checkpoint(Protocol):
+    def is_fp8(self, name: str) -> bool: ...
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raise unless the tensor is there with this shape."""
+
+    def refuse_unused(self) -> None:
+        """Raise if a tensor was neither required nor knowingly skipped."""
+
+    def shard(self, name: str) -> str: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+class Stored(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise DsaError(f"The shard {path} is missing. Download it again.")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise DsaError(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
+
+
+class Shards:
+    """Reads every header at once, so that a bad checkpoint is refused before any weight loads."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.stored: dict[str, Stored] = {}
+        self.current: tuple[Path, Any] | None = None
+        for path in source.shards(self._wanted):
+            file = _open(path)
+            for name in filter(self._wanted, file.keys()):
+                if name in self.stored:
+                    raise DsaError(f"{name} is in both {self.stored[name].path} and {path}. Remove the stale shard.")
+                view = file.get_slice(name)
+                self.stored[name] = Stored(path, view.get_dtype(), tuple(view.get_shape()))
+        self.unused = set(self.stored)
+
+    def _wanted(self, name: str) -> bool:
+        """False for what is knowingly skipped: MTP layers, layers past model.layers, and copies of what we derive."""
+        shapes, layer = self.source.shapes, re.match(r"model\.layers\.(\d+)\.", name)
+        if layer and shapes.layers <= int(layer[1]) < shapes.stored_layers:
+            return False
+        return not (name.endswith("rotary_emb.inv_freq") or (shapes.tied_head and name == "lm_head.weight"))
+
+    def is_fp8(self, name: str) -> bool:
+        return name + SCALE in self.stored
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        if (stored := self.stored.get(name)) is None:
+            raise DsaError(f"The tensor {name} is missing from {self.source.name}. Check config.json and the shards.")
+        if stored.dtype == "F8_E4M3" and not self.is_fp8(name):
+            raise DsaError(f"The tensor {name + SCALE} is missing, and the FP8 weight means nothing without it.")
+        if stored.dtype not in (("F8_E4M3",) if self.is_fp8(name) else FLOATS):
+            raise DsaError(
+                f"Unsupported quantization: {name} is {stored.dtype}{' with scales' * self.is_fp8(name)}. "
+                "Use a checkpoint in BF16, or in FP8 (e4m3) with 128 x 128 block scales."
+            )
+        if stored.shape != shape:
+            raise DsaError(f"The tensor {name} has shape {list(stored.shape)}, but config.json implies {list(shape)}.")
+        self.unused.discard(name)
+
+    def refuse_unused(self) -> None:
+        if self.unused:
+            raise DsaError(
+                f"{self.source.name} holds {_some(self.unused)}, for which config.json has no place. "
+                "Check that the two belong together."
+            )
+
+    def shard(self, name: str) -> str:
+        return self.stored[name].path.name
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        path = self.stored[name].path
+        if self.current is None or self.current[0] != path:  # only one shard is mapped at a time
+            self.current = path, _open(path)
+        return self.current[1].get_tensor(name)
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"the tensor {first}" + (f" and {len(others)} more" if others else "")
+
+
+class RandomTensors:
+    """True shapes and types, with values that keep activations near unit size. A name always gives the same tensor."""
+
+    def __init__(self, fp8: bool, device: torch.device) -> None:
+        self.fp8, self.device = fp8, device
+
+    def is_fp8(self, name: str) -> bool:
+        return self.fp8 and bool(re.search(r"(?<!weights)(_proj|_mqa|wq_b|wk)\.weight$", name))
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Every tensor exists."""
+
+    def refuse_unused(self) -> None:
+        """Only required tensors are ever made."""
+
+    def shard(self, name: str) -> str:
+        return "random"
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(shape, generator=generator, device=self.device)
+        if name.endswith(SCALE):
+            return (1 + noise / 8) / 64 * (128 * shape[1]) ** -0.5
+        if self.is_fp8(name):
+            return noise.mul_(64).clamp_(-448, 448).to(FP8)
+        if len(shape) == 1:
+            return noise / 100 if name.endswith("bias") else 1 + noise / 10
+        return noise if "embed_tokens" in name else noise.mul_(shape[1] ** -0.5)

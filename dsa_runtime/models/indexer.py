@@ -1,0 +1,109 @@
+"""The indexer, which writes each token's index key and picks the keys that a row attends to."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.memory.layout import RESERVED_SLOT
+from dsa_runtime.models.parts import Build, Linear, Operand
+from dsa_runtime.ops.linear import linear
+from dsa_runtime.ops.prologue import KEY_NORM_EPS, hadamard_matrix, prologue, prologue_keys, store_index
+from dsa_runtime.ops.rowwise import quantize, rope
+from dsa_runtime.ops.select import select, select_all
+
+
+class _Prologue(nn.Module):
+    """What the fused and the split prologue have in common."""
+
+    def __init__(self, build: Build, name: str) -> None:
+        super().__init__()
+        s = build.shapes
+        self.query = Linear(build, [(f"{name}.wq_b.weight", s.index_heads * s.index_dim)], s.query_rank)
+        self.gain = build.weights.vector(f"{name}.k_norm.weight", s.index_dim)
+        self.shift = build.weights.vector(f"{name}.k_norm.bias", s.index_dim)
+        self.key_rows = f"{name}.wk.weight", s.index_dim
+        self.gate_rows = f"{name}.weights_proj.weight", s.index_heads
+
+
+class FusedPrologue(_Prologue):
+    """Four kernels on two streams."""
+
+    def __init__(self, build: Build, name: str, table: Tensor) -> None:
+        super().__init__(build, name)
+        variant = build.variant
+        self.key_gates = build.weights.plain([self.key_rows, self.gate_rows], build.shapes.hidden)
+        self.table, self.two_streams = table, variant.two_streams
+        self.form = build.shapes.index_interleaved, variant.hadamard, variant.ue8m0
+        self.both_sides, self.key_side = prologue.pick(variant.tuned), prologue_keys.pick(variant.tuned)
+
+    def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
+        self.key_side(
+            x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
+            *self.form,
+        )  # fmt: skip
+
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        return self.both_sides(
+            x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
+            *self.form, *latent, self.query.weight, self.query.scale, self.two_streams,
+        )  # fmt: skip
+
+
+class SplitPrologue(_Prologue):
+    """The control: the same arithmetic and roundings, a kernel for each step, on one stream."""
+
+    def __init__(self, build: Build, name: str, table: Tensor) -> None:
+        super().__init__(build, name)
+        s, tuned = build.shapes, build.variant.tuned
+        self.key = Linear(build, [self.key_rows], s.hidden)
+        self.gates = build.weights.plain([self.gate_rows], s.hidden)
+        self.table, self.interleaved, self.ue8m0 = table, s.index_interleaved, build.variant.ue8m0
+        self.hadamard = None
+        if build.variant.hadamard:
+            self.hadamard = build.weights.ledger.empty("weights", (s.index_dim, s.index_dim), torch.float32)
+            self.hadamard.copy_(hadamard_matrix(s.index_dim, torch.device("cpu")))
+        self.linear, self.rope = linear.pick(tuned), rope.pick(tuned)
+        self.quantize, self.store = quantize.pick(tuned), store_index.pick(tuned)
+
+    def _encode(self, x: Tensor, batch: Batch, cache: Tensor) -> Operand:
+        x = self.rope(x, self.table, batch.positions, self.interleaved).flatten(0, 1)
+        if self.hadamard is not None:
+            x = x @ self.hadamard
+        return self.quantize(x, self.ue8m0) if cache.dtype == torch.uint8 else (x.to(cache.dtype), None)
+
+    def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
+        with stage("prologue"):
+            # x stays unquantized, as it does in the fused GEMM.
+            keys = self.linear(x, None, self.key.weight, self.key.scale, torch.float32)
+            keys = F.layer_norm(keys, self.gain.shape, self.gain, self.shift, KEY_NORM_EPS)
+            self.store(*self._encode(keys[:, None], batch, cache), batch.slots, cache, RESERVED_SLOT)
+
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
+        self.write_keys(x, batch, cache)
+        with stage("prologue"):
+            shape = x.shape[0], self.gates.shape[0], self.gain.shape[0]
+            raw = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
+            queries, scales = self._encode(raw.float().view(shape), batch, cache)
+            gates = self.linear(x, None, self.gates, None, torch.float32) * raw.shape[1] ** -0.5
+            return queries.view(shape), gates if scales is None else gates * scales.view_as(gates)
+
+
+class Indexer(nn.Module):
+    def __init__(self, build: Build, name: str, table: Tensor) -> None:
+        super().__init__()
+        variant = build.variant
+        self.prologue = FusedPrologue(build, name, table) if variant.fused else SplitPrologue(build, name, table)
+        self.k = build.shapes.index_topk
+        self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
+        self.select, self.select_all = select.pick(variant.tuned), select_all.pick(variant.tuned)
+
+    def forward(self, x: Tensor, latent: Tensor, made: Operand, batch: Batch, cache: Tensor, scratch: Tensor) -> Tensor:
+        """Slots [rows, index_topk] from the layer's input and its query latent, of which `made` is an operand."""
+        sight = batch.page_table, batch.requests, batch.prefix, batch.ancestors
+        if batch.context <= self.unscored:
+            self.prologue.write_keys(x, batch, cache)
+            return self.select_all(*sight, self.k)
+        queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, cache)
+        return self.select(queries, gates, cache, *sight, scratch, batch.context, batch.window, self.k)

@@ -1,0 +1,48 @@
+"""The dense MLP and the mixture of experts."""
+
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.models.parts import Build, Linear, Operand
+from dsa_runtime.models.weights import Parts
+from dsa_runtime.ops.moe import experts, route
+from dsa_runtime.ops.rowwise import quantize, swiglu
+
+
+def _gate_up(name: str, width: int) -> Parts:
+    return [(f"{name}.gate_proj.weight", width), (f"{name}.up_proj.weight", width)]
+
+
+class Mlp(nn.Module):
+    def __init__(self, build: Build, name: str, width: int) -> None:
+        super().__init__()
+        self.gate_up = Linear(build, _gate_up(name, width), build.shapes.hidden)
+        self.down = Linear(build, [(f"{name}.down_proj.weight", build.shapes.hidden)], width)
+        self.swiglu = swiglu.pick(build.variant.tuned)
+
+    def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
+        return self.down(self.swiglu(self.gate_up(x, made)))
+
+
+class Moe(nn.Module):
+    def __init__(self, build: Build, name: str) -> None:
+        super().__init__()
+        s, weights, tuned = build.shapes, build.weights, build.variant.tuned
+        self.gate = weights.plain([(f"{name}.gate.weight", s.experts)], s.hidden)
+        self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", s.experts)
+        self.rule = s.experts_per_token, s.expert_groups, s.top_groups, s.normalize_routes, s.route_scale
+        names = [f"{name}.experts.{expert}" for expert in range(s.experts)]
+        self.gate_up, self.gate_up_scale = weights.stack([_gate_up(n, s.expert_width) for n in names], s.hidden)
+        self.down, self.down_scale = weights.stack(
+            [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
+        )
+        shared_width = s.shared_experts * s.expert_width
+        self.shared = Mlp(build, f"{name}.shared_experts", shared_width) if shared_width else None
+        self.route, self.experts, self.quantize = route.pick(tuned), experts.pick(tuned), quantize.pick(tuned)
+
+    def forward(self, x: Tensor) -> Tensor:
+        chosen, weights = self.route(x, self.gate, self.correction, *self.rule)
+        operand: Operand = (x, None) if self.gate_up_scale is None else self.quantize(x, False)
+        shared = torch.zeros_like(x) if self.shared is None else self.shared(x, operand)
+        matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
+        return self.experts(*operand, chosen, weights, *matrices, shared)

@@ -1,0 +1,36 @@
+"""The RoPE table. One serves every layer's attention and indexer: per layer, GLM-5.2's would take 19.5 GiB."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.shapes import Shapes
+
+
+def frequencies(shapes: Shapes) -> Tensor:
+    """Radians per position for each pair. They stay float32, like the angles that the models were trained with."""
+    pairs = torch.arange(shapes.rope // 2, dtype=torch.float32)
+    plain = 1 / shapes.theta ** (2 * pairs / shapes.rope)
+    if (yarn := shapes.yarn) is None:
+        return plain
+
+    def pair_that_turns(times: float) -> float:
+        return shapes.rope / 2 * math.log(yarn.original_positions / (2 * math.pi * times), shapes.theta)
+
+    # Pairs that turn often within the original context keep their frequency, and slow ones are stretched.
+    first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, shapes.rope - 1)
+    stretch = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
+    return plain * (1 - stretch) + plain / yarn.factor * stretch
+
+
+def rope_table(ledger: Ledger, shapes: Shapes, positions: int) -> Tensor:
+    """float32 [positions, rope]: each pair's cosine, then each pair's sine."""
+    table = ledger.empty("rope table", (positions, shapes.rope), torch.float32)
+    angles = torch.arange(positions, device=ledger.device).float()[:, None] * frequencies(shapes).to(ledger.device)
+    torch.cat([angles.cos(), angles.sin()], dim=1, out=table)
+    return table.mul_(shapes.yarn.amplitude if shapes.yarn else 1.0)

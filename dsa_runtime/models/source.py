@@ -1,0 +1,90 @@
+"""Finds a model's files, on disk or on the hub, and reads its shapes. No weights are touched until `shards`."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsa_runtime import presets
+from dsa_runtime.config import ModelSettings
+from dsa_runtime.errors import DsaError
+from dsa_runtime.shapes import Shapes, parse_shapes, token_ids
+
+DEMO = Path(__file__).parents[1] / "demo"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ["config.json", "generation_config.json", INDEX, "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    shapes: Shapes
+    folder: Path | None  # None where built-in shapes take random weights
+    hub_id: str | None = None
+
+    def shards(self, wanted: Callable[[str], bool]) -> list[Path]:
+        """The safetensors files that hold the wanted tensors, downloaded if need be."""
+        assert self.folder is not None
+        names = ["model.safetensors"]
+        if (self.folder / INDEX).exists():
+            files = read_json(self.folder / INDEX).get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+                raise DsaError(f"{self.folder / INDEX} has no weight_map from tensors to files. Download it again.")
+            names = sorted({file for tensor, file in files.items() if wanted(tensor)})
+        elif self.hub_id is None and not (self.folder / names[0]).exists():
+            names = sorted(path.name for path in self.folder.glob("[!.]*.safetensors"))
+        if not names:
+            raise DsaError(f"{self.name} holds no .safetensors files, and no other format is loaded.")
+        if self.hub_id is not None:  # the snapshot's folder is named after its commit
+            download(self.hub_id, names, revision=self.folder.name)
+        return [self.folder / name for name in names]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DsaError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise DsaError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise DsaError(f"{path} must hold a JSON object.")
+    return value
+
+
+def download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download  # slow to import, and local models do not need it
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # the client raises its own, httpx's and the system's errors, with no common base
+        reason = str(error).strip().partition("\n")[0]
+        raise DsaError(f"{hub_id} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def find_source(model: ModelSettings) -> Source:
+    if model.path is not None:
+        source = _open(model.path)
+    elif model.name == "demo":
+        source = replace(_open(str(DEMO)), name="demo")
+    elif model.name not in presets.CONFIGS:
+        raise DsaError(f"model={model.name} is not built yet. Choose demo, {' or '.join(presets.CONFIGS)}.")
+    elif model.weights == "random":
+        source = Source(model.name, parse_shapes(presets.CONFIGS[model.name]), None)
+    else:
+        source = _open(presets.HUB_IDS[model.name])
+    return source if model.layers is None else replace(source, shapes=source.shapes.first_layers(model.layers))
+
+
+def _open(path: str) -> Source:
+    folder, hub_id = Path(path).expanduser(), None
+    if not path or not folder.is_dir():
+        if not path or path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
+            raise DsaError(f"model.path {path!r} is not a folder. Give the folder that holds config.json, or a hub id.")
+        folder, hub_id = download(path, SMALL_FILES), path
+    shapes = parse_shapes(read_json(folder / "config.json"))
+    if (generation := folder / "generation_config.json").exists():
+        more = token_ids(f"{generation.name}: eos_token_id", read_json(generation).get("eos_token_id"))
+        shapes = replace(shapes, eos_tokens=tuple(dict.fromkeys(shapes.eos_tokens + more)))
+    return Source(path, shapes, folder, hub_id)

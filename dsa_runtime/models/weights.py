@@ -1,0 +1,91 @@
+"""Layers ask for their weights as they are built; `load` then streams the checkpoint into them, shard by shard."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from dsa_runtime.memory.layout import FP8, GROUP, cdiv
+from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.models.checkpoint import SCALE, Checkpoint
+from dsa_runtime.ops.linear import dequantize_blocks
+
+Parts = Sequence[tuple[str, int]]  # the names and row counts of matrices that lie one above the other
+
+
+class _Fill(NamedTuple):
+    name: str
+    weight: Tensor
+    scale: Tensor | None
+
+
+def _blocks(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(cdiv(size, GROUP) for size in shape)
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, ledger: Ledger, dtype: torch.dtype) -> None:
+        self.checkpoint, self.ledger, self.dtype = checkpoint, ledger, dtype
+        self._fills: list[_Fill] = []
+
+    def vector(self, name: str, size: int) -> Tensor:
+        """Norm gains and biases are small, and stay float32."""
+        out = self.ledger.empty("weights", (size,), torch.float32)
+        self._expect(name, out, None)
+        return out
+
+    def plain(self, parts: Parts, columns: int) -> Tensor:
+        """One matrix in the model's dtype, however its parts are stored."""
+        return self._allocate([parts], columns, quantized=False)[0][0]
+
+    def stack(self, matrices: Sequence[Parts], columns: int) -> tuple[Tensor, Tensor | None]:
+        """Equal matrices as [count, rows, columns], with their block scales where they can stay FP8.
+
+        They can if all parts are FP8 and meet at block boundaries, as in every published checkpoint.
+        """
+        quantized = (
+            self.dtype != torch.float32
+            and all(self.checkpoint.is_fp8(name) for parts in matrices for name, _ in parts)
+            and all(rows % GROUP == 0 for _, rows in matrices[0][:-1])
+        )
+        return self._allocate(matrices, columns, quantized)
+
+    def load(self) -> None:
+        self.checkpoint.refuse_unused()
+        fills, self._fills = sorted(self._fills, key=lambda fill: self.checkpoint.shard(fill.name)), []
+        total = sum(fill.weight.nbytes for fill in fills)
+        delay = 0 if sys.stderr.isatty() else 2  # a log gets no bar for a load that is over at once
+        with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=delay) as bar:
+            for name, weight, scale in fills:
+                stored = self.checkpoint.read(name, tuple(weight.shape))
+                if self.checkpoint.is_fp8(name):
+                    blocks = self.checkpoint.read(name + SCALE, _blocks(weight.shape))
+                    if scale is None:
+                        stored = dequantize_blocks(stored.to(weight.device), blocks.to(weight.device).float())
+                    else:
+                        scale.copy_(blocks)
+                weight.copy_(stored)
+                bar.update(weight.nbytes)
+
+    def _allocate(self, matrices: Sequence[Parts], columns: int, quantized: bool) -> tuple[Tensor, Tensor | None]:
+        shape = sum(rows for _, rows in matrices[0]), columns
+        weight = self.ledger.empty("weights", (len(matrices), *shape), FP8 if quantized else self.dtype)
+        scale = self.ledger.empty("weights", (len(matrices), *_blocks(shape)), torch.float32) if quantized else None
+        if weight.is_meta:  # only being sized
+            return weight, scale
+        for index, parts in enumerate(matrices):
+            end = 0
+            for name, rows in parts:
+                start, end = end, end + rows
+                blocks = None if scale is None else scale[index, start // GROUP : cdiv(end, GROUP)]
+                self._expect(name, weight[index, start:end], blocks)
+        return weight, scale
+
+    def _expect(self, name: str, weight: Tensor, scale: Tensor | None) -> None:
+        self.checkpoint.require(name, tuple(weight.shape))
+        if self.checkpoint.is_fp8(name):
+            self.checkpoint.require(name + SCALE, _blocks(weight.shape))
+        self._fills.append(_Fill(name, weight, scale))

@@ -1,0 +1,51 @@
+"""Sparse multi-head latent attention in absorbed form, and the latent cache's writer."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels import attend as kernels
+from dsa_runtime.memory.layout import latent_parts
+from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.rowwise import dequantize, quantize, rms_norm, rope
+
+
+@op("attend", tuned=kernels.attend, fake=lambda queries, *_: torch.empty_like(queries))
+def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
+    """Each head's softmax-weighted mean of the selected latents: [rows, heads, latent].
+
+    queries [rows, heads, latent] meet the cached latents and rotated_queries [rows, heads, rope] the rotated keys.
+    `selection` is int32 [rows, k] of slots, with -1 anywhere for none. A row that selects nothing gives zeros.
+    """
+    latents, scales, rotated = latent_parts(cache, rotated_queries.shape[2])
+    out = torch.empty_like(queries)
+    step = max(2**22 // (selection.shape[1] * queries.shape[2]), 1)
+    for start in range(0, len(queries), step):
+        part = slice(start, start + step)
+        slots, empty = selection[part].clamp_min(0).long(), selection[part] < 0
+        values = dequantize(latents[slots], None if scales is None else scales[slots])
+        values[empty] = 0
+        logits = queries[part].float() @ values.mT + rotated_queries[part].float() @ rotated[slots].float().mT
+        weights = (logits * scale).masked_fill(empty[:, None], -torch.inf).softmax(-1)
+        out[part] = weights.masked_fill(empty[:, None], 0) @ values
+    return out
+
+
+@op("store", tuned=kernels.store_latent, fake=lambda *_: None, mutates=("cache",))
+def store_latent(
+    raw: Tensor, gain: Tensor, eps: float, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
+    reserved: int, interleaved: bool,
+) -> None:  # fmt: skip
+    """Normalize the latent and rotate the key of raw [rows, latent + rope], with any row stride, and write both.
+
+    Like every cache writer, it skips negative slots and the slot `reserved`; -1 reserves none.
+    """
+    kept = (slots >= 0) & (slots != reserved)
+    at = slots[kept].long()
+    latent, key = raw[kept].float().split([len(gain), table.shape[1]], dim=1)
+    latent = rms_norm.reference(latent, gain, eps)
+    latents, scales, rotated = latent_parts(cache, table.shape[1])
+    rotated[at] = rope.reference(key[:, None], table, positions[kept], interleaved)[:, 0].to(rotated.dtype)
+    if scales is None:
+        latents[at] = latent.to(latents.dtype)
+    else:
+        latents[at], scales[at] = quantize.reference(latent, False)

@@ -1,0 +1,37 @@
+"""Matrix products."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels import gemm as kernels
+from dsa_runtime.memory.layout import GROUP
+from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.rowwise import dequantize
+
+
+def dequantize_blocks(weight: Tensor, scale: Tensor | None) -> Tensor:
+    """The float32 meaning of a weight [outputs, inputs] with a scale for each 128 x 128 block, or with none."""
+    return dequantize(weight, None if scale is None else scale.repeat_interleave(GROUP, dim=0)[: len(weight)])
+
+
+@op("gemm", tuned=kernels.linear, fake=lambda x, _, w, __, dtype: x.new_empty(x.shape[0], w.shape[0], dtype=dtype))
+def linear(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """x [rows, inputs] @ weight [outputs, inputs].T, summed in float32 and returned as `dtype`.
+
+    An FP8 weight comes with its block scales. Then x is either what `quantize` made, or unquantized, in which case
+    the weight is rounded to x's type first.
+    """
+    matrix = dequantize_blocks(weight, weight_scale)
+    if weight_scale is not None and x_scale is None:
+        matrix = matrix.to(x.dtype).float()
+    return (dequantize(x, x_scale) @ matrix.T).to(dtype)
+
+
+@op("gemm", tuned=None, fake=lambda x, weight: x.new_empty(*x.shape[:2], weight.shape[2]))
+def per_head(x: Tensor, weight: Tensor) -> Tensor:
+    """x [rows, heads, a], with any row and head stride, times each head's weight [heads, a, b]."""
+    out = x.new_empty(*x.shape[:2], weight.shape[2])
+    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))  # cuBLAS writes the strided result in place
+    return out

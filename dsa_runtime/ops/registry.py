@@ -1,0 +1,51 @@
+"""One `torch.library` op with two overloads, `reference` and `tuned`, for each operation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, ParamSpec, TypeVar
+
+import torch
+
+from dsa_runtime.graphs.ranges import stage
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Op(Generic[P, R]):
+    reference: Callable[P, R]
+    tuned: Callable[P, R]
+
+    def pick(self, tuned: bool) -> Callable[P, R]:
+        return self.tuned if tuned else self.reference
+
+
+def op(
+    name: str, *, tuned: Callable[..., object] | None, fake: Callable[..., object], mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Register the decorated reference beside its kernel. Both run inside the NVTX range `name`.
+
+    The reference's signature is the schema and its docstring the contract. Unless a contract says otherwise, tensors
+    are contiguous. `tuned=None` says that the reference is already the fastest form.
+    """
+
+    def register(reference: Callable[P, R]) -> Op[P, R]:
+        schema = torch.library.infer_schema(reference, mutates_args=mutates)
+        for overload, function in (("reference", reference), ("tuned", tuned or reference)):
+            qualified = f"dsa_runtime::{reference.__name__}.{overload}"
+            torch.library.define(qualified, schema)
+            torch.library.impl(qualified, "default", _in_range(name, function))
+            torch.library.register_fake(qualified, fake)
+        packet = getattr(torch.ops.dsa_runtime, reference.__name__)
+        return Op(packet.reference, packet.tuned)
+
+    return register
+
+
+def _in_range(name: str, function: Callable[..., object]) -> Callable[..., object]:
+    def run(*args: object) -> object:
+        with stage(name):
+            return function(*args)
+
+    return run

@@ -1,0 +1,71 @@
+"""Ops that treat each row alone. They compute in float32 and round once."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsa_runtime.kernels import rowwise as kernels
+from dsa_runtime.memory.layout import FP8, FP8_MAX, GROUP, MIN_AMAX, cdiv
+from dsa_runtime.ops.registry import op
+
+
+@op("norm", tuned=kernels.rms_norm, fake=lambda x, *_: x.new_empty(x.shape))
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x [rows, width], with any row stride."""
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype).contiguous()
+
+
+@op("norm", tuned=kernels.add_rms_norm, fake=lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    total = x + residual
+    return rms_norm.reference(total, weight, eps), total
+
+
+@op("rope", tuned=kernels.rope, fake=lambda x, *_: x.new_empty(x.shape))
+def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """Rotate the leading columns of x [rows, heads, width], which may have any row and head stride.
+
+    table: float32 [positions, d], d/2 cosines then d/2 sines. Pair i is columns (2i, 2i + 1) if interleaved, and
+    otherwise (i, i + d/2). Every value stays in its column.
+    """
+    half = table.shape[1] // 2
+    cos, sin = table[positions, None].chunk(2, dim=-1)
+    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+    out = x.clone(memory_format=torch.contiguous_format)
+    out[..., first] = x[..., first] * cos - x[..., second] * sin
+    out[..., second] = x[..., second] * cos + x[..., first] * sin
+    return out
+
+
+@op("swiglu", tuned=kernels.swiglu, fake=lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
+def swiglu(x: Tensor) -> Tensor:
+    """x [rows, 2 * width] holds the gate, then the up projection."""
+    gate, up = x.float().chunk(2, dim=-1)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+def _quantized_like(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=FP8), x.new_empty(x.shape[0], cdiv(x.shape[1], GROUP), dtype=torch.float32)
+
+
+@op("quantize", tuned=kernels.quantize, fake=_quantized_like)
+def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    """x [rows, width], with any row stride, as e4m3 values and a float32 scale for each 128 columns.
+
+    The scale is max(amax, 1e-4) / 448; `ue8m0` rounds it up to a power of two before the values are divided by it.
+    """
+    width = x.shape[1]
+    groups = F.pad(x.float(), (0, -width % GROUP)).unflatten(1, (-1, GROUP))
+    scales = (groups.abs().amax(-1).clamp_min(MIN_AMAX).double() / FP8_MAX).float()
+    if ue8m0:
+        scales = scales.double().log2().ceil().exp2().float()
+    return (groups / scales[..., None]).flatten(1)[:, :width].to(FP8).contiguous(), scales
+
+
+def dequantize(values: Tensor, scales: Tensor | None) -> Tensor:
+    """The float32 meaning of values [..., width] with a scale for each 128 columns, or with none."""
+    if scales is None:
+        return values.float()
+    return values.float() * scales.repeat_interleave(GROUP, dim=-1)[..., : values.shape[-1]]

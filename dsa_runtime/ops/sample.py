@@ -1,0 +1,70 @@
+"""Sampling by Gumbel-max, with noise that depends on nothing but (seed, position, token)."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels import sample as kernels
+from dsa_runtime.ops.registry import op
+
+
+def _draw(state: Tensor, counter: Tensor) -> Tensor:
+    """Output number `counter` of SplitMix64, in wrapping int64 arithmetic."""
+
+    def fold(x: Tensor, shift: int) -> Tensor:
+        return x ^ (x >> shift & (1 << 64 - shift) - 1)
+
+    x = state + (counter.long() + 1) * (kernels.GOLDEN - 2**64)
+    x = fold(x, 30) * (kernels.MIX_1 - 2**64)
+    x = fold(x, 27) * (kernels.MIX_2 - 2**64)
+    return fold(x, 31)
+
+
+def gumbel(seeds: Tensor, positions: Tensor, vocab: int) -> Tensor:
+    """Float32 noise [rows, vocab]."""
+    state = _draw(_draw(seeds, torch.zeros_like(seeds)), positions)
+    bits = _draw(state[:, None], torch.arange(vocab, device=seeds.device)) >> 32 & 0xFFFFFFFF
+    uniform = ((bits.float() + 0.5) * 2**-32).clamp_max(1 - 2**-24)
+    return -torch.log(-torch.log1p(-uniform))
+
+
+def _filtered(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Scaled logits whose maximum is 0, and -inf for tokens that a filter removes. Settings are [rows, 1]."""
+    ranked = logits.sort(descending=True).values
+    floor = ranked.gather(1, torch.where(top_k > 0, top_k, 2**31).clamp_max(logits.shape[1]) - 1)
+    mass = torch.where(ranked >= floor, (ranked - ranked[:, :1]) / temperature, -torch.inf).exp().cumsum(1)
+    last = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
+    floor = torch.where(top_p < 1, ranked.gather(1, last), floor)
+    scaled = (logits - ranked[:, :1]) / temperature
+    return torch.where((logits >= floor) & (scaled >= min_p.log()), scaled, -torch.inf)
+
+
+def _samples_like(logits: Tensor, *args: int) -> tuple[Tensor, Tensor]:
+    shape = logits.shape[0], args[-1]
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+
+
+@op("sample", tuned=kernels.sample, fake=_samples_like)
+def sample(
+    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
+    min_p: Tensor, seed: Tensor, alternatives: Tensor, width: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Tokens (int32) and their logprobs, both [rows, width]: the sample, then the likeliest tokens, then -1.
+
+    logits: float32 [rows, vocab], where NaN counts as -inf. `positions` are those of the tokens being chosen. The
+    settings are indexed by `requests`: float32, but int64 for top_k, seed and the number of alternatives, which is
+    at most the vocabulary. Temperature 0 is greedy. Otherwise top-k (0 for none), top-p and min-p apply in that
+    order, and each keeps all tokens that tie at its cut. Logprobs are taken before temperature and filters.
+    """
+    logits = logits.masked_fill(logits.isnan(), -torch.inf)
+    tokens = logits.new_full((len(logits), width), -1, dtype=torch.long)
+    tokens[:, 0] = logits.argmax(1)
+    if (drawn := temperature[requests] > 0).any():
+        settings = (setting[requests[drawn], None] for setting in (temperature, top_k, top_p, min_p))
+        noise = gumbel(seed[requests[drawn]], positions[drawn], logits.shape[1])
+        tokens[drawn, 0] = (_filtered(logits[drawn], *settings) + noise).argmax(1)
+    if most := int(alternatives[requests].max()):
+        likeliest = logits.argsort(descending=True, stable=True)[:, :most]
+        unwanted = torch.arange(most, device=logits.device) >= alternatives[requests, None]
+        tokens[:, 1 : 1 + most] = likeliest.masked_fill(unwanted, -1)
+    logprobs = logits.log_softmax(1).gather(1, tokens.clamp_min(0))
+    return tokens.int(), logprobs.masked_fill(tokens < 0, -torch.inf)

@@ -1,0 +1,59 @@
+"""Reads the command's prompts from files and standard input."""
+
+import io
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.schema import check
+from dsa_runtime.step.params import SamplingParams
+
+KINDS: dict[str, Any] = {"prompt": str, "token_ids": tuple[int, ...], "messages": tuple[dict, ...]}
+
+
+def read_text(path: str) -> str:
+    """A file, or standard input for "-", without its byte-order mark and with plain line ends."""
+    try:
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise DsaError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DsaError(f"{_name(path)}, line {line}: not valid {error.encoding}. Save it as UTF-8.") from error
+    return io.StringIO(text, newline=None).read()
+
+
+def read_prompts(path: str) -> list[tuple[str, Any]]:
+    """The prompts of a JSON Lines file, each with its place for use in errors."""
+    prompts = []
+    # Not splitlines, which also breaks at separators that JSON allows inside strings.
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line := line.removeprefix("\ufeff").strip():  # files joined end to end have a mark for each
+            place = f"{_name(path)}, line {number}"
+            with blame(place):
+                prompts.append((place, _parse(line)))
+    if not prompts:
+        raise DsaError(f"{_name(path)} is empty. Give it a JSON object on each line.")
+    return prompts
+
+
+def _name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _parse(line: str) -> Any:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise DsaError(f"not valid JSON ({getattr(error, 'msg', error)}). Write one object on each line.") from error
+    given = [key for key in KINDS if record.get(key) is not None] if isinstance(record, dict) else []
+    if len(given) != 1:
+        raise DsaError(f"expected an object with exactly one of {', '.join(KINDS)}.")
+    # Other keys are the user's own notes, except those that look as if they would take effect.
+    for key in record.keys() & {field.name for field in fields(SamplingParams)}:
+        raise DsaError(f"{key} cannot be set for one line. Use sampling.{key} for all of them.")
+    return check(given[0], record[given[0]], KINDS[given[0]])

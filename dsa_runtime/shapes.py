@@ -1,0 +1,232 @@
+"""A parsed config.json. No default stands in for a size: only switches that older configs lack have one."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from dsa_runtime.errors import DsaError
+from dsa_runtime.schema import Between, Count, check
+
+Natural = Annotated[int, Between(0)]
+Positive = Annotated[float, Between(1e-30)]
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    amplitude: float  # multiplies cos and sin
+    softmax_factor: float
+
+
+@dataclass(frozen=True)
+class Shapes:
+    model_type: str
+    vocab: int
+    hidden: int
+    max_positions: int
+    eps: float
+    tied_head: bool
+    fp8: bool
+    eos_tokens: tuple[int, ...]
+    stored_layers: int  # in the checkpoint, the MTP layers included
+    # Attention
+    heads: int
+    query_rank: int
+    latent: int
+    nope: int
+    rope: int
+    value: int
+    theta: float
+    yarn: Yarn | None
+    interleaved: bool
+    # Indexer
+    owns_indexer: tuple[bool, ...]
+    index_heads: int
+    index_dim: int
+    index_topk: int
+    index_interleaved: bool
+    # MLPs
+    has_experts: tuple[bool, ...]
+    dense_width: int
+    expert_width: int
+    experts: int
+    shared_experts: int
+    experts_per_token: int
+    expert_groups: int
+    top_groups: int
+    normalize_routes: bool
+    route_scale: float
+
+    @property
+    def layers(self) -> int:
+        return len(self.owns_indexer)
+
+    @property
+    def softmax_scale(self) -> float:
+        return (self.nope + self.rope) ** -0.5 * (self.yarn.softmax_factor if self.yarn else 1.0)
+
+    def first_layers(self, count: int) -> "Shapes":
+        if count > self.layers:
+            raise DsaError(f"model.layers is {count}, but the model has only {self.layers}.")
+        return replace(self, owns_indexer=self.owns_indexer[:count], has_experts=self.has_experts[:count])
+
+
+class _Keys:
+    """Typed access to one level of a config.json, where null means absent."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values, self.prefix = values, prefix
+
+    def __call__(self, key: str, kind: Any = Count, default: Any = REQUIRED) -> Any:
+        if self.values.get(key) is not None:
+            return check(f"config.json: {self.prefix}{key}", self.values[key], kind)
+        if default is REQUIRED:
+            raise DsaError(f"config.json lacks {self.prefix}{key}. Restore the file that came with the weights.")
+        return default
+
+
+def token_ids(name: str, value: object) -> tuple[int, ...]:
+    """An `eos_token_id`, which is absent, one id or a list."""
+    return check(name, [] if value is None else value if isinstance(value, list) else [value], tuple[Natural, ...])
+
+
+def parse_shapes(config: Mapping[str, Any]) -> Shapes:
+    get = _Keys(config)
+    model_type = get("model_type", str)
+    if model_type not in ("glm_moe_dsa", "deepseek_v32"):
+        raise DsaError(f"config.json: model_type {model_type} is not supported; glm_moe_dsa and deepseek_v32 are.")
+    get("hidden_act", Literal["silu", "swish"], None)
+    get("scoring_func", Literal["sigmoid"], None)
+    get("topk_method", Literal["noaux_tc"], None)
+    for key in ("attention_bias", "mlp_bias"):
+        if get(key, bool, False):
+            raise DsaError(f"config.json: {key} is true, and projections with a bias are not supported.")
+    layers = get("num_hidden_layers", Annotated[int, Between(1, 4096)])
+    theta, yarn = _rope(get)
+    shapes = Shapes(
+        model_type=model_type,
+        vocab=get("vocab_size"),
+        hidden=get("hidden_size"),
+        max_positions=get("max_position_embeddings"),
+        eps=get("rms_norm_eps", Positive),
+        tied_head=get("tie_word_embeddings", bool, False),
+        fp8=_is_fp8(get),
+        eos_tokens=token_ids("config.json: eos_token_id", config.get("eos_token_id")),
+        stored_layers=layers + get("num_nextn_predict_layers", Natural, 1),
+        heads=get("num_attention_heads"),
+        query_rank=get("q_lora_rank"),
+        latent=get("kv_lora_rank"),
+        nope=get("qk_nope_head_dim"),
+        rope=get("qk_rope_head_dim"),
+        value=get("v_head_dim"),
+        theta=theta,
+        yarn=yarn,
+        interleaved=get("rope_interleave", bool, True),
+        owns_indexer=_indexer_owners(get, layers),
+        index_heads=get("index_n_heads"),
+        index_dim=get("index_head_dim"),
+        index_topk=get("index_topk"),
+        index_interleaved=get("indexer_rope_interleave", bool, model_type == "glm_moe_dsa"),
+        has_experts=_expert_layers(get, layers),
+        dense_width=get("intermediate_size"),
+        expert_width=get("moe_intermediate_size"),
+        experts=get("num_experts", Count, None) or get("num_local_experts", Count, None) or get("n_routed_experts"),
+        shared_experts=get("n_shared_experts", Natural),
+        experts_per_token=get("num_experts_per_tok"),
+        expert_groups=get("n_group"),
+        top_groups=get("topk_group"),
+        normalize_routes=get("norm_topk_prob", bool),
+        route_scale=get("routed_scaling_factor", float),
+    )
+    _check_consistent(shapes)
+    return shapes
+
+
+def _check_consistent(s: Shapes) -> None:
+    group = s.experts // s.expert_groups
+    for holds, rule in (
+        (s.owns_indexer[0], "the first layer must own an indexer"),
+        (s.rope % 2 == 0 and s.rope <= s.index_dim, "qk_rope_head_dim must be even and at most index_head_dim"),
+        (s.experts % s.expert_groups == 0, "n_group must divide n_routed_experts"),
+        (s.top_groups <= s.expert_groups, "topk_group must be at most n_group"),
+        (s.top_groups == s.expert_groups or group >= 2, "each of the n_group groups needs two experts"),
+        (s.experts_per_token <= s.top_groups * group, "topk_group groups must hold num_experts_per_tok experts"),
+    ):
+        if not holds:
+            raise DsaError(f"config.json is inconsistent: {rule}.")
+
+
+def _is_fp8(get: _Keys) -> bool:
+    if not (values := get("quantization_config", dict, None)):
+        return False
+    supported = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    for key, wanted in supported.items():
+        found = values.get(key, wanted if key in ("fmt", "activation_scheme") else None)
+        if found != wanted:
+            raise DsaError(
+                f"Unsupported quantization: quantization_config.{key} is {found!r}, not {wanted!r}. "
+                "Use a checkpoint in BF16, or in FP8 with 128 x 128 block scales."
+            )
+    return True
+
+
+def _rope(get: _Keys) -> tuple[float, Yarn | None]:
+    # Older configs say rope_scaling and keep theta outside it. Where both stand, transformers lets rope_scaling win.
+    key = "rope_scaling" if get("rope_scaling", dict, None) else "rope_parameters"
+    rope = _Keys(get(key, dict, {}), f"{key}.")
+    theta = rope("rope_theta", Positive, None) or get("rope_parameters", dict, {}).get("rope_theta")
+    theta = check("config.json: rope_theta", theta or get("rope_theta", Positive), Positive)
+    kinds = Literal["default", "yarn"]
+    if rope("partial_rotary_factor", float, 1.0) != 1.0:
+        raise DsaError(f"config.json: {key}.partial_rotary_factor is not supported.")
+    if (rope("rope_type", kinds, None) or rope("type", kinds, "default")) == "default":
+        return theta, None
+    original = rope("original_max_position_embeddings", Count, None) or get("max_position_embeddings")
+    factor = rope("factor", Positive)
+
+    def magnitude(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    mscale, all_dims = rope("mscale", float, 0), rope("mscale_all_dim", float, 0)
+    amplitude = magnitude(mscale) / magnitude(all_dims) if mscale and all_dims else magnitude(1)
+    return theta, Yarn(
+        factor=factor,
+        original_positions=original,
+        beta_fast=rope("beta_fast", Positive, 32.0),
+        beta_slow=rope("beta_slow", Positive, 1.0),
+        truncate=rope("truncate", bool, True),
+        amplitude=rope("attention_factor", float, amplitude),
+        softmax_factor=magnitude(all_dims) ** 2,
+    )
+
+
+def _per_layer(get: _Keys, key: str, layers: int, meanings: dict[str, bool]) -> tuple[bool, ...] | None:
+    if (kinds := get.values.get(key)) is None:
+        return None
+    known = isinstance(kinds, list | str) and all(isinstance(kind, str) and kind in meanings for kind in kinds)
+    if not known or len(kinds) < layers:
+        raise DsaError(f"config.json: {key} must give one of {', '.join(meanings)} for each of the {layers} layers.")
+    return tuple(meanings[kind] for kind in kinds[:layers])
+
+
+def _indexer_owners(get: _Keys, layers: int) -> tuple[bool, ...]:
+    meanings = {"full": True, "shared": False, "F": True, "S": False}
+    period, offset = max(get("index_topk_freq", Natural, 1), 1), get("index_skip_topk_offset", int, 2)
+    return (
+        _per_layer(get, "indexer_types", layers, meanings)
+        or _per_layer(get, "index_topk_pattern", layers, meanings)
+        or tuple(max(layer - offset + 1, 0) % period == 0 for layer in range(layers))
+    )
+
+
+def _expert_layers(get: _Keys, layers: int) -> tuple[bool, ...]:
+    if listed := _per_layer(get, "mlp_layer_types", layers, {"dense": False, "sparse": True}):
+        return listed
+    first, period = get("first_k_dense_replace", Natural), get("moe_layer_freq", Count, 1)
+    return tuple(layer >= first and layer % period == 0 for layer in range(layers))

@@ -1,0 +1,31 @@
+"""Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported."""
+
+import os
+
+import pytest
+import torch
+
+from tests import interpreter
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    interpreter.enable()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def on_device():
+    """New tensors land on the GPU if there is one."""
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        yield

@@ -1,0 +1,44 @@
+"""Mends Triton's interpreter, which misrounds BF16 and FP8 and multiplies BF16 bit patterns as integers.
+
+It reaches into private names. tests/kernels/test_interpreter.py shows whether they still do what is assumed here.
+"""
+
+import os
+
+import numpy as np
+import torch
+
+
+def enable():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    types = {
+        tl.float32: (torch.float32, np.int32),
+        tl.float16: (torch.float16, np.int16),
+        tl.bfloat16: (torch.bfloat16, np.int16),
+        tl.float8e4nv: (torch.float8_e4m3fn, np.uint8),
+    }
+
+    def convert(data, source, target, rounding=None):
+        values = torch.from_numpy(np.array(data).view(types[source][1])).view(types[source][0])
+        if target == tl.float8e4nv:  # the GPU saturates
+            values = values.float().clamp(-448, 448)
+        dtype, bits = types[target]
+        return values.to(dtype).view(getattr(torch, bits.__name__)).numpy()
+
+    def dot(self, a, b, total, *_):
+        left, right = (convert(x.data, x.dtype.scalar, tl.float32).view(np.float32) for x in (a, b))
+        return interpreter.TensorHandle(left @ right + total.data, total.dtype.scalar)
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = convert
+    interpreter.InterpreterBuilder.create_dot = dot
+    interpreter._patch_lang_tensor = patch_index
+    np.seterr(all="ignore")  # NaN and infinity are inputs here

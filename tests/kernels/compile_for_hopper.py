@@ -1,0 +1,82 @@
+"""Compiles the kernels for sm_90 at GLM-5.2's widths, without a GPU, and prints a JSON line for each.
+
+It runs in its own process, because the interpreter and the compiler cannot share one.
+"""
+
+import json
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk
+
+BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
+
+
+class Hopper:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_launching(report):
+    run = JITFunction.run
+    driver.set_active(Hopper())
+    launch.has_dependent_launch = lambda device: True
+    JITFunction.run = lambda self, *args, **options: report(run(self, *args, **options | {"warmup": True}))
+
+
+def empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype)
+
+
+def launch_everything(rows, fp8):
+    """`fp8` also switches every other option, so that two calls cover both sides of each compile-time branch."""
+
+    def operand(count, width):
+        return (empty(FP8, count, width), empty(F32, count, width // 128)) if fp8 else (empty(BF16, count, width), None)
+
+    def weight(*shape):
+        blocks = *shape[:-2], shape[-2] // 128, shape[-1] // 128
+        return (empty(FP8, *shape), empty(F32, *blocks)) if fp8 else (empty(BF16, *shape), None)
+
+    x, table, each, pages = empty(BF16, rows, 6144), empty(F32, 64, 64), empty(I32, rows), empty(I32, 2, 16384)
+    index, latent = (
+        (empty(U8, 2, 8448), empty(U8, 2, 64, 656)) if fp8 else (empty(BF16, 2, 8192), empty(BF16, 2, 64, 576))
+    )
+    ancestors, gain = None if fp8 else empty(I64, rows), empty(F32, 128)
+
+    rowwise.rms_norm(x, empty(F32, 6144), 1e-5)
+    rowwise.add_rms_norm(x, x, empty(F32, 6144), 1e-5)
+    rowwise.rope(empty(BF16, rows, 64, 64), table, each, fp8)
+    gemm.linear(x, None, empty(FP8, 128, 6144), empty(F32, 1, 48), F32)
+    chosen, weights = moe.route(x, empty(BF16, 256, 6144), empty(F32, 256), 8, *((1, 1) if fp8 else (8, 4)), fp8, 2.5)
+    moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), x)
+    keys = x, empty(BF16, 160, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
+    queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(4096, 2048), False)
+    prologue.store_index(*operand(rows, 128), each, index, 0)
+    select.select(queries, gates, index, pages, each, each, ancestors, empty(F32, 2**25), 32768, min(rows, 6), 2048)
+    selection = select.select_all(pages, each, each, ancestors, 2048)
+    topk.topk(empty(F32, 1, 2**20), each[:1], 2048)
+    attend.store_latent(empty(BF16, rows, 576), empty(F32, 512), 1e-5, table, each, each, latent, 0, fp8)
+    for heads in (8, 64):
+        attend.attend(empty(BF16, rows, heads, 512), empty(BF16, rows, heads, 64), latent, selection, 0.1)
+    reals, counts = empty(F32, 2), empty(I64, 2)
+    sample.sample(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, counts, 21)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(
+        lambda kernel: print(
+            json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.kernel)})
+        )
+    )
+    launch_everything(rows=1, fp8=True)
+    launch_everything(rows=600, fp8=False)

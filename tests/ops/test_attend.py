@@ -1,0 +1,93 @@
+import pytest
+import torch
+
+from dsa_runtime.ops.attend import attend, store_latent
+from dsa_runtime.ops.rowwise import rope
+from tests.tensors import BF16, FP8, I32, angle_table, both_paths, error, ints, latent_cache, on_gpu, poisoned
+
+pytestmark = pytest.mark.usefixtures("on_device")
+both_caches = pytest.mark.parametrize("fp8", [True, False], ids=["fp8", "bf16"])
+
+
+def read(cache, slots):
+    """Slots as float64 [n, 576], from the raw bytes."""
+    rows = cache.flatten(0, 1)[slots]
+    if cache.dtype != torch.uint8:
+        return rows.double()
+    scales = rows[:, 512:528].view(torch.float32).repeat_interleave(128, dim=1)
+    return torch.cat([rows[:, :512].view(FP8).double() * scales, rows[:, 528:].view(BF16).double()], dim=1)
+
+
+def run(tuned, queries, cache, selection):
+    return attend.pick(tuned)(queries[..., :512].contiguous(), queries[..., 512:].contiguous(), cache, selection, 0.1)
+
+
+def check(out, queries, cache, selection):
+    for row in range(0, len(out), max(len(out) // 16, 1)):
+        keys = read(cache, selection[row][selection[row] >= 0])
+        if len(keys):
+            assert error(out[row], (queries[row].double() @ keys.T * 0.1).softmax(1) @ keys[:, :512]) < 6e-3
+        else:
+            assert not out[row].any()
+
+
+@both_paths
+@both_caches
+@pytest.mark.parametrize(
+    ("rows", "heads", "k"),
+    [(2, 8, 200), (1, 20, 48), (1, 128, 64), *(on_gpu(r, h, 2048) for r, h in [(1, 8), (96, 8), (6, 64), (600, 128)])],
+)
+def test_attend(tuned, fp8, rows, heads, k):
+    cache, queries = latent_cache(64, fp8), torch.randn(rows, heads, 576, dtype=BF16)
+    selection = torch.randint(64, 64 * 64, (rows, k), dtype=I32)
+    check(run(tuned, queries, cache, selection), queries, cache, selection)
+
+
+@both_paths
+@both_caches
+@pytest.mark.parametrize("sms", [132, 1], ids=["split", "whole"])
+def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, monkeypatch):
+    monkeypatch.setattr("dsa_runtime.kernels.attend.multiprocessors", lambda device: sms)
+    cache, queries = latent_cache(4, fp8), torch.randn(4, 8, 576, dtype=BF16)
+    cache[0], cache[3] = poisoned((2, *cache.shape[1:]), cache.dtype)
+    selection = torch.randint(64, 192, (4, 384), dtype=I32)
+    selection[0, :130] = selection[1] = selection[2, 1:] = selection[3, ::2] = -1
+    check(run(tuned, queries, cache, selection), queries, cache, selection)
+
+
+def write(tuned, raw, slots, cache, reserved=0, interleaved=True):
+    gain, positions = torch.linspace(0.5, 2, 512), torch.arange(len(raw), dtype=I32) + 5
+    store_latent.pick(tuned)(raw, gain, 1e-5, angle_table(16), positions, ints(slots), cache, reserved, interleaved)
+    latent = raw[:, :512].double()
+    rotated = rope.reference(raw[:, None, 512:].float(), angle_table(16), positions, interleaved)[:, 0]
+    return torch.cat([latent / (latent.square().mean(1, keepdim=True) + 1e-5).sqrt() * gain, rotated], dim=1)
+
+
+@both_paths
+@both_caches
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_store_latent(tuned, fp8, interleaved):
+    cache, slots = latent_cache(3, fp8), [64, 191, 70]
+    expected = write(tuned, torch.randn(3, 704, dtype=BF16)[:, 128:], slots, cache, 0, interleaved)
+    stored = read(cache, slots)
+    assert error(stored[:, :512], expected[:, :512]) < (3e-2 if fp8 else 3e-3)
+    assert error(stored[:, 512:], expected[:, 512:]) < 3e-3
+
+
+@both_paths
+@both_caches
+@pytest.mark.parametrize(("reserved", "changed"), [(0, [2]), (-1, [0, 2]), (2, [0])])
+def test_the_writer_skips_the_reserved_and_negative_slots(tuned, fp8, reserved, changed):
+    cache, raw = latent_cache(2, fp8), torch.randn(3, 576, dtype=BF16)
+    before, raw[0] = cache.clone(), torch.nan
+    write(tuned, raw, [0, 2, -1], cache, reserved)
+    assert (cache != before).flatten(0, 1).any(1).nonzero().flatten().tolist() == changed
+
+
+@both_caches
+def test_slots_beyond_32_bit_offsets(fp8):
+    cache = torch.empty(2**31 // (64 * 576) + 2, 64, 656 if fp8 else 576, dtype=torch.uint8 if fp8 else BF16)
+    slots, queries = [len(cache) * 64 - 1, len(cache) * 64 - 9], torch.randn(1, 8, 576, dtype=BF16)
+    expected = write(True, torch.randn(2, 576, dtype=BF16), slots, cache)
+    assert error(read(cache, slots), expected) < 3e-2
+    check(run(True, queries, cache, ints([slots])), queries, cache, ints([slots]))

@@ -1,0 +1,70 @@
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from dsa_runtime.ops.sample import gumbel, sample
+from tests.tensors import I32, both_paths, ints, on_gpu
+
+pytestmark = pytest.mark.usefixtures("on_device")
+FILTERS = [(1.0, 0, 1.0, 0.0), (0.7, 5, 1.0, 0.0), (1.3, 0, 0.8, 0.0), (1.0, 0, 1.0, 0.1), (1.5, 12, 0.7, 0.05)]
+
+
+def draw(tuned, logits, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, alternatives=0, seed=-7):
+    """Each row samples at a position of its own, as request 1."""
+    rows = len(logits)
+    settings = (torch.tensor([0, value]) for value in (float(temperature), top_k, top_p, min_p, seed, alternatives))
+    return sample.pick(tuned)(logits, ints([1] * rows), torch.arange(rows, dtype=I32), *settings, 6)
+
+
+def filtered(logits, temperature, top_k, top_p, min_p):
+    scores = logits / temperature
+    for warper in (TopKLogitsWarper(top_k or logits.shape[1]), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        scores = warper(None, scores)
+    return scores
+
+
+@both_paths
+@pytest.mark.parametrize("vocab", [300, 9000, on_gpu(154880)])
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
+def test_the_sample_is_the_noisy_maximum_of_what_transformers_keeps(tuned, vocab, settings):
+    logits = torch.randn(8, vocab) * 2
+    tokens, logprobs = draw(tuned, logits, *settings, alternatives=3)
+    noise = gumbel(torch.full((8,), -7), torch.arange(8), vocab)
+    assert tokens[:, 0].tolist() == (filtered(logits, *settings) + noise).argmax(1).tolist()
+    assert tokens[:, 1:].tolist() == [[*row, -1, -1] for row in logits.topk(3).indices.tolist()]
+    torch.testing.assert_close(
+        logprobs[:, :4], logits.log_softmax(1).gather(1, tokens[:, :4].long()), atol=2e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("tuned", [False, on_gpu(True)])
+@pytest.mark.parametrize("settings", FILTERS, ids=str)
+def test_frequencies_follow_the_filtered_distribution(tuned, settings):
+    logits, draws = torch.randn(1, 30), 20000
+    counts = draw(tuned, logits.repeat(draws, 1), *settings)[0][:, 0].bincount(minlength=30)
+    expected = filtered(logits, *settings).softmax(1)[0] * draws
+    kept = expected > 0
+    assert not counts[~kept].any()
+    chi_square = ((counts - expected)[kept].square() / expected[kept]).sum()
+    assert torch.special.gammaincc((kept.sum() - 1) / 2, chi_square / 2) > 1e-4
+
+
+@both_paths
+def test_greedy_takes_the_lowest_of_equals_and_never_nan(tuned):
+    logits = torch.zeros(3, 50)
+    logits[0, [9, 30]], logits[1, :3], logits[2] = 1.0, torch.nan, torch.nan
+    assert draw(tuned, logits)[0][:, 0].tolist() == [9, 3, 0]
+    assert all(0 <= token < 50 for token in draw(tuned, logits, 1.0, 5, 0.5)[0][:, 0].tolist())
+
+
+@both_paths
+@pytest.mark.parametrize("settings", [(1e-6, 0, 1.0, 0.0), (9.0, 1, 1.0, 0.0), (9.0, 0, 1e-9, 0.0), (9.0, 0, 1.0, 1.0)])
+def test_extreme_settings_leave_only_the_best(tuned, settings):
+    logits = torch.randn(4, 100)
+    assert draw(tuned, logits, *settings)[0][:, 0].tolist() == logits.argmax(1).tolist()
+
+
+def test_neighbouring_seeds_and_positions_share_no_noise():
+    noise = gumbel(torch.tensor([1, 1, 2, 2]), torch.tensor([5, 6, 5, 4]), 20000)
+    assert (noise.corrcoef() - torch.eye(4)).abs().max() < 0.03
+    assert noise.mean().item() == pytest.approx(0.5772, abs=0.02)
