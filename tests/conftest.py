@@ -1,6 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported."""
 
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -29,3 +30,11 @@ def on_device():
     """New tensors land on the GPU if there is one."""
     with torch.device("cuda" if ON_GPU else "cpu"):
         yield
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(shape, fp8) is written once and must not be changed."""
+    from tests.checkpoints import write_checkpoint  # it imports the kernels
+
+    return cache(lambda shape="glm", fp8=False: write_checkpoint(tmp_path_factory.mktemp(shape), shape, fp8))

@@ -1,0 +1,78 @@
+"""Inputs at GLM-5.2's shapes, and our side of each stage. Every layer has its own weights and caches, so L2 is cold."""
+
+from functools import cached_property
+
+import torch
+
+from dsa_runtime import presets
+from dsa_runtime.batch import Batch
+from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.models.checkpoint import RandomTensors
+from dsa_runtime.models.indexer import Indexer
+from dsa_runtime.models.parts import Build, Variant
+from dsa_runtime.models.rope import rope_table
+from dsa_runtime.models.weights import Weights
+from dsa_runtime.ops.attend import attend
+from dsa_runtime.ops.rowwise import quantize
+from dsa_runtime.ops.select import select, select_all
+from dsa_runtime.shapes import parse_shapes
+from tests.tensors import BF16, I32, index_cache, latent_cache
+
+GLM = parse_shapes(presets.CONFIGS["glm-5.2"])
+SCRATCH_BYTES = 256 * 10**6
+
+
+class Workload:
+    """`requests` with `window` rows each, of which the last sees `context` keys. Pages are shuffled."""
+
+    def __init__(self, requests, window, context, indexers=21, heads=8):
+        self.rows, self.indexers, self.pages = requests * window, indexers, 1 + requests * -(-context // 64)
+        table = torch.randperm(self.pages - 1, dtype=I32).view(requests, -1) + 1
+        owners = torch.arange(requests, dtype=I32).repeat_interleave(window)
+        positions = torch.arange(context - window, context, dtype=I32).repeat(requests)
+        slots = table[owners, positions // 64] * 64 + positions % 64
+        starts = torch.arange(0, self.rows + 1, window, dtype=I32)
+        self.batch = Batch(owners, positions, owners, slots, positions + 1, None, starts, table, context, window)
+        self.x = torch.randn(self.rows, GLM.hidden, dtype=BF16)
+        # The attention's own query projection needs this operand too, so neither side is charged for it.
+        self.latent = quantize.reference(torch.randn(self.rows, GLM.query_rank), False)
+        self.queries = torch.randn(self.rows, heads, 576, dtype=BF16)
+        self.rope = rope_table(Ledger(self.x.device), GLM, context)
+
+    @cached_property
+    def index_caches(self):
+        return [index_cache(self.pages) for _ in range(self.indexers)]
+
+    def latent_caches(self, layers, fp8=True):
+        first = latent_cache(self.pages, fp8)
+        return [first, *(first.clone() for _ in range(layers - 1))]
+
+    def build_indexers(self, fused=True):
+        weights = Weights(RandomTensors(True, self.x.device), Ledger(self.x.device), BF16)
+        variant = Variant(tuned=True, fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True)
+        indexers = [Indexer(Build(GLM, weights, variant), f"{i}.indexer", self.rope) for i in range(self.indexers)]
+        weights.load()
+        return indexers
+
+
+class Ours:
+    """The engine's own modules and ops, with every kernel that it launches for them."""
+
+    def __init__(self, work, fused=True, shortcut=False):
+        self.work, self.indexers, self.shortcut = work, work.build_indexers(fused), shortcut
+        self.scratch = torch.empty(SCRATCH_BYTES // 4)
+        self.queries = work.queries[..., :512].contiguous(), work.queries[..., 512:].contiguous()
+
+    def prologue(self, layer):
+        work = self.work
+        return self.indexers[layer].prologue(work.x, work.latent, work.batch, work.index_caches[layer])
+
+    def select(self, layer, queries, gates):
+        batch, cache, k = self.work.batch, self.work.index_caches[layer], GLM.index_topk
+        sight = batch.page_table, batch.requests, batch.prefix, batch.ancestors
+        if self.shortcut:
+            return select_all.tuned(*sight, k)
+        return select.tuned(queries, gates, cache, *sight, self.scratch, batch.context, batch.window, k)
+
+    def attend(self, cache, selection):
+        return attend.tuned(*self.queries, cache, selection, GLM.softmax_scale)

@@ -1,0 +1,160 @@
+"""Small checkpoints that transformers wrote, and transformers as the oracle for them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from dsa_runtime import Engine
+from tests.tensors import block_quantize
+
+_COMMON = {
+    "vocab_size": 211,
+    "hidden_size": 136,
+    "intermediate_size": 200,
+    "moe_intermediate_size": 56,
+    "num_hidden_layers": 5,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 3,
+    "q_lora_rank": 72,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 28,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "index_n_heads": 32,  # with fewer, many keys score exactly zero, and transformers breaks such ties at will
+    "index_head_dim": 24,
+    "index_topk": 19,
+    "max_position_embeddings": 1000,
+    "initializer_range": 0.08,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 125}
+SHAPES = {
+    "glm": ("glm_moe_dsa", {"index_topk_freq": 2, "index_skip_topk_offset": 2, "rms_norm_eps": 1e-3}),
+    "glm-wide": (
+        "glm_moe_dsa",
+        {
+            "num_hidden_layers": 3,
+            "indexer_types": ["full", "shared", "full"],
+            "hidden_size": 300,
+            "num_attention_heads": 5,
+            "q_lora_rank": 128,
+            "kv_lora_rank": 140,
+            "index_head_dim": 32,
+            "index_topk": 70,
+            "moe_intermediate_size": 128,
+            "n_shared_experts": 2,
+            "norm_topk_prob": False,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "deepseek": (
+        "deepseek_v32",
+        {
+            "num_hidden_layers": 3,
+            "n_routed_experts": 12,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "deepseek-scaled": (
+        "deepseek_v32",
+        {"num_hidden_layers": 2, "num_attention_heads": 6, "index_n_heads": 40, "rope_parameters": _YARN},
+    ),
+    # The widths that the kernels take.
+    "tuned": (
+        "glm_moe_dsa",
+        {
+            "num_hidden_layers": 2,
+            "indexer_types": ["full", "shared"],
+            "hidden_size": 128,
+            "num_attention_heads": 8,
+            "q_lora_rank": 128,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "index_head_dim": 128,
+            "moe_intermediate_size": 128,
+            "n_routed_experts": 2,
+            "initializer_range": 0.03,
+        },
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    oracle: transformers.PreTrainedModel
+
+    def engine(self, *overrides):
+        return Engine.from_overrides([f"model.path='{self.folder}'", "model.dtype=float32", *overrides])
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        """Row i is the distribution of token i + 1."""
+        return self.oracle(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
+
+
+def write_checkpoint(folder, shape, fp8):
+    model_type, changes = SHAPES[shape]
+    settings = _COMMON | changes
+    config = transformers.AutoConfig.for_model(
+        model_type, num_key_value_heads=settings["num_attention_heads"], **settings
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1:  # gains of one and biases of zero would hide mistakes
+            tensor += 0.2 * torch.randn_like(tensor)
+    model.save_pretrained(folder, max_shard_size="500KB")
+    weights = _quantize(folder) if fp8 else read_tensors(folder)
+    oracle = type(model).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+    for layer in oracle.model.layers:  # transformers ignores the configured epsilon here; SGLang and vLLM do not
+        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+            norm.variance_epsilon = config.rms_norm_eps
+    return Checkpoint(folder, oracle.eval())
+
+
+def read_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def edit_json(path, **changes):
+    """A change to None removes the key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in values.items() if changes.get(key, 0) is not None}))
+
+
+def _quantize(folder):
+    """Rewrite the shards in the published FP8 form, and return what they now mean."""
+    meant, files = {}, {}
+    for path in folder.glob("*.safetensors"):
+        tensors = load_file(path)
+        for name, tensor in list(tensors.items()):
+            if tensor.ndim == 2 and ".layers." in name and not name.endswith(("weights_proj.weight", "gate.weight")):
+                values, scale = tensors[name], tensors[f"{name}_scale_inv"] = block_quantize(tensor)
+                tensor = values.float() * torch.kron(scale, torch.ones(128, 128))[: len(values), : values.shape[1]]
+            meant[name] = tensor.clone()
+        path.unlink()
+        save_file(tensors, path)
+        files |= dict.fromkeys(tensors, path.name)
+    edit_json(folder / "model.safetensors.index.json", weight_map=files)
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=quantization)
+    return meant
+
+
+def random_prompts(*lengths, vocab=_COMMON["vocab_size"]):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]

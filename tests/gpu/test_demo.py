@@ -1,0 +1,102 @@
+"""The embedded model on the tuned path."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.graphs.streams import count_streams, trace
+from tests.demo import held_out_loss, pick_keys_at_random
+from tests.tensors import poisoned
+
+pytestmark = pytest.mark.gpu
+
+PROMPTS = ["def mean(values):", "import os\n" * 60, "class Stack:\n    def push(self, item):\n" * 20]
+PARAMS = [
+    SamplingParams(max_tokens=150, ignore_eos=True, top_logprobs=3, temperature=t, seed=1, top_p=0.9) for t in (0, 1, 1)
+]
+
+
+def demo(*overrides):
+    return Engine.from_overrides(["scheduler.max_requests=4", *overrides])
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_held_out_loss(cache, monkeypatch, record_property):
+    with demo(f"cache.dtype={cache}") as engine:
+        assert (engine.stats()["path"]["kernels"], engine.stats()["path"]["graphs"]) == ("tuned", "captured")
+        tuned = held_out_loss(engine, windows=16, length=4096)
+    with demo("model.dtype=float32") as engine:
+        exact = held_out_loss(engine, windows=16, length=4096)
+        pick_keys_at_random(monkeypatch)
+        random = held_out_loss(engine, windows=16, length=4096)
+    record_property("losses", {"tuned": tuned, "float32": exact, "random keys": random})
+    print(f"held-out loss, {cache} cache: tuned {tuned:.4f}, float32 {exact:.4f}, random keys {random:.4f}")
+    assert abs(tuned / exact - 1) < 0.02
+    assert tuned < 0.8 * random
+
+
+@pytest.mark.parametrize("overrides", [[], ["compile=true"], ["cache.dtype=fp8", "indexer.fused=false"]], ids=str)
+def test_replayed_steps_agree_with_float32(overrides):
+    with demo(*overrides) as engine:
+        prompts = [engine._setup.intake.tokenizer.encode(prompt) for prompt in PROMPTS]
+        outputs = engine.generate(prompts, PARAMS)
+        assert engine._runner.decode.graphs
+    with demo("model.dtype=float32") as engine:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            [exact] = engine.generate([prompt + output.token_ids], SamplingParams(max_tokens=1, prompt_logprobs=True))
+            errors = torch.tensor(exact.prompt_logprobs[len(prompt) - 1 :]) - torch.tensor(output.logprobs)
+            assert errors.abs().mean() < 0.1
+
+
+def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run():
+    with demo("graphs.enabled=false", "scheduler.max_requests=3") as engine:
+        expected = engine.generate(PROMPTS, PARAMS)
+    with demo() as engine:
+        pools = engine._runner.pools
+        for tensor in (*pools.latent, *pools.index.values(), pools.scratch):
+            tensor.view(torch.uint8).fill_(255)
+        assert engine.generate(PROMPTS, PARAMS) == expected
+
+
+def test_buffers_survive_between_replays():
+    with demo() as engine:
+        large, small = engine.generate(PROMPTS, PARAMS), engine.generate(PROMPTS[:1], PARAMS[:1])
+        for prompts, params, expected in 2 * [(PROMPTS, PARAMS, large), (PROMPTS[:1], PARAMS[:1], small)]:
+            torch.cuda.empty_cache()
+            with torch.device("cuda"):
+                junk = [poisoned((size,), torch.uint8) for size in (512, 2**14, 2**20, 2**25) for _ in range(16)]
+            assert engine.generate(prompts, params) == expected
+            assert all((tensor == 255).all() for tensor in junk)
+
+
+def test_the_shortcut_is_bit_identical_in_a_graph():
+    with demo() as short, demo("indexer.shortcut=false") as scored:
+        assert short.generate(PROMPTS[:1], PARAMS[0]) == scored.generate(PROMPTS[:1], PARAMS[0])
+
+
+@pytest.mark.parametrize(("overrides", "streams"), [([], 2), (["graphs.max_streams=1"], 1)], ids=str)
+def test_a_decode_step_is_one_launch(overrides, streams):
+    with demo(*overrides) as engine:
+        deltas = iter(engine.submit(list(range(200)), PARAMS[1]))
+        next(deltas), next(deltas)
+        calls = Counter(event["name"] for event in trace(lambda: next(deltas)) if "Launch" in event["name"])
+        assert calls == {"cudaGraphLaunch": 1}
+        assert count_streams(lambda: next(deltas)) == streams
+
+
+def test_launching_never_waits_for_the_device():
+    with demo("scheduler.chunk_tokens=100") as engine:
+        params = SamplingParams(max_tokens=70, prompt_logprobs=True, ignore_eos=True)
+        expected, launch = engine.generate(PROMPTS, params), engine._runner.launch
+
+        def guarded(plan):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return launch(plan)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        engine._runner.launch = guarded
+        assert engine.generate(PROMPTS, params) == expected
