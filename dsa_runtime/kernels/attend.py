@@ -1,6 +1,6 @@
 """Sparse MLA over a paged latent cache, and that cache's writer.
 
-Keys take the 64-wide side of the tensor core and heads the narrow one, so 8 heads cost an eighth of 64.
+Few heads take the narrow side of the tensor core and keys the wide one, so that 8 heads cost an eighth of 64.
 """
 
 from typing import NamedTuple
@@ -25,15 +25,24 @@ class Tiling(NamedTuple):
     keys: int
     splits: int
     warps: int
-    stages: int
 
 
-def tiling(rows: int, heads: int, k: int, quantized: bool, sms: int) -> Tiling:
+def tiling(rows: int, heads: int, k: int, sms: int) -> Tiling:
     """Split each row's keys until the launch fills the device."""
-    block = min(max(power_of_two(heads), 8), 32)
-    programs, tiles = rows * cdiv(heads, block), cdiv(k, 64)
-    splits = min(power_of_two(cdiv(2 * sms, programs)), power_of_two(tiles), 32) if programs < 4 * sms else 1
-    return Tiling(block, 64, splits, 4, 1)
+    # No blocks of 16 or 32 heads: ptxas 12.8 miscompiles them, as tests/kernels/test_compile.py explains.
+    block, warps, wanted = (8, 4, 4 * sms) if heads <= 16 else (64, 8, sms // 2)
+    programs = rows * cdiv(heads, block)
+    keys = 32 if block == 8 and programs * cdiv(k, 32) <= sms else 64
+    return Tiling(block, keys, min(power_of_two(cdiv(wanted, programs)), power_of_two(cdiv(k, keys)), 64), warps)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b, for an `a` with a row for each head."""
+    if a.shape[0] < 64:
+        return tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(total)))
+    else:
+        return tl.dot(a, b, total)
 
 
 @triton.jit
@@ -41,7 +50,7 @@ def _attend_kernel(
     queries: tl.tensor, rotated_queries: tl.tensor, latents: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
     selection: tl.tensor, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, LATENT_STRIDE: tl.constexpr,
     ROPE_STRIDE: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split of one row's keys, for a block of heads. With several splits, `out` takes float32 partial results."""
     begin(PDL)
@@ -64,9 +73,9 @@ def _attend_kernel(
 
     # A finite floor keeps a tile without keys from computing inf - inf.
     best = tl.full((BLOCK_HEADS,), -1e30, tl.float32)
-    mass = tl.zeros((BLOCK_KEYS, BLOCK_HEADS), tl.float32)
-    total = tl.zeros((LATENT, BLOCK_HEADS), tl.float32)
-    for start in tl.range(0, end, BLOCK_KEYS, num_stages=STAGES):
+    mass = tl.zeros((BLOCK_HEADS, BLOCK_KEYS), tl.float32)
+    total = tl.zeros((BLOCK_HEADS, LATENT), tl.float32)
+    for start in tl.range(0, end, BLOCK_KEYS, num_stages=1):  # more stages cost more occupancy than they gain
         index = start + tl.arange(0, BLOCK_KEYS)
         slot = tl.load(selection + index, index < limit, -1).to(tl.int64)[:, None]
         rotated_key = tl.load(rotated + slot * ROPE_STRIDE + rope_column[None, :], slot >= 0, 0.0)
@@ -78,16 +87,16 @@ def _attend_kernel(
             values = tl.load(latents + at, wide >= 0, 0.0).to(tl.float16)
             factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0).to(tl.float16)
             key = tl.reshape(values * factor, (BLOCK_KEYS, LATENT))
-        logits = tl.dot(key, tl.trans(query), tl.dot(rotated_key, tl.trans(rotated_query)))
-        logits = tl.where(slot >= 0, logits * scale, float("-inf"))
-        new_best = tl.maximum(best, tl.max(logits, 0))
-        decay, weights = tl.exp2(best - new_best)[None, :], tl.exp2(logits - new_best[None, :])
+        logits = _product(query, tl.trans(key), _product(rotated_query, tl.trans(rotated_key), tl.zeros_like(mass)))
+        logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
+        new_best = tl.maximum(best, tl.max(logits, 1))
+        decay, weights = tl.exp2(best - new_best)[:, None], tl.exp2(logits - new_best[:, None])
         best, mass = new_best, mass * decay + weights
-        total = tl.dot(tl.trans(key), weights.to(key.dtype), total * decay)
+        total = _product(weights.to(key.dtype), key, total * decay)
 
-    norm = tl.maximum(tl.sum(mass, 0), 1e-30)
+    norm = tl.maximum(tl.sum(mass, 1), 1e-30)
     part = vector * SPLITS + split
-    tl.store(out + part[None, :] * LATENT + column[:, None], total * (1 / norm)[None, :], live[None, :])
+    tl.store(out + part[:, None] * LATENT + column[None, :], total * (1 / norm)[:, None], live[:, None])
     if SPLITS > 1:
         tl.store(log_sums + part, best + tl.log2(norm), live)
 
@@ -107,7 +116,7 @@ def _merge_kernel(
 def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
     (rows, heads, width), k = queries.shape, selection.shape[1]
     latents, scales, rotated = latent_parts(cache, ROPE.value)
-    tile = tiling(rows, heads, k, scales is not None, multiprocessors(cache.device))
+    tile = tiling(rows, heads, k, multiprocessors(cache.device))
     out = parts = torch.empty_like(queries)
     log_sums = None
     if tile.splits > 1:
@@ -118,7 +127,7 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
         rotated, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
         ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
         SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
-        STAGES=tile.stages, num_warps=tile.warps,
+        num_warps=tile.warps,
     )  # fmt: skip
     if tile.splits > 1:
         block = min(2048 // tile.splits, width)

@@ -4,8 +4,11 @@ It runs in its own process, because the interpreter and the compiler cannot shar
 """
 
 import json
+import subprocess
+import tempfile
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -38,7 +41,7 @@ def empty(dtype, *shape):
 
 
 def launch_everything(rows, fp8):
-    """`fp8` also switches every other option, so that two calls cover both sides of each compile-time branch."""
+    """`fp8` also switches every other option, so that a few calls cover both sides of each compile-time branch."""
 
     def operand(count, width):
         return (empty(FP8, count, width), empty(F32, count, width // 128)) if fp8 else (empty(BF16, count, width), None)
@@ -72,11 +75,16 @@ def launch_everything(rows, fp8):
     sample.sample(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, counts, 21)
 
 
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.kernel)
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "sass": sass}))
+
+
 if __name__ == "__main__":
-    compile_instead_of_launching(
-        lambda kernel: print(
-            json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.kernel)})
-        )
-    )
+    compile_instead_of_launching(describe)
     launch_everything(rows=1, fp8=True)
+    launch_everything(rows=96, fp8=True)
     launch_everything(rows=600, fp8=False)

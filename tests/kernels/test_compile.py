@@ -7,6 +7,19 @@ from pathlib import Path
 
 from dsa_runtime import kernels
 
+# Where two wgmma operands with different swizzles share an address, ptxas 12.8 can build the second descriptor from a
+# register that it never wrote. Both halves of a 64-bit sum then read the same register, which no right code does.
+LOST_DESCRIPTOR = re.compile(
+    r"UIADD3 UR\d+, (UP\d), (UR\d+), 0x\w+, URZ(?:(?!\w \2,|, \1,).){0,2000}UIADD3\.X UR\d+, \2, -?0x\w{8}, URZ, \1",
+    re.DOTALL,
+)
+
+
+def test_the_pattern_finds_a_lost_descriptor():
+    low, high = "UIADD3 UR10, UP0, UR6, 0x40, URZ ;\n", "UIADD3.X UR11, UR6, -0x7fffffe0, URZ, UP0, !UPT ;"
+    assert LOST_DESCRIPTOR.search(low + "UIADD3.64 UR8, UR16, 0x7e, URZ ;\n" + high)
+    assert not LOST_DESCRIPTOR.search(low + "UMOV UR6, URZ ;\n" + high)
+
 
 def test_every_kernel_compiles_for_sm_90():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
@@ -16,4 +29,6 @@ def test_every_kernel_compiles_for_sm_90():
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", source, re.MULTILINE))
-    assert all(kernel["cubin"] > 0 and kernel["shared"] <= 227 * 1024 for kernel in compiled)
+    for kernel in compiled:
+        assert "EXIT" in kernel["sass"] and kernel["shared"] <= 227 * 1024, kernel["name"]
+        assert not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]
