@@ -1,6 +1,5 @@
 """Owns the device: builds the model, its pools and its graphs, and launches the scheduler's plans."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -8,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools, allocate_pools
+from dsa_runtime.cache.pools import allocate_pools
 from dsa_runtime.config import Settings
 from dsa_runtime.engine.capacity import Capacity
 from dsa_runtime.engine.execution import Execution
@@ -17,6 +15,7 @@ from dsa_runtime.engine.scheduler import Plan, Span
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.checkpoint import RandomTensors, Shards
+from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build
 from dsa_runtime.models.source import Source
@@ -80,7 +79,7 @@ class Runner:
             self.ledger, shapes, capacity.pages, execution.latent_dtype, execution.index_dtype, capacity.scratch_words
         )
         self.table = RequestTable(self.ledger, requests, capacity.max_context, shapes.vocab)
-        forward = partial(_compiled(self.model) if execution.compiled else self.model, pools=self.pools)
+        forward = compile_model(self.model, self.pools) if execution.compiled else partial(self.model, pools=self.pools)
         self.steps = Steps(forward, self.model.logits, self.table, execution.variant.tuned)
         self.decode = Region(
             "decode",
@@ -130,14 +129,3 @@ def _chunk(span: Span) -> Chunk:
     wanted = request.params.prompt_logprobs and len(request.prompt_logprobs) < scored_end
     targets = request.tokens[start + 1 : scored_end + 1] if wanted else []
     return Chunk(request.entry, start, request.tokens[start:end], span.last, targets)
-
-
-def _compiled(model: Decoder) -> Callable[..., Tensor]:
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
-
-    def forward(batch: Batch, pools: Pools) -> Tensor:
-        # The limit counts the variants of all engines in the process, since they share one `forward`.
-        with torch._dynamo.config.patch(recompile_limit=256), torch.no_grad():
-            return compiled(batch, pools)
-
-    return forward

@@ -1,0 +1,25 @@
+"""`compile=true`: a model as one graph for torch.compile, in which only the batch's sizes vary."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.cache.pools import Pools
+
+
+def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
+    # Left symbolic, the weights' sizes would take most of the compiler's time.
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    for value in (*attributes, *pools.latent, *pools.index.values(), pools.scratch):
+        if isinstance(value, Tensor):
+            torch._dynamo.mark_static(value)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+
+    def forward(batch: Batch) -> Tensor:
+        # The limit counts the variants of all engines in the process, since they share one `forward`.
+        with torch._dynamo.config.patch(recompile_limit=256, specialize_float=True), torch.no_grad():
+            return compiled(batch, pools)
+
+    return forward
