@@ -83,8 +83,9 @@ class Engine:
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with blame(f"prompts[{index}]"):
                 requests.append(self._setup.request(prompt, own))
+        generations = self._enqueue(requests)
         try:
-            return [generation.result() for generation in self._enqueue(requests)]
+            return [generation.result() for generation in generations]
         except BaseException:
             self._abort(requests)
             raise

@@ -7,7 +7,7 @@ from dsa_runtime import Engine, SamplingParams
 from tests.checkpoints import random_prompts
 from tests.demo import pick_keys_at_random
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("most of the GPU")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,67 @@
+import random
+
+import pytest
+import transformers
+
+from dsa_runtime import DsaError, Engine
+from dsa_runtime.engine.text import TextStream, Tokenizer
+from dsa_runtime.models.source import DEMO, SMALL_FILES, download
+
+HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "naïve = '日本語 🙂'  # ünïcode\nprint(naïve)\n"
+
+
+@pytest.fixture(scope="module")
+def hub_folder():
+    try:
+        return download(HUB_ID, SMALL_FILES)
+    except DsaError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="module", params=["demo", "hub"])
+def folder(request):
+    return DEMO if request.param == "demo" else request.getfixturevalue("hub_folder")
+
+
+def stream(tokenizer, tokens, stops=()):
+    text, pieces = TextStream(tokenizer, stops), []
+    for token in tokens:
+        pieces.append(text.push(token))
+        if text.stopped:
+            break
+    return [*pieces, text.finish()]
+
+
+def test_text_and_chats_encode_as_in_transformers(folder):
+    ours, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "system", "content": "{{ 1 + 1 }}"}, {"role": "user", "content": TEXT}]
+    assert ours.encode(TEXT) == theirs.encode(TEXT)
+    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_streaming_never_splits_a_character(folder):
+    tokenizer = Tokenizer(folder)
+    pieces = stream(tokenizer, tokenizer.encode(TEXT))
+    assert "".join(pieces) == TEXT
+    assert "" in pieces[:-1]  # some character did span tokens
+
+
+def test_any_tokens_stream_to_what_they_decode_to(folder):
+    tokenizer, chance = Tokenizer(folder), random.Random(0)
+    pool = tokenizer.encode(TEXT) + list(range(300))
+    for _ in range(300):
+        tokens = chance.choices(pool, k=chance.randrange(1, 12))
+        assert "".join(stream(tokenizer, tokens)) == tokenizer.backend.decode(tokens)
+
+
+def test_a_stop_string_cuts_wherever_it_lies(folder):
+    tokenizer = Tokenizer(folder)
+    for start in range(len(TEXT)):
+        for stop in (TEXT[start : start + 1], TEXT[start : start + 4]):
+            assert "".join(stream(tokenizer, tokenizer.encode(TEXT), [stop, "nab"])) == TEXT[: TEXT.index(stop)]
+
+
+def test_a_hub_id_is_downloaded_and_its_config_judged(hub_folder):
+    with pytest.raises(DsaError, match="model_type llama is not supported"):
+        Engine.from_overrides([f"model.path={HUB_ID}"])

@@ -1,0 +1,36 @@
+from contextlib import contextmanager
+
+import torch
+
+from dsa_runtime import SamplingParams
+from dsa_runtime.graphs.region import Region
+
+
+def test_work_is_padded_to_the_smallest_bucket():
+    seen = []
+
+    def double(inputs, context):
+        seen.append((inputs.tolist(), context))
+        return 2 * inputs
+
+    region = Region("double", double, torch.zeros(8, dtype=torch.int32), torch.zeros(8), [1, 4, 8], [100, 1000])
+    assert region([1, 2, 3, 4, 5], 101).tolist() == [2, 4, 6, 8, 10]
+    assert region([7, 8], 100).tolist() == [14, 16]
+    assert seen == [([1, 2, 3, 4, 5, 0, 0, 0], 1000), ([7, 8, 0, 0], 100)]
+
+
+def test_stages_carry_nvtx_ranges(checkpoint, monkeypatch):
+    open_ranges, nested = [], set()
+
+    @contextmanager
+    def annotate(name, domain):
+        open_ranges.append(name)
+        nested.add((open_ranges[0], name))
+        yield
+        open_ranges.pop()
+
+    with checkpoint().engine() as engine:
+        monkeypatch.setattr("nvtx.annotate", annotate)
+        engine.generate([list(range(30))], SamplingParams(max_tokens=2))
+    stages = ("prologue", "select", "attend", "gemm", "moe", "sample")
+    assert {(step, stage) for step in ("prefill", "decode") for stage in stages} <= nested

@@ -1,0 +1,148 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from dsa_runtime import DsaError, Engine, SamplingParams, presets
+from dsa_runtime.memory.sizing import bytes_per_token
+from dsa_runtime.models import source
+from dsa_runtime.models.rope import frequencies
+from dsa_runtime.shapes import parse_shapes
+from tests.checkpoints import edit_json, random_prompts, read_tensors
+from tests.tensors import BF16, FP8
+
+PUBLISHED = Path(__file__).parents[3] / "shared" / "configs"
+QUERY = "model.layers.1.self_attn.q_b_proj.weight"
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint("deepseek", True).folder, tmp_path / "my model (copy)")
+
+
+def run(path, **model):
+    with Engine({"model": {"path": path, "dtype": "float32", **model}}) as engine:
+        return engine.generate(random_prompts(40), SamplingParams(max_tokens=3, prompt_logprobs=True))
+
+
+def rewrite(folder, changes):
+    """As one file. A change to None removes the tensor."""
+    tensors = {name: tensor.clone() for name, tensor in (read_tensors(folder) | changes).items() if tensor is not None}
+    for path in folder.glob("model*"):
+        path.unlink()
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({QUERY: None}, f"{QUERY} is missing"),
+        ({f"{QUERY}_scale_inv": None}, f"{QUERY}_scale_inv is missing"),
+        ({QUERY: torch.zeros(72, 96).to(FP8)}, rf"{QUERY} has shape \[72, 96\], but config.json implies \[96, 72\]"),
+        ({f"{QUERY}_scale_inv": torch.ones(96, 1)}, "_scale_inv has shape"),
+        ({QUERY: torch.zeros(96, 72, dtype=torch.int8)}, f"Unsupported quantization: {QUERY} is I8"),
+        ({"model.layers.1.self_attn.o_proj.bias": torch.zeros(136)}, "o_proj.bias, for which config.json has no place"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, changes, cause):
+    rewrite(folder, changes)
+    with pytest.raises(DsaError, match=cause):
+        run(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 200, -1, None])
+def test_a_truncated_or_missing_shard_is_named(folder, kept):
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    if kept is None:
+        shard.unlink()
+    else:
+        shard.write_bytes(shard.read_bytes()[:kept])
+    with pytest.raises(DsaError, match=f"{shard.name} is {'missing' if kept is None else 'truncated'}"):
+        run(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, "Unsupported quantization.*awq"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "weight_block_size"),
+        ({"model_type": "llama"}, "model_type llama"),
+        ({"hidden_size": "big"}, "hidden_size must be an integer"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "rope_type must be default or yarn"),
+        ({"rope_parameters": None}, "lacks rope_theta"),
+        ({"n_group": 5}, "n_group must divide"),
+        *(({key: None}, f"lacks {key}") for key in ("index_topk", "rms_norm_eps", "routed_scaling_factor", "n_group")),
+    ],
+)
+def test_a_bad_config_is_named(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(DsaError, match=cause):
+        run(folder)
+
+
+def test_other_spellings_of_the_same_model_read_alike(folder):
+    expected, path = run(folder), folder / "config.json"
+    rope = json.loads(path.read_text())["rope_parameters"]
+    older = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope | {"type": rope.pop("rope_type")}}
+    edit_json(path, rope_parameters=None, mlp_layer_types=None, layer_types=["indexed_attention"] * 3, **older)
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
+    rewrite(folder, {"model.layers.3.embed_tokens.weight": torch.zeros(2)})  # as in V3.2's MTP layer
+    assert run(folder) == expected
+
+
+def test_the_pairing_flag_overrules_the_model_type(folder):
+    expected = run(folder)
+    edit_json(folder / "config.json", model_type="glm_moe_dsa")
+    assert run(folder) != expected
+    edit_json(folder / "config.json", indexer_rope_interleave=False)
+    assert run(folder) == expected
+
+
+def test_a_hub_model_fetches_only_the_shards_that_it_needs(folder, tmp_path, monkeypatch):
+    snapshot = tmp_path / "0123abcd"
+
+    def snapshot_download(hub_id, revision, allow_patterns):
+        assert (hub_id, revision) in (("org/model", None), ("org/model", snapshot.name))
+        snapshot.mkdir(exist_ok=True)
+        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
+            shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert run("org/model", layers=1) == run(folder, layers=1)
+    assert len(list(snapshot.glob("*.safetensors"))) < len(list(folder.glob("*.safetensors")))
+
+
+def test_fp8_weights_stay_fp8():
+    with Engine.from_overrides(["model.dtype=bfloat16", "scheduler.max_requests=1"]) as engine:
+        block, booked = engine._runner.model.blocks[2], engine.stats()["memory"]["weights"]
+        attention = block.attention
+        kept = [attention.down.weight, attention.indexer.prologue.query.weight, block.mlp.gate_up, block.mlp.down]
+        assert {tensor.dtype for tensor in kept} == {FP8}
+        assert attention.up.dtype == attention.indexer.prologue.key_gates.dtype == BF16
+        assert booked < 1.1 * (source.DEMO / "model.safetensors").stat().st_size
+
+
+def test_the_presets_have_the_published_figures():
+    glm, deepseek = (parse_shapes(presets.CONFIGS[name]) for name in ("glm-5.2", "deepseek-v3.2"))
+    assert [layer for layer, owns in enumerate(glm.owns_indexer) if owns] == [0, 1, 2, *range(6, 78, 4)]
+    assert (bytes_per_token(glm, BF16, FP8), bytes_per_token(glm, FP8, FP8)) == (92_628, 53_940)
+    assert (glm.softmax_scale, glm.index_interleaved, deepseek.index_interleaved) == (1 / 16, True, False)
+    assert deepseek.softmax_scale == pytest.approx(0.135234, abs=1e-6)
+    pair = torch.arange(32)
+    ramp = ((pair - 10) / 13).clamp(0, 1)
+    torch.testing.assert_close(frequencies(deepseek), 1e4 ** (-pair / 32) * (1 - ramp + ramp / 40))
+
+
+@pytest.mark.parametrize("name", presets.HUB_IDS)
+def test_the_presets_equal_the_published_configs(name):
+    path = PUBLISHED / f"{presets.HUB_IDS[name].replace('/', '--')}_config.json"
+    if not path.exists():
+        pytest.skip("the published config.json is not at hand")
+    published = json.loads(path.read_text())
+    resaved = transformers.AutoConfig.for_model(**json.loads(path.read_text())).to_json_string()
+    assert parse_shapes(published) == parse_shapes(json.loads(resaved)) == parse_shapes(presets.CONFIGS[name])

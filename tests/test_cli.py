@@ -1,0 +1,97 @@
+import io
+import json
+import sys
+
+import pytest
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.cli import main
+
+AWKWARD = '-x, "y" = (1.10, ${oc.env:HOME}) # 日本語'
+LINES = [{"prompt": AWKWARD}, {"token_ids": [50, 60]}, {"messages": [{"role": "user", "content": "Add two numbers."}]}]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs in an empty folder, and checks that it stays so."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            code = main(["generate", "sampling.max_tokens=4", "scheduler.max_requests=4", *map(str, arguments)])
+        except SystemExit as leaving:
+            code = leaving.code
+        assert list(folder.iterdir()) == []
+        return code, *capsys.readouterr()
+
+    (folder := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(folder)
+    return run
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with Engine.from_overrides(["scheduler.max_requests=4"]) as engine:
+        return engine.generate([next(iter(line.values())) for line in LINES], SamplingParams(max_tokens=4))
+
+
+def test_text_reaches_the_model_unchanged(command, expected):
+    assert command("--prompt", AWKWARD)[:2] == command(stdin=AWKWARD.encode())[:2] == (0, expected[0].text + "\n")
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+def test_input_files_as_people_save_them(command, expected, tmp_path, encoding, line_end):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes("".join(json.dumps(line, ensure_ascii=False) + line_end for line in LINES).encode(encoding))
+    code, out, err = command("--json", "--input", path)
+    records = [json.loads(line) for line in out.splitlines()]
+    assert (code, [record["token_ids"] for record in records]) == (0, [output.token_ids for output in expected])
+    assert {"text", "finish_reason", "logprobs", "prompt_logprobs", "cached_tokens", "rounds"} <= records[0].keys()
+    assert "capacity " in err and "kernels " in err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"{broken", "not valid JSON"),
+        (b'"text"', "exactly one of"),
+        (b'{"prompt": "a", "token_ids": [1]}', "exactly one of"),
+        (b'{"prompt": ""}', "The prompt is empty"),
+        (b'{"prompt": "\xff"}', "not valid utf-8"),
+        (b'{"prompt": "\\ud800"}', "not valid Unicode"),
+        (b'{"token_ids": [99999]}', "token id 99999"),
+        (b'{"messages": [{"role": "user"}]}', "content must be text"),
+        (b'{"prompt": "a", "temperature": 1}', "sampling.temperature"),
+    ],
+)
+def test_a_bad_line_is_named_before_any_work(command, tmp_path, line, cause):
+    (tmp_path / "in.jsonl").write_bytes(b'{"prompt": "fine"}\n\n' + line)
+    code, out, err = command("--input", tmp_path / "in.jsonl")
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert "in.jsonl, line 3: " in err and cause in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "The prompt is empty"),
+        (["--input", "absent.jsonl"], "Cannot read absent.jsonl"),
+        (["--prompt", "x", "cache.token=1"], "Did you mean cache.tokens"),
+        (["--prompt", "x", "sampling.seed=1,2"], "sampling.seed"),
+        (["--prompt", "x", "def f():"], "Cannot read the override"),
+        (["--prompt", "x", "--config-dir", "absent"], "is not a folder"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(command, arguments, cause):
+    code, out, err = command(*arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_hydras_options(command, tmp_path):
+    code, out, _ = command("--multirun", "--json", "--prompt", "import", "sampling.max_tokens=1,3")
+    assert (code, [len(json.loads(line)["token_ids"]) for line in out.splitlines()]) == (0, [1, 3])
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "small.yaml").write_text("# @package _global_\ncache:\n  tokens: 777\n")
+    code, out, _ = command("--cfg", "job", "--config-dir", tmp_path, "+site=small")
+    assert code == 0 and "tokens: 777" in out

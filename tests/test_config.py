@@ -1,0 +1,69 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import hydra
+import pytest
+from omegaconf import OmegaConf
+
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ("cache.token=5", "cache.token is not a setting. Did you mean cache.tokens"),
+        ("+cache.size=5", "cache.size is not a setting"),
+        ("cache.tokens=many", "cache.tokens must be an integer"),
+        ("cache.tokens=0", "cache.tokens must be between 1"),
+        ("cache.tokens=2000000000", "cache.tokens=2000000000 does not fit"),
+        ("indexer.quant=int4", "indexer.quant must be auto or fp8"),
+        ("indexer.fused=maybe", "indexer.fused must be true or false"),
+        ("model=llama", "model must be .*glm-5.2"),
+        ("model.path=/no/such/folder", "is not a folder"),
+        ("model.path=a(b", "Cannot read the override"),
+        ("model.layers=9", "the model has only 4"),
+        ("model=glm-5.2 model.weights=random", "The model does not fit"),
+        ("sampling.top_p=2", "sampling: top_p must be between 0 and 1"),
+        ("kernels=tuned model.dtype=float32", "kernels=tuned cannot run"),
+        ("spec=dspark", "spec=dspark needs .* not built yet"),
+        ("cache.prefix=true", "cache.prefix=true needs the prefix cache"),
+        ("parallel.tp=2", "parallel.tp=2 needs tensor parallelism"),
+        ("deterministic=true", "deterministic=true needs"),
+        ("lora.path=x", "lora.path=x needs LoRA"),
+        ("model=glm-5.3-flash", "glm-5.3-flash is not built yet"),
+    ],
+)
+def test_a_bad_setting_is_named(overrides, cause):
+    with pytest.raises(DsaError, match=cause):
+        Engine.from_overrides(overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("variable", "overrides", "fused"),
+    [("", [], True), ("0", [], True), ("1", [], False), ("1", ["indexer.fused=true"], True)],
+)
+def test_the_override_wins_over_sglangs_switch(variable, overrides, fused, monkeypatch):
+    monkeypatch.setenv(FUSION_SWITCH, variable)
+    assert parse(compose(overrides)).indexer.fused is fused
+
+
+def test_the_default_sampling_is_the_classes():
+    assert SamplingParams(**parse({}).sampling) == SamplingParams()
+
+
+def test_engines_live_inside_a_users_hydra_application(tmp_path):
+    (tmp_path / "app.yaml").write_text("length: 3\nengine:\n  sampling:\n    max_tokens: ${length}\n")
+    with hydra.initialize_config_dir(str(tmp_path), version_base=None):
+        with Engine(hydra.compose("app").engine) as first, Engine.from_overrides(["sampling.max_tokens=2"]) as second:
+            assert [len(engine.generate(["import"])[0].token_ids) for engine in (first, second)] == [3, 2]
+        assert hydra.compose("app", ["length=5"]).engine.sampling.max_tokens == 5
+
+
+def test_the_docs_list_every_setting():
+    docs = Path(__file__).parents[1] / "docs"
+    keys = set(_keys(OmegaConf.to_object(compose([])))) - {"model.name", "spec.method"}
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    settings, interface = (docs / "settings.md").read_text(), (docs / "interface.md").read_text()
+    assert [key for key in leaves if f"`{key}`" not in settings and not key.startswith("sampling.")] == []
+    assert [key for key in asdict(SamplingParams()) if f"`{key}`" not in interface] == []
