@@ -32,7 +32,7 @@ def tiling(rows: int, heads: int, k: int, sms: int) -> Tiling:
     # No blocks of 16 or 32 heads: ptxas 12.8 miscompiles them, as tests/kernels/test_compile.py explains.
     block, warps, wanted = (8, 4, 4 * sms) if heads <= 16 else (64, 8, sms // 2)
     programs = rows * cdiv(heads, block)
-    keys = 32 if block == 8 and programs * cdiv(k, 32) <= sms else 64
+    keys = 32 if block == 64 or programs * cdiv(k, 32) <= sms else 64  # 64 heads by 64 keys would spill
     return Tiling(block, keys, min(power_of_two(cdiv(wanted, programs)), power_of_two(cdiv(k, keys)), 64), warps)
 
 
@@ -61,7 +61,9 @@ def _attend_kernel(
     vector = row * HEADS + head
     query = tl.load(queries + vector[:, None] * LATENT + column[None, :], live[:, None], 0.0)
     rotated_query = tl.load(rotated_queries + vector[:, None] * ROPE + rope_column[None, :], live[:, None], 0.0)
-    if scales is not None:  # e4m3 widens to float16 in one instruction, to bfloat16 in three
+    # e4m3 widens to float16 in one instruction, to bfloat16 in three. But a converted query stays in registers, where
+    # 64 heads do not fit.
+    if scales is not None and BLOCK_HEADS < 64:
         query = query.to(tl.float32).to(tl.float16)
     selection += row * K + split * SPAN
     limit = K - split * SPAN
@@ -85,8 +87,10 @@ def _attend_kernel(
             group, wide = tl.arange(0, GROUPS)[None, :, None], slot[:, :, None]
             at = wide * LATENT_STRIDE + group * GROUP + tl.arange(0, GROUP)[None, None, :]
             values = tl.load(latents + at, wide >= 0, 0.0).to(tl.float16)
-            factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0).to(tl.float16)
-            key = tl.reshape(values * factor, (BLOCK_KEYS, LATENT))
+            factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0)
+            if query.dtype == tl.float16:
+                factor = factor.to(tl.float16)
+            key = tl.reshape((values * factor).to(query.dtype), (BLOCK_KEYS, LATENT))
         logits = _product(query, tl.trans(key), _product(rotated_query, tl.trans(rotated_key), tl.zeros_like(mass)))
         logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(logits, 1))

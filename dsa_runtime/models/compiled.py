@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
+from dsa_runtime.ops.registry import declare_to_inductor
 
 
 def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
+    declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
     attributes = [value for module in model.modules() for value in vars(module).values()]
     for value in (*attributes, *pools.latent, *pools.index.values(), pools.scratch):

@@ -49,3 +49,14 @@ def _in_range(name: str, function: Callable[..., object]) -> Callable[..., objec
             return function(*args)
 
     return run
+
+
+def declare_to_inductor() -> None:
+    """Say that the ops are opaque. Left to find that out, torch 2.11 first prints each call's whole history."""
+    from torch._inductor import lowering  # slow to import
+
+    for name in torch.ops.dsa_runtime:
+        packet = getattr(torch.ops.dsa_runtime, name)
+        for overload in (packet.reference, packet.tuned):
+            if overload not in lowering.lowerings:
+                lowering.make_fallback(overload, layout_constraint=lowering.constrain_to_fake_tensors)

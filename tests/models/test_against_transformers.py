@@ -4,6 +4,7 @@ import torch
 from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
 from tests.checkpoints import random_prompts
+from tests.layerwise import assert_close, recorded, replay
 
 SCORED = SamplingParams(max_tokens=12, logprobs=True, prompt_logprobs=True)
 
@@ -59,9 +60,12 @@ def test_lower_precision_stays_close(checkpoint, overrides):
 def test_the_tuned_kernels_run_a_whole_model(checkpoint, overrides):
     model, prompts = checkpoint("tuned", True), random_prompts(26, 3)
     params = SamplingParams(max_tokens=3, logprobs=True, prompt_logprobs=True)
-    with model.engine("model.dtype=bfloat16", "kernels=tuned", "scheduler.max_requests=2", *overrides) as engine:
+    common = "model.dtype=bfloat16", "scheduler.max_requests=2", "graphs.enabled=false", *overrides
+    with model.engine(*common, "kernels=tuned") as engine, recorded(engine) as calls:
         for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
             assert distances(model, prompt, output).mean() < 0.04
+    with model.engine(*common, "kernels=reference") as engine:
+        assert_close(replay(engine, calls))
 
 
 def test_the_shortcut_is_bit_identical_to_scoring(checkpoint):
