@@ -1,68 +1,79 @@
-"""Compares two engines layer by layer, on the same inputs.
+"""Compares two engines piece by piece, on the same inputs.
 
 End to end, FP8 roundings and flipped routes grow with depth until they would hide a real fault.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 
 import torch
 
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.models.indexer import Indexer
+from dsa_runtime.models.mlp import Moe
+from dsa_runtime.models.parts import Linear
+
+
+def _pieces(engine):
+    modules = engine._runner.model.named_modules()
+    return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | Moe)]
 
 
 @contextmanager
 def recorded(engine):
-    """Yields a list that fills with (name, arguments, output) for every attention and MLP that runs."""
-    calls = []
+    """Yields a dict that fills with the batches, and with each piece's inputs and outputs."""
+    calls = defaultdict(deque)
+
+    def note_batch(model, arguments):
+        calls["batches"].append(deepcopy(arguments[0]))
 
     def recorder(name):
-        def hook(module, arguments, output):
-            calls.append((name, [Pools if isinstance(x, Pools) else deepcopy(x) for x in arguments], deepcopy(output)))
-
-        return hook
+        return lambda module, arguments, output: calls[name].append((arguments[:3], output))
 
     with ExitStack() as hooks:
-        for name, module in engine._runner.model.named_modules():
-            if name.endswith((".attention", ".mlp")):
-                hooks.enter_context(module.register_forward_hook(recorder(name)))
+        hooks.enter_context(engine._runner.model.register_forward_pre_hook(note_batch))
+        for name, module in _pieces(engine):
+            hooks.enter_context(module.register_forward_hook(recorder(name)))
         yield calls
 
 
-def replay(engine, calls):
-    """The worst figures of any call. Attention uses the recorded selection, which is judged on its own."""
-    worst, runner = defaultdict(float), engine._runner
+def assert_replays(engine, calls):
+    """Run the batches again, and at each piece compare with the record, then go on from the record."""
+    worst = defaultdict(float)
 
-    def note(kind, value):
-        worst[kind] = max(worst[kind], value.nan_to_num(1).item())
-
-    for name, arguments, output in calls:
-        module, arguments = runner.model.get_submodule(name), [runner.pools if x is Pools else x for x in arguments]
-        if name.endswith(".mlp"):
-            expected = module(*arguments)
+    def note(kind, found, expected):
+        if kind == "Indexer":
+            found, expected = _by_row(found), _by_row(expected)
+            error = 1 - torch.isin(found, expected).sum() / max(len(found), len(expected))
         else:
-            output, selection = output
+            errors = (found.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp_min(1e-9)
+            # The worst row, but for experts, where a near-tie may flip a route.
+            error = errors.quantile(0.99 if kind == "Moe" else 1.0, interpolation="lower")
+        worst[kind] = max(worst[kind], error.nan_to_num(1).item())
 
-            def overrule(module, arguments, own, selection=selection):
-                ours, theirs = _by_row(selection), _by_row(own)
-                note("keys that differ", 1 - torch.isin(ours, theirs).sum() / max(len(ours), len(theirs)))
-                return selection
+    with ExitStack() as hooks:
+        for name, module in _pieces(engine):
 
-            with ExitStack() as hooks:
-                if module.indexer is not None:
-                    hooks.enter_context(module.indexer.register_forward_hook(overrule))
-                expected, _ = module(*arguments)
-        errors = (output.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp_min(1e-9)
-        note(name.rpartition(".")[2], errors.quantile(0.99, interpolation="lower"))  # a route may flip on a near-tie
-    return dict(worst)
+            def before(module, arguments, record=calls[name]):
+                note("between pieces", record[0][0][0], arguments[0])
+                return *record[0][0], *arguments[3:]
+
+            def after(module, arguments, expected, record=calls[name]):
+                _, found = record.popleft()
+                note(type(module).__name__, found, expected)
+                return found
+
+            hooks.enter_context(module.register_forward_pre_hook(before))
+            hooks.enter_context(module.register_forward_hook(after))
+        for batch in calls["batches"]:
+            engine._runner.model(batch, engine._runner.pools)
+    print(dict(worst))
+    assert worst.keys() == {"Linear", "between pieces", "Moe", "Indexer"}
+    assert worst["Linear"] < 0.004  # one BF16 step
+    assert worst["between pieces"] < 0.02  # norms, RoPE, cache writes and attention
+    assert worst["Moe"] < 0.027  # one rounding to FP8, which the experts have inside them
+    assert worst["Indexer"] < 0.03  # the share of keys that differ
 
 
 def _by_row(selection):
     return (selection + (torch.arange(len(selection), device=selection.device)[:, None] << 32))[selection >= 0]
-
-
-def assert_close(worst):
-    # Rounding one operand to FP8 costs 0.027, and both modules do so at least twice.
-    assert worst["attention"] < 0.04 and worst["mlp"] < 0.04
-    assert worst["keys that differ"] < 0.03

@@ -59,7 +59,9 @@ def test_chain(timed, requests, window, arm):
 def test_prologue(timed, tokens, arm):
     work = Workload(1, tokens, 4096)
     side, layers = sides(arm, work)[0], range(work.indexers)
-    timed(("Prologue", f"{tokens:,} tokens"), arm, [lambda: repeat(side.prologue, layers)], len(layers))
+    timed(
+        ("Prologue", f"{tokens:,} token{'s' * (tokens > 1)}"), arm, [lambda: repeat(side.prologue, layers)], len(layers)
+    )
 
 
 SELECT_CELLS = [
@@ -88,7 +90,7 @@ def test_select(timed, requests, window, context, arm):
 def test_attend(timed, rows, heads, arm):
     [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)
     selections = torch.randint(2**21, (96, rows, GLM.index_topk), dtype=I32)
-    cell = f"Attend, {heads} heads", f"{rows} rows"
+    cell = f"Attend, {heads} heads", f"{rows} row{'s' * (rows > 1)}"
     timed(cell, arm, [partial(repeat, partial(side.attend, cache), selections)], len(selections))
 
 

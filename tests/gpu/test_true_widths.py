@@ -5,7 +5,7 @@ import torch
 
 from dsa_runtime import Engine, SamplingParams
 from tests.checkpoints import random_prompts
-from tests.layerwise import assert_close, recorded, replay
+from tests.layerwise import assert_replays, recorded
 
 pytestmark = pytest.mark.gpu
 
@@ -26,9 +26,7 @@ def test_every_layer_matches_the_references(model):
         with recorded(engine) as calls:
             assert engine.generate(prompts, params) == replayed
     with Engine.from_overrides([*common, "kernels=reference"]) as engine:
-        worst = replay(engine, calls)
-    print(worst)
-    assert_close(worst)
+        assert_replays(engine, calls)
 
 
 def test_the_printed_capacity_fits():

@@ -4,7 +4,7 @@ import torch
 from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
 from tests.checkpoints import random_prompts
-from tests.layerwise import assert_close, recorded, replay
+from tests.layerwise import assert_replays, recorded
 
 SCORED = SamplingParams(max_tokens=12, logprobs=True, prompt_logprobs=True)
 
@@ -65,7 +65,7 @@ def test_the_tuned_kernels_run_a_whole_model(checkpoint, overrides):
         for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
             assert distances(model, prompt, output).mean() < 0.04
     with model.engine(*common, "kernels=reference") as engine:
-        assert_close(replay(engine, calls))
+        assert_replays(engine, calls)
 
 
 def test_the_shortcut_is_bit_identical_to_scoring(checkpoint):
