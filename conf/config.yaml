@@ -32,6 +32,11 @@ scheduler:
   chunk_tokens: 4096
   max_requests: 64
 
+spec:
+  steps: null
+  branching: null
+  rows: null
+
 graphs:
   enabled: true
   max_streams: 2
@@ -51,8 +56,6 @@ sampling:
   prompt_logprobs: false
 
 # Not built yet: any other value is refused by name.
-spec:
-  steps: null
 deterministic: false
 lora:
   path: null

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -24,3 +25,12 @@ class Batch:
     # Bounds that the host knows without asking the device. Ops size their launches by them.
     context: int  # no row sees further than this many entries
     window: int  # no request has more rows than this
+
+    def take(self, rows: Tensor) -> "Batch":
+        """Some rows, at most one of each request, as they are once their ancestors are committed."""
+        positions, slots = self.positions[rows], self.slots[rows]
+        starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
+        return Batch(
+            self.tokens[rows], positions, self.requests[rows], slots, (positions + 1) * (slots >= 0), None, starts,
+            self.page_table, self.context, 1,
+        )  # fmt: skip

@@ -1,6 +1,7 @@
 """The dsa-runtime command."""
 
 import argparse
+import errno
 import json
 import os
 import sys
@@ -98,9 +99,11 @@ def _run_hydra(args: argparse.Namespace, task: Callable[[DictConfig], None]) -> 
             task(config)
         except DsaError as error:
             _fail(error)
-        except BrokenPipeError:  # the reader has seen enough; Python must not flush into the pipe again
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(141)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ENOSPC):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush into it again
+            sys.exit(141 if error.errno == errno.EPIPE else f"dsa-runtime: error: {error.strerror}.")
 
     if args.config_dir and not os.path.isdir(args.config_dir):
         raise DsaError(f"--config-dir {args.config_dir} is not a folder.")
@@ -132,8 +135,18 @@ def _generate(config: DictConfig, prompts: list[tuple[str, Any]], args: argparse
             if isinstance(prompt, str) and sys.stdout.isatty():  # context for a reader, but no part of the output
                 print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
             _stream(generation, as_text=setup.intake.tokenizer is not None)
-        seconds, tokens = time.perf_counter() - started, engine.stats()["generated_tokens"]
-        print(f"{tokens:,} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s", file=sys.stderr)
+        print(_summary(engine.stats(), time.perf_counter() - started), file=sys.stderr)
+
+
+def _summary(stats: dict[str, Any], seconds: float) -> str:
+    tokens = stats["generated_tokens"]
+    parts = [f"{tokens:,} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"]
+    if stats["tokens_per_round"] and stats["acceptance_by_position"]:
+        shares = " ".join(f"{share:.0%}" for share in stats["acceptance_by_position"])
+        parts.append(f"{stats['tokens_per_round']:.2f} tokens a round, accepted by position {shares}")
+    if stats["launches_per_round"]:
+        parts.append(f"launches a round {stats['launches_per_round']:g}, streams {stats['streams']['round']}")
+    return "; ".join(parts)
 
 
 def _stream(generation: Generation, as_text: bool) -> None:

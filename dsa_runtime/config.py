@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -16,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dsa_runtime.errors import DsaError
-from dsa_runtime.schema import Count, check, suggestion
+from dsa_runtime.schema import Between, Count, check, suggestion
 
 CONFIG_PATH = "pkg://dsa_runtime.conf"
 FUSION_SWITCH = "SGLANG_DISABLE_DSA_INDEXER_FUSION"
@@ -62,7 +63,9 @@ class GraphSettings:
 @dataclass(frozen=True)
 class SpecSettings:
     method: Literal["auto", "none", "mtp", "tree", "dspark"]
-    steps: Count | None
+    steps: Annotated[int, Between(1, 7)] | None
+    branching: Annotated[int, Between(1, 8)] | None
+    rows: Annotated[int, Between(2, 64)] | None  # a row's ancestors are the bits of an int64
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,7 @@ class Settings:
 
 # Setting: the feature that it asks for, and the values that leave it off.
 NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "spec.method": ("speculative decoding", ("auto", "none")),
-    "spec.steps": ("speculative decoding", (None,)),
+    "spec.method": ("the DSpark drafter", ("auto", "none", "mtp", "tree")),
     "cache.prefix": ("the prefix cache", (False,)),
     "deterministic": ("batch-invariant output", (False,)),
     "lora.path": ("LoRA", (None,)),
@@ -157,6 +159,8 @@ def hydra_errors() -> Iterator[None]:
     """Turn Hydra's and OmegaConf's complaints into a DsaError."""
     try:
         yield
+    except yaml.YAMLError as error:
+        raise DsaError(f"A config file is not valid YAML: {' '.join(str(error).split())}") from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         if isinstance(error, OverrideParseException):

@@ -38,6 +38,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "index_n_heads": 32,
         "index_topk_freq": 4,
         "index_skip_topk_offset": 3,
+        "index_share_for_mtp_iteration": True,
         "n_group": 1,
         "topk_group": 1,
     },

@@ -12,6 +12,12 @@ from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
 
 KINDS: dict[str, Any] = {"prompt": str, "token_ids": tuple[int, ...], "messages": tuple[dict, ...]}
+OTHER_SPELLINGS = {
+    "sampling": "*",
+    "sampling_params": "*",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+}
 
 
 def read_text(path: str) -> str:
@@ -54,6 +60,7 @@ def _parse(line: str) -> Any:
     if len(given) != 1:
         raise DsaError(f"expected an object with exactly one of {', '.join(KINDS)}.")
     # Other keys are the user's own notes, except those that look as if they would take effect.
-    for key in record.keys() & {field.name for field in fields(SamplingParams)}:
-        raise DsaError(f"{key} cannot be set for one line. Use sampling.{key} for all of them.")
+    for key in record.keys() & {*(field.name for field in fields(SamplingParams)), *OTHER_SPELLINGS}:
+        setting = OTHER_SPELLINGS.get(key, key)
+        raise DsaError(f"{key} cannot be set for one line. Use sampling.{setting} for all of them.")
     return check(given[0], record[given[0]], KINDS[given[0]])

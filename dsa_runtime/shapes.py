@@ -34,7 +34,8 @@ class Shapes:
     tied_head: bool
     fp8: bool
     eos_tokens: tuple[int, ...]
-    stored_layers: int  # in the checkpoint, the MTP layers included
+    mtp_layers: range  # the numbers under which a checkpoint may store them
+    share_draft_index: bool  # later draft steps reuse the first one's selection
     # Attention
     heads: int
     query_rank: int
@@ -62,10 +63,16 @@ class Shapes:
     top_groups: int
     normalize_routes: bool
     route_scale: float
+    uses_mtp: bool = False  # the first MTP layer is loaded, and has caches
 
     @property
     def layers(self) -> int:
         return len(self.owns_indexer)
+
+    @property
+    def cached_layers(self) -> dict[int, bool]:
+        """The layers that run, by number, and whether each owns an indexer."""
+        return dict(enumerate(self.owns_indexer)) | ({self.mtp_layers.start: True} if self.uses_mtp else {})
 
     @property
     def softmax_scale(self) -> float:
@@ -118,7 +125,8 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         tied_head=get("tie_word_embeddings", bool, False),
         fp8=_is_fp8(get),
         eos_tokens=token_ids("config.json: eos_token_id", config.get("eos_token_id")),
-        stored_layers=layers + get("num_nextn_predict_layers", Natural, 1),
+        mtp_layers=range(layers, layers + get("num_nextn_predict_layers", Natural, 1)),
+        share_draft_index=get("index_share_for_mtp_iteration", bool, False),
         heads=get("num_attention_heads"),
         query_rank=get("q_lora_rank"),
         latent=get("kv_lora_rank"),
@@ -185,7 +193,9 @@ def _rope(get: _Keys) -> tuple[float, Yarn | None]:
     kinds = Literal["default", "yarn"]
     if rope("partial_rotary_factor", float, 1.0) != 1.0:
         raise DsaError(f"config.json: {key}.partial_rotary_factor is not supported.")
-    if (rope("rope_type", kinds, None) or rope("type", kinds, "default")) == "default":
+    if (rope("rope_type", kinds, None) or rope("type", kinds, None)) != "yarn":
+        if rope("factor", Positive, 1.0) != 1.0:
+            raise DsaError(f"config.json: {key} has a factor, but its rope_type is not yarn.")
         return theta, None
     original = rope("original_max_position_embeddings", Count, None) or get("max_position_embeddings")
     factor = rope("factor", Positive)

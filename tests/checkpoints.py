@@ -1,6 +1,7 @@
 """Small checkpoints that transformers wrote, and transformers as the oracle for them."""
 
 import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,15 @@ _COMMON = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 125}
 SHAPES = {
-    "glm": ("glm_moe_dsa", {"index_topk_freq": 2, "index_skip_topk_offset": 2, "rms_norm_eps": 1e-3}),
+    "glm": (
+        "glm_moe_dsa",
+        {
+            "index_topk_freq": 2,
+            "index_skip_topk_offset": 2,
+            "rms_norm_eps": 1e-3,
+            "index_share_for_mtp_iteration": True,
+        },
+    ),
     "glm-wide": (
         "glm_moe_dsa",
         {
@@ -96,6 +105,7 @@ SHAPES = {
 class Checkpoint:
     folder: Path
     oracle: transformers.PreTrainedModel
+    weights: dict[str, torch.Tensor]  # dequantized
 
     def engine(self, *overrides):
         return Engine.from_overrides([f"model.path='{self.folder}'", "model.dtype=float32", *overrides])
@@ -106,24 +116,64 @@ class Checkpoint:
         return self.oracle(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
 
 
-def write_checkpoint(folder, shape, fp8):
+def write_checkpoint(folder, shape, fp8, mtp=False):
+    config = make_config(shape)
+    torch.manual_seed(0)
+    _random_model(config).save_pretrained(folder, max_shard_size="500KB")
+    if mtp:
+        _add_mtp(folder, shape, config)
+    weights = _quantize(folder) if fp8 else read_tensors(folder)
+    mtp_prefix = f"model.layers.{config.num_hidden_layers}."
+    oracle = load_oracle(config, {name: tensor for name, tensor in weights.items() if not name.startswith(mtp_prefix)})
+    return Checkpoint(folder, oracle, weights)
+
+
+def make_config(shape, **more):
     model_type, changes = SHAPES[shape]
-    settings = _COMMON | changes
-    config = transformers.AutoConfig.for_model(
+    settings = _COMMON | changes | more
+    return transformers.AutoConfig.for_model(
         model_type, num_key_value_heads=settings["num_attention_heads"], **settings
     )
-    torch.manual_seed(0)
+
+
+def mtp_config(shape):
+    """A model whose only layer has the MTP block's form."""
+    owners = {"indexer_types": ["full"]} if SHAPES[shape][0] == "glm_moe_dsa" else {}
+    return make_config(shape, num_hidden_layers=1, first_k_dense_replace=0, **owners)
+
+
+def load_oracle(config, weights):
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    oracle, report = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    for layer in oracle.model.layers:  # transformers ignores the configured epsilon here; SGLang and vLLM do not
+        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+            norm.variance_epsilon = config.rms_norm_eps
+    return oracle.eval()
+
+
+def _random_model(config):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for tensor in model.state_dict().values():
         if tensor.ndim == 1:  # gains of one and biases of zero would hide mistakes
             tensor += 0.2 * torch.randn_like(tensor)
-    model.save_pretrained(folder, max_shard_size="500KB")
-    weights = _quantize(folder) if fp8 else read_tensors(folder)
-    oracle = type(model).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
-    for layer in oracle.model.layers:  # transformers ignores the configured epsilon here; SGLang and vLLM do not
-        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
-            norm.variance_epsilon = config.rms_norm_eps
-    return Checkpoint(folder, oracle.eval())
+    return model
+
+
+def _add_mtp(folder, shape, config):
+    with tempfile.TemporaryDirectory() as other:
+        _random_model(mtp_config(shape)).save_pretrained(other)
+        block = {name.removeprefix("model.layers.0."): t.clone() for name, t in read_tensors(Path(other)).items()}
+    hidden = config.hidden_size
+    layer = {name: tensor for name, tensor in block.items() if not name.startswith(("model.", "lm_head"))}
+    layer |= {f"{norm}.weight": 1 + 0.2 * torch.randn(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * (2 * hidden) ** -0.5
+    tensors = {f"model.layers.{config.num_hidden_layers}.{name}": tensor for name, tensor in layer.items()}
+    save_file(tensors, folder / "mtp.safetensors")
+    index = folder / "model.safetensors.index.json"
+    edit_json(index, weight_map=json.loads(index.read_text())["weight_map"] | dict.fromkeys(tensors, "mtp.safetensors"))
 
 
 def read_tensors(folder):

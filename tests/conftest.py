@@ -34,7 +34,9 @@ def on_device():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """checkpoint(shape, fp8) is written once and must not be changed."""
+    """checkpoint(shape, fp8, mtp) is written once and must not be changed."""
     from tests.checkpoints import write_checkpoint  # it imports the kernels
 
-    return cache(lambda shape="glm", fp8=False: write_checkpoint(tmp_path_factory.mktemp(shape), shape, fp8))
+    return cache(
+        lambda shape="glm", fp8=False, mtp=False: write_checkpoint(tmp_path_factory.mktemp(shape), shape, fp8, mtp)
+    )

@@ -7,10 +7,29 @@ from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
 
 
-def held_out_loss(engine, windows, length):
-    """Nats per token, over windows spread evenly through the held-out modules."""
+def held_out_prompts(engine, count, length):
+    """Windows spread evenly through the held-out modules."""
     tokens = torch.tensor(engine._setup.intake.tokenizer.encode("".join(held_out_texts())))
-    prompts = tokens.unfold(0, length, (len(tokens) - length) // windows)[:windows].tolist()
+    return tokens.unfold(0, length, (len(tokens) - length) // count)[:count].tolist()
+
+
+def before_a_loop(tokens, span=8):
+    """The tokens before the first run of `span` that has already occurred among them."""
+    runs = [tuple(tokens[start : start + span]) for start in range(len(tokens) - span + 1)]
+    return tokens[: next((start for start, run in enumerate(runs) if run in runs[:start]), len(tokens))]
+
+
+def tokens_per_round(engine, prompts, length):
+    """Greedy, on held-out Python. A loop is easy to draft, so each request is run again, up to where its own begins."""
+    prompts = held_out_prompts(engine, prompts, length)
+    whole = engine.generate(prompts, SamplingParams(max_tokens=64))
+    outputs = engine.generate(prompts, [SamplingParams(max_tokens=len(before_a_loop(o.token_ids))) for o in whole])
+    return sum(len(output.token_ids) - 1 for output in outputs) / sum(output.rounds for output in outputs)
+
+
+def held_out_loss(engine, windows, length):
+    """Nats per token."""
+    prompts = held_out_prompts(engine, windows, length)
     outputs = engine.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=True))
     return -torch.tensor([output.prompt_logprobs for output in outputs]).mean().item()
 

@@ -15,7 +15,7 @@ from dsa_runtime.models.parts import Linear
 
 
 def _pieces(engine):
-    modules = engine._runner.model.named_modules()
+    modules = engine._runner.model.blocks.named_modules()
     return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | Moe)]
 
 

@@ -48,6 +48,7 @@ def test_input_files_as_people_save_them(command, expected, tmp_path, encoding, 
     assert (code, [record["token_ids"] for record in records]) == (0, [output.token_ids for output in expected])
     assert {"text", "finish_reason", "logprobs", "prompt_logprobs", "cached_tokens", "rounds"} <= records[0].keys()
     assert "capacity " in err and "kernels " in err
+    assert "tokens a round, accepted by position" in err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,7 @@ def test_input_files_as_people_save_them(command, expected, tmp_path, encoding, 
         (b'{"token_ids": [99999]}', "token id 99999"),
         (b'{"messages": [{"role": "user"}]}', "content must be text"),
         (b'{"prompt": "a", "temperature": 1}', "sampling.temperature"),
+        (b'{"prompt": "a", "sampling_params": {}}', "sampling_params cannot be set"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work(command, tmp_path, line, cause):
@@ -95,3 +97,6 @@ def test_hydras_options(command, tmp_path):
     (tmp_path / "site" / "small.yaml").write_text("# @package _global_\ncache:\n  tokens: 777\n")
     code, out, _ = command("--cfg", "job", "--config-dir", tmp_path, "+site=small")
     assert code == 0 and "tokens: 777" in out
+    (tmp_path / "site" / "small.yaml").write_text("cache: [")
+    code, _, err = command("--cfg", "job", "--config-dir", tmp_path, "+site=small")
+    assert code == 2 and "not valid YAML" in err and "small.yaml" in err

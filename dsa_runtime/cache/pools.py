@@ -12,7 +12,7 @@ from dsa_runtime.shapes import Shapes
 
 @dataclass(frozen=True)
 class Pools:
-    latent: list[Tensor]  # by layer
+    latent: dict[int, Tensor]  # by layer
     index: dict[int, Tensor]  # by layer, for those that own an indexer
     scratch: Tensor  # index scores, which all layers use in turn
 
@@ -27,7 +27,7 @@ def allocate_pools(
 
     latent, index = latent_page(shapes.latent, shapes.rope, latent_dtype), index_page(shapes.index_dim, index_dtype)
     return Pools(
-        latent=[pool("latent cache", *latent) for _ in range(shapes.layers)],
-        index={layer: pool("index cache", *index) for layer, owns in enumerate(shapes.owns_indexer) if owns},
+        latent={layer: pool("latent cache", *latent) for layer in shapes.cached_layers},
+        index={layer: pool("index cache", *index) for layer, owns in shapes.cached_layers.items() if owns},
         scratch=ledger.empty("score scratch", (scratch_words,), torch.float32),
     )

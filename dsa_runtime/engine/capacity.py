@@ -18,6 +18,7 @@ from dsa_runtime.models.parts import Build
 from dsa_runtime.models.weights import Weights
 from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.table import RequestTable
+from dsa_runtime.window import Window
 
 CPU_TOKENS = 32768
 SEGMENT_BYTES = 2 * 2**20  # the CUDA allocator rounds each large tensor up to this
@@ -42,8 +43,9 @@ def available_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, available: int) -> Capacity:
+def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, window: Window, available: int) -> Capacity:
     chunk, requests = settings.scheduler.chunk_tokens, settings.scheduler.max_requests
+    round_rows, tuned = requests * max(window.rows, window.branching), execution.variant.tuned
     on_gpu = execution.device.type == "cuda"
     asked = settings.cache.tokens or (None if on_gpu else CPU_TOKENS)
     # More pages than this could never be used, which leaves room for other engines beside a small model.
@@ -54,13 +56,13 @@ def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, avai
     row_words, budget = scratch_words(context, shapes.index_topk), settings.indexer.scratch_mb * 10**6 // 4
     if row_words > budget:
         raise DsaError(f"indexer.scratch_mb must be at least {cdiv(4 * row_words, 10**6)} to score {context:,} keys.")
-    scratch = min(budget, max(chunk, requests) * row_words)
+    scratch = min(budget, max(chunk, round_rows) * row_words)
 
     dry_run = Ledger(torch.device("meta"))
     weights = Weights(RandomTensors(shapes.fp8, dry_run.device), dry_run, execution.dtype)
     Decoder(Build(shapes, weights, execution.variant), context)
-    RequestTable(dry_run, requests, context, shapes.vocab)
-    working = sizing.working_bytes(shapes, execution.dtype, chunk, requests, execution.variant.tuned) + 4 * scratch
+    RequestTable(dry_run, requests, context, shapes.vocab, tuned)
+    working = sizing.working_bytes(shapes, execution.dtype, chunk, round_rows, tuned) + 4 * scratch
     if on_gpu:
         working += sizing.RUNTIME_BYTES + 8 * shapes.layers * SEGMENT_BYTES
     per_token = sizing.bytes_per_token(shapes, execution.latent_dtype, execution.index_dtype)

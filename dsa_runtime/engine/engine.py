@@ -2,24 +2,26 @@
 
 import sys
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 
 from dsa_runtime.config import compose
+from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
 from dsa_runtime.engine.request import Delta, Output, Request
-from dsa_runtime.engine.runner import Flight, Runner
+from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.scheduler import Scheduler
 from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.tally import Tally
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.step.params import SamplingParams
 
 
 class Generation:
-    """A submitted request. Iterating over it streams its deltas, from the first."""
+    """A submitted request. Iterating over it streams its deltas, from the first. Leaving `with` aborts it."""
 
     def __init__(self, engine: "Engine", request: Request) -> None:
         self._engine, self._request = engine, request
@@ -28,17 +30,27 @@ class Generation:
         deltas, seen = self._request.deltas, 0
         while not (seen and deltas[seen - 1].finish_reason):
             self._engine._run_until(lambda: len(deltas) > seen)  # noqa: B023, called before `seen` changes
+            if deltas[seen].finish_reason and self._request.error:
+                raise self._request.error
             yield deltas[seen]
             seen += 1
 
     def result(self) -> Output:
         """Wait for the request to end."""
         self._engine._run_until(lambda: self._request.finish_reason is not None)
+        if self._request.error:
+            raise self._request.error
         return self._request.output()
 
     def abort(self) -> None:
         """End the request with the tokens that it has so far. Does nothing if it has ended."""
         self._engine._abort([self._request])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
 
 
 class Engine:
@@ -53,11 +65,16 @@ class Engine:
         self._setup = setup = config if isinstance(config, Setup) else Setup({} if config is None else config)
         for key, value in setup.summary().items():
             print(f"{key:<9}{value}", file=sys.stderr)
-        with torch.inference_mode(False):  # the buffers outlive whatever mode the caller is in
-            self._runner: Runner | None = Runner(setup.settings, setup.source, setup.execution, setup.capacity)
+        # The buffers and graphs outlive whatever mode the caller is in.
+        with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
+            self._runner: Runner | None = Runner(setup)
+        region = self._runner.round
+        self._streams = {region.name: region.streams or "not measured"}
+        if region.graphs:
+            print(f"streams  {self._streams[region.name]} in a round", file=sys.stderr)
         self._scheduler = self._new_scheduler()
         self._flight: Flight | None = None
-        self._counts: Counter[str] = Counter()
+        self._tally = Tally(setup.window.depth)
         self._lock = threading.Lock()
         # Other threads only append to these, so they never wait for a step.
         self._arrivals: deque[Request] = deque()
@@ -103,7 +120,8 @@ class Engine:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting) + len(self._arrivals),
             "preemptions": scheduler.preemptions,
-            **{key: self._counts[key] for key in ("prefill_tokens", "generated_tokens", "decode_steps")},
+            **self._tally.report(),
+            "streams": dict(self._streams),
             "memory": {} if runner is None else dict(runner.ledger.bytes),
         }
 
@@ -127,7 +145,7 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         settings = self._setup.settings.scheduler
-        return Scheduler(self._setup.capacity.pages, settings.max_requests, settings.chunk_tokens)
+        return Scheduler(self._setup.capacity.pages, settings.max_requests, settings.chunk_tokens, self._setup.window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:
         if self._runner is None:
@@ -146,8 +164,8 @@ class Engine:
                 try:
                     if not ready():
                         self._step()
-                except BaseException:  # Ctrl-C included: a half-made step cannot be resumed
-                    self._reset()
+                except BaseException as cause:  # Ctrl-C included: a half-made step cannot be resumed
+                    self._reset(cause)
                     raise
                 finally:
                     self._lock.release()
@@ -166,8 +184,7 @@ class Engine:
         scheduler.retire()
         plan = scheduler.plan()
         previous, self._flight = self._flight, self._runner.launch(plan) if plan.requests else None
-        self._counts["decode_steps"] += bool(plan.decode)
-        self._counts["prefill_tokens"] += sum(span.end - span.start for span in plan.prefill)
+        self._tally.count_launch(plan, self._runner.round.launches)
         self._land(previous)
         if all(request.finish_reason for request in scheduler.running):  # no caller may come back for this step
             previous, self._flight = self._flight, None
@@ -175,13 +192,14 @@ class Engine:
 
     def _land(self, flight: Flight | None) -> None:
         if flight is not None:
-            self._counts["generated_tokens"] += flight.land()
+            flight.land(self._tally)
             self._scheduler.landed(flight.plan)
             self._scheduler.retire()
 
-    def _reset(self) -> None:
-        """Abort every request and start from empty pools."""
+    def _reset(self, cause: BaseException | None = None) -> None:
+        """Abort every request and start from empty pools. With a cause, their callers get an error."""
         old, self._scheduler, self._flight = self._scheduler, self._new_scheduler(), None
         self._scheduler.preemptions = old.preemptions
         for request in (*old.running, *old.waiting, *(self._arrivals.popleft() for _ in range(len(self._arrivals)))):
-            request.abort()
+            failure = RuntimeError(f"A step failed while this request was in the engine: {cause!r}")
+            request.abort(None if cause is None else failure)

@@ -67,7 +67,6 @@ def resolve(settings: Settings, shapes: Shapes) -> Execution:
         "kernels": (f"reference ({obstacle})" if obstacle else "tuned") + ", compiled" * settings.compile,
         "graphs": f"uncaptured ({uncaptured})" if uncaptured else "captured",
         "indexer": f"top {shapes.index_topk}, {', '.join(index_path)}",
-        "spec": "none" + " (speculative decoding is not built yet)" * (settings.spec.method == "auto"),
     }
     latent_dtype, index_dtype = FP8 if cache_name == "fp8" else dtype, dtype if quant == "none" else FP8
     return Execution(device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary)

@@ -1,10 +1,12 @@
 """A request as the host sees it, and what it gives back."""
 
+import math
 import secrets
 from dataclasses import dataclass
 from typing import Literal
 
 from dsa_runtime.engine.text import TextStream
+from dsa_runtime.errors import DsaError
 from dsa_runtime.step.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -45,14 +47,18 @@ class Request:
         self.deltas: list[Delta] = []
         self.rounds = 0
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None  # why it was aborted, unless its caller asked for that
         # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
         self.entry = 0  # in the device's request table
         self.pages: list[int] = []
         self.prefill_end = 0
-        self.scheduled = 0  # cache entries that launched steps write
-        self.in_flight = 0
+        self.prefilled = 0
+        self.in_flight = 0  # steps
 
     def append(self, token: int, logprob: float, likeliest: dict[int, float]) -> None:
+        if not math.isfinite(logprob):
+            cause = f"The model's logits are not finite at position {len(self.tokens)}."
+            return self.abort(DsaError(f"{cause} Check the checkpoint's weights and scales."))
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.top_logprobs.append(likeliest)
@@ -65,8 +71,9 @@ class Request:
         else:
             self.deltas.append(Delta(text, [token]))
 
-    def abort(self) -> None:
+    def abort(self, error: Exception | None = None) -> None:
         if self.finish_reason is None:
+            self.error = error
             self._end("abort", "", [])
 
     def _end(self, reason: FinishReason, text: str, tokens: list[int]) -> None:

@@ -1,6 +1,6 @@
 """Continuous batching, on the host alone.
 
-It plans step n + 1 while step n runs, so it counts what it has launched rather than what it has seen.
+It plans step n + 1 while step n runs, so it reserves for the most that the step in flight may have added.
 """
 
 from collections import deque
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.engine.request import Request
 from dsa_runtime.memory.layout import PAGE, cdiv
+from dsa_runtime.window import Window
 
 
 class Span(NamedTuple):
@@ -28,17 +29,24 @@ class Plan:
     mappings: list[tuple[int, int, int]] = field(default_factory=list)  # entry, number within the request, page
     prefill: list[Span] = field(default_factory=list)
     decode: list[Request] = field(default_factory=list)
+    context: int = 0  # no row of the round sees further
 
     @property
     def requests(self) -> list[Request]:
         return [*self.decode, *(span.request for span in self.prefill)]
 
 
+def _decodes(request: Request) -> bool:
+    """Whether it may still want a token after the step in flight, which gives it at least one."""
+    ready = not request.finish_reason and request.prefilled == request.prefill_end
+    return ready and len(request.tokens) + request.in_flight < request.limit
+
+
 class Scheduler:
     """First come, first served. When pages run out, the newest request gives up its own and is computed again later."""
 
-    def __init__(self, pages: int, max_requests: int, chunk_tokens: int) -> None:
-        self.allocator, self.chunk_tokens = PageAllocator(pages), chunk_tokens
+    def __init__(self, pages: int, max_requests: int, chunk_tokens: int, window: Window) -> None:
+        self.allocator, self.chunk_tokens, self.window = PageAllocator(pages), chunk_tokens, window
         self.free_entries = list(range(max_requests, 0, -1))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -48,18 +56,16 @@ class Scheduler:
         """The next step. It is empty if there is no work, or if the step in flight must end first."""
         plan = Plan()
         while True:
-            decoding = [r for r in self.running if not r.finish_reason and r.prefill_end <= r.scheduled < r.limit - 1]
-            growing = [r for r in decoding if r.scheduled == len(r.pages) * PAGE]
-            if len(growing) <= self.allocator.free:
+            ends = {request: self._round_end(request) for request in self.running if _decodes(request)}
+            growth = {request: max(cdiv(end, PAGE) - len(request.pages), 0) for request, end in ends.items()}
+            if sum(growth.values()) <= self.allocator.free:
                 break
             if any(r.in_flight for r in self.running):  # it may free pages, and a victim's tokens must all be known
                 return plan
             self._preempt(self.running[-1])
-        for request in growing:
-            self._grow(request, 1, plan)
-        for request in decoding:
-            request.scheduled += 1
-        plan.decode = decoding
+        for request, pages in growth.items():
+            self._grow(request, pages, plan)
+        plan.decode, plan.context = list(ends), max(ends.values(), default=0)
 
         budget = self.chunk_tokens
         for request in self.running:
@@ -84,25 +90,31 @@ class Scheduler:
         if request in self.waiting:
             self.waiting.remove(request)
 
+    def _round_end(self, request: Request) -> int:
+        """A bound on the cache entries that the request has after its next round's rows are written."""
+        length = len(request.tokens) - 1 + request.in_flight * (self.window.depth + 1)
+        return min(length + self.window.reach, request.limit - 1)
+
     def _admit(self, plan: Plan) -> Request | None:
         if not self.waiting or not self.free_entries:
             return None
         request = self.waiting[0]
-        pages = cdiv(len(request.tokens), PAGE)
+        # With room for the first round, or it might be preempted as soon as its prefill is done.
+        pages = cdiv(min(self._round_end(request) + 1, request.limit - 1), PAGE)
         if pages > self.allocator.free:
             return None
         self.running.append(request)
         self.waiting.popleft()
-        request.entry, request.prefill_end, request.scheduled = self.free_entries.pop(), len(request.tokens), 0
+        request.entry, request.prefill_end, request.prefilled = self.free_entries.pop(), len(request.tokens), 0
         self._grow(request, pages, plan)
         plan.admitted.append(request)
         return request
 
     def _prefill(self, request: Request, budget: int, plan: Plan) -> int:
-        count = 0 if request.finish_reason else max(min(request.prefill_end - request.scheduled, budget), 0)
+        count = 0 if request.finish_reason else min(request.prefill_end - request.prefilled, budget)
         if count:
-            plan.prefill.append(Span(request, request.scheduled, request.scheduled + count))
-            request.scheduled += count
+            plan.prefill.append(Span(request, request.prefilled, request.prefilled + count))
+            request.prefilled += count
         return count
 
     def _grow(self, request: Request, count: int, plan: Plan) -> None:

@@ -1,6 +1,7 @@
 """From settings to a checked plan for one engine."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from dsa_runtime.config import parse
@@ -9,8 +10,10 @@ from dsa_runtime.engine.execution import resolve
 from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import blame
+from dsa_runtime.models.checkpoint import stores_mtp
 from dsa_runtime.models.source import find_source
 from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.window import resolve_window
 
 
 class Setup:
@@ -20,10 +23,13 @@ class Setup:
         self.settings = parse(config)
         with blame("sampling"):
             self.sampling = SamplingParams(**self.settings.sampling)
-        self.source = find_source(self.settings.model)
+        source, spec = find_source(self.settings.model), self.settings.spec
+        has_mtp = spec.method != "none" and bool(source.shapes.mtp_layers)
+        self.window = resolve_window(spec, has_mtp and (self.settings.model.weights == "random" or stores_mtp(source)))
+        self.source = replace(source, shapes=replace(source.shapes, uses_mtp=self.window.depth > 0))
         self.execution = resolve(self.settings, self.source.shapes)
         available = available_bytes(self.execution.device)
-        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, available)
+        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, available)
         self.intake = Intake(self.source)
 
     def request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
@@ -33,9 +39,11 @@ class Setup:
         shapes, capacity, model = self.source.shapes, self.capacity, self.settings.model
         layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
         weights = ", random weights" if model.weights == "random" else ""
+        lacks_mtp = self.settings.spec.method == "auto" and not self.window.depth
         return {
             "model": f"{self.source.name} ({shapes.model_type}, {layers}{weights})",
             **self.execution.summary,
+            "spec": str(self.window) + " (the checkpoint has no MTP layer)" * lacks_mtp,
             "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
             f"at most {capacity.max_context:,} in a request",
         }

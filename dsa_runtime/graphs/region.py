@@ -1,6 +1,7 @@
 """The unit of capture: the only code that pads, captures and replays."""
 
 import gc
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -8,12 +9,18 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.graphs.streams import count_streams
+
+_capturing = threading.Lock()  # torch captures on one stream for the whole process
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host values as a device tensor, without waiting for the device."""
-    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda").to(
+        device, non_blocking=True
+    )
 
 
 class Region:
@@ -37,6 +44,8 @@ class Region:
         self.inputs, self.outputs = inputs, outputs
         self.rows, self.contexts = sorted(rows), sorted(contexts)
         self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+        self.streams: int | None = None  # in a replay, if that was measured
+        self.launches = 0  # of graphs
 
     def __call__(self, values: Sequence[int], context: int) -> Tensor:
         """The result is a view of the output buffer, which the next call overwrites."""
@@ -44,16 +53,17 @@ class Region:
         context = self.contexts[bisect_left(self.contexts, context)]
         padded = [*values, *[0] * (rows - len(values))]
         with stage(self.name):
-            staged = torch.tensor(padded, dtype=self.inputs.dtype, pin_memory=self.inputs.is_cuda)
+            staged = torch.tensor(padded, dtype=self.inputs.dtype, device="cpu", pin_memory=self.inputs.is_cuda)
             self.inputs[:rows].copy_(staged, non_blocking=True)
             if self.graphs:
                 self.graphs[rows, context].replay()
+                self.launches += 1
             else:
                 self._run(rows, context)
         return self.outputs[: len(values)]
 
-    def capture(self) -> int:
-        """Capture every bucket into one memory pool, and return the bytes that this took from the device."""
+    def capture(self, max_streams: int) -> int:
+        """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes."""
         # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
         buckets = sorted(product(self.rows, self.contexts), reverse=True)
         self.inputs.zero_()
@@ -65,10 +75,21 @@ class Region:
         pool = torch.cuda.graph_pool_handle()
         for bucket in buckets:
             graph = torch.cuda.CUDAGraph()
-            with stage(self.name), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            with _capturing, stage(self.name), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 self._run(*bucket)
             self.graphs[bucket] = graph
+        self._check_streams(max_streams)
         return torch.cuda.memory_reserved() - before
+
+    def _check_streams(self, most: int) -> None:
+        # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
+        graphs = {self.graphs[rows, self.contexts[-1]] for rows in (self.rows[0], self.rows[-1])}
+        self.streams = max((count for graph in graphs if (count := count_streams(graph.replay))), default=None)
+        if self.streams is not None and self.streams > most:
+            raise DsaError(
+                f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "
+                "Raise the bound, or turn overlap off with graphs.max_streams=1."
+            )
 
     def _run(self, rows: int, context: int) -> None:
         self.outputs[:rows] = self.function(self.inputs[:rows], context)

@@ -1,9 +1,12 @@
 """The only code that touches streams."""
 
 import json
+import os
 import tempfile
+import threading
 from collections.abc import Callable
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,10 +16,20 @@ from torch.profiler import ProfilerActivity, profile
 Main = TypeVar("Main")
 Side = TypeVar("Side")
 
+# Nsight Systems, Nsight Compute and compute-sanitizer set these in the processes that they watch.
+TOOL_VARIABLES = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_NSIGHT_INJECTION", "NV_SANITIZER_INJECTION")
+_counting = threading.Lock()
+
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    # One for each, or an engine's work could land in the graph that another is capturing.
+    return torch.cuda.Stream(main.device)
+
+
+def pin_stream(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Returns a way back to the current device and stream, which any thread may have changed since."""
+    return partial(torch.cuda.stream, torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext
 
 
 def overlap(main: Callable[[], Main], side: Callable[[], Side], enabled: bool = True) -> tuple[Main, Side]:
@@ -27,7 +40,7 @@ def overlap(main: Callable[[], Main], side: Callable[[], Side], enabled: bool = 
     if not enabled:
         return main(), side()
     current = torch.cuda.current_stream()
-    other = _side_stream(current.device)
+    other = _side_stream(current)
     other.wait_stream(current)
     first = main()
     with torch.cuda.stream(other):
@@ -48,6 +61,12 @@ def trace(work: Callable[[], object]) -> list[dict[str, Any]]:
         return json.loads(path.read_text())["traceEvents"]
 
 
-def count_streams(work: Callable[[], object]) -> int:
-    """The streams on which kernels really ran. For a replay the driver chooses them, so they must be observed."""
-    return len({event["args"]["stream"] for event in trace(work) if event.get("cat") == "kernel"})
+def count_streams(work: Callable[[], object]) -> int | None:
+    """The streams on which kernels really ran, or None where that cannot be observed.
+
+    For a replay the driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed.
+    """
+    with _counting:
+        if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
+            return None
+        return len({event["args"]["stream"] for event in trace(work) if event.get("cat") == "kernel"}) or None

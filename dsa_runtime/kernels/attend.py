@@ -17,6 +17,7 @@ from dsa_runtime.memory.layout import cdiv, latent_parts
 LATENT = tl.constexpr(512)
 ROPE = tl.constexpr(64)
 GROUPS = tl.constexpr(4)
+HALF_BOOST = tl.constexpr(64.0)  # centres float16 on the latents: a group's largest may lie between 1e-4 and 1,000
 LOG2_E = 1.4426950408889634
 
 
@@ -63,8 +64,9 @@ def _attend_kernel(
     rotated_query = tl.load(rotated_queries + vector[:, None] * ROPE + rope_column[None, :], live[:, None], 0.0)
     # e4m3 widens to float16 in one instruction, to bfloat16 in three. But a converted query stays in registers, where
     # 64 heads do not fit.
-    if scales is not None and BLOCK_HEADS < 64:
-        query = query.to(tl.float32).to(tl.float16)
+    HALF: tl.constexpr = scales is not None and BLOCK_HEADS < 64
+    if HALF:
+        query = (query.to(tl.float32) / HALF_BOOST).to(tl.float16)
     selection += row * K + split * SPAN
     limit = K - split * SPAN
     if SPAN > 4 * BLOCK_KEYS:  # a short context leaves most of its selection empty
@@ -88,8 +90,8 @@ def _attend_kernel(
             at = wide * LATENT_STRIDE + group * GROUP + tl.arange(0, GROUP)[None, None, :]
             values = tl.load(latents + at, wide >= 0, 0.0).to(tl.float16)
             factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0)
-            if query.dtype == tl.float16:
-                factor = factor.to(tl.float16)
+            if HALF:
+                factor = (factor * HALF_BOOST).to(tl.float16)
             key = tl.reshape((values * factor).to(query.dtype), (BLOCK_KEYS, LATENT))
         logits = _product(query, tl.trans(key), _product(rotated_query, tl.trans(rotated_key), tl.zeros_like(mass)))
         logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
@@ -99,8 +101,8 @@ def _attend_kernel(
         total = _product(weights.to(key.dtype), key, total * decay)
 
     norm = tl.maximum(tl.sum(mass, 1), 1e-30)
-    part = vector * SPLITS + split
-    tl.store(out + part[:, None] * LATENT + column[None, :], total * (1 / norm)[:, None], live[:, None])
+    part, divisor = vector * SPLITS + split, norm * HALF_BOOST if HALF else norm
+    tl.store(out + part[:, None] * LATENT + column[None, :], total * (1 / divisor)[:, None], live[:, None])
     if SPLITS > 1:
         tl.store(log_sums + part, best + tl.log2(norm), live)
 

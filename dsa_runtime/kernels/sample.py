@@ -1,5 +1,8 @@
 """The sampler. One program walks a row's logits as often as that row's settings need, and never sorts them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +14,8 @@ from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
 # SplitMix64's constants.
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(GOLDEN), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
-LOWEST = tl.constexpr(-(2**63))
+LOWEST, HIGHEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
+FINITE = tl.constexpr(1 - INF_KEY.value)  # the key of the lowest finite logit
 
 
 @triton.jit
@@ -86,6 +90,40 @@ def _cutoff(
 
 
 @triton.jit
+def _draw_sample(
+    logits: tl.tensor, top: tl.tensor, request: tl.tensor, position: tl.tensor, temperature: tl.tensor,
+    top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, scores: tl.tensor, VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The rank of the best filtered logit with its noise. All of those go to `scores`, if it is given."""
+    sharpness, top_k, top_p = 1 / temperature, tl.load(top_ks + request), tl.load(top_ps + request)
+    floor = tl.full((), FINITE, tl.int32)
+    if top_k > 0:
+        floor = _cutoff(logits, floor, top_k.to(tl.float32), top, 0.0, VOCAB, BLOCK)
+    if top_p < 1:
+        wanted = top_p * _weigh(logits, floor, top, sharpness, VOCAB, BLOCK)[0]
+        floor = _cutoff(logits, floor, wanted, top, sharpness, VOCAB, BLOCK)
+    least = tl.log(tl.load(min_ps + request))
+    seed = tl.load(seeds + request).to(tl.uint64, bitcast=True)
+    state = _draw(_draw(seed, tl.zeros((), tl.int32)), position)
+    best = tl.full((BLOCK,), LOWEST, tl.int64)
+    for start in range(0, VOCAB, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        value = _load(logits, token, VOCAB)
+        scaled = (value - top) * sharpness
+        score = tl.where((to_key(value) >= floor) & (scaled >= least), scaled + _gumbel(state, token), float("-inf"))
+        best = tl.maximum(best, _rank(score, token))
+        if scores is not None:
+            tl.store(scores + token, score, token < VOCAB)
+    return tl.max(best)
+
+
+@triton.jit
+def _log_norm(logits: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    return top + tl.log(_weigh(logits, tl.full((), FINITE, tl.int32), top, 1.0, VOCAB, BLOCK)[0])
+
+
+@triton.jit
 def _sample_kernel(
     logits: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
     top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, alternatives: tl.tensor, tokens: tl.tensor,
@@ -93,32 +131,16 @@ def _sample_kernel(
 ) -> None:  # fmt: skip
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    request = tl.load(requests + row)
+    request, position = tl.load(requests + row), tl.load(positions + row)
     logits += row * VOCAB
-    ceiling = tl.full((), 2**63 - 1, tl.int64)
+    ceiling = tl.full((), HIGHEST, tl.int64)
     top, choice = _unrank(_best_below(logits, ceiling, VOCAB, BLOCK))
-    floor = tl.full((), 1 - INF_KEY, tl.int32)  # the lowest finite logit
-    log_norm = top + tl.log(_weigh(logits, floor, top, 1.0, VOCAB, BLOCK)[0])
-
-    temperature = tl.load(temperatures + request)
+    log_norm, temperature = _log_norm(logits, top, VOCAB, BLOCK), tl.load(temperatures + request)
     if temperature > 0:
-        sharpness, top_k, top_p = 1 / temperature, tl.load(top_ks + request), tl.load(top_ps + request)
-        if top_k > 0:
-            floor = _cutoff(logits, floor, top_k.to(tl.float32), top, 0.0, VOCAB, BLOCK)
-        if top_p < 1:
-            wanted = top_p * _weigh(logits, floor, top, sharpness, VOCAB, BLOCK)[0]
-            floor = _cutoff(logits, floor, wanted, top, sharpness, VOCAB, BLOCK)
-        least = tl.log(tl.load(min_ps + request))
-        seed = tl.load(seeds + request).to(tl.uint64, bitcast=True)
-        state = _draw(_draw(seed, tl.zeros((), tl.int32)), tl.load(positions + row))
-        best = tl.full((BLOCK,), LOWEST, tl.int64)
-        for start in range(0, VOCAB, BLOCK):
-            token = start + tl.arange(0, BLOCK)
-            value = _load(logits, token, VOCAB)
-            scaled = (value - top) * sharpness
-            kept = (to_key(value) >= floor) & (scaled >= least)
-            best = tl.maximum(best, _rank(tl.where(kept, scaled + _gumbel(state, token), float("-inf")), token))
-        choice = _unrank(tl.max(best))[1]
+        best = _draw_sample(
+            logits, top, request, position, temperature, top_ks, top_ps, min_ps, seeds, None, VOCAB, BLOCK
+        )
+        choice = _unrank(best)[1]
 
     tokens += row * WIDTH
     logprobs += row * WIDTH
@@ -135,15 +157,47 @@ def _sample_kernel(
         tl.store(logprobs + place, logprob)
 
 
-def sample(
-    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
-    min_p: Tensor, seed: Tensor, alternatives: Tensor, width: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+@triton.jit
+def _propose_kernel(
+    logits: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
+    top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, noisy: tl.tensor, tokens: tl.tensor, chances: tl.tensor,
+    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    request, position = tl.load(requests + row), tl.load(positions + row)
+    scores, temperature = logits + row * VOCAB, tl.load(temperatures + request)
+    best = _best_below(scores, tl.full((), HIGHEST, tl.int64), VOCAB, BLOCK)
+    if temperature > 0:
+        best = _draw_sample(
+            scores, _unrank(best)[0], request, position, temperature, top_ks, top_ps, min_ps, seeds,
+            noisy + row * VOCAB, VOCAB, BLOCK,
+        )  # fmt: skip
+        scores = noisy + row * VOCAB
+        tl.debug_barrier()
+    log_norm = _log_norm(scores, _unrank(best)[0], VOCAB, BLOCK)
+    for place in range(WIDTH):
+        if place > 0:
+            best = _best_below(scores, best, VOCAB, BLOCK)
+        score, token = _unrank(best)
+        tl.store(tokens + row * WIDTH + place, token)
+        tl.store(chances + row * WIDTH + place, tl.minimum(score - log_norm, 0.0))
+
+
+def _launch(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
-    tokens, logprobs = logits.new_empty(rows, width, dtype=torch.int32), logits.new_empty(rows, width)
+    outputs = logits.new_empty(rows, width, dtype=torch.int32), logits.new_empty(rows, width)
     block = min(max(power_of_two(vocab), 128), 8192)
-    launch(
-        _sample_kernel, (rows,), logits, requests, positions, temperature, top_k, top_p, min_p, seed, alternatives,
-        tokens, logprobs, VOCAB=vocab, WIDTH=width, BLOCK=block, num_warps=min(block // 128, 16),
-    )  # fmt: skip
-    return tokens, logprobs
+    warps = min(block // 128, 16)
+    launch(kernel, (rows,), logits, *arguments, *outputs, VOCAB=vocab, WIDTH=width, BLOCK=block, num_warps=warps)
+    return outputs
+
+
+def sample(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *settings, width = arguments
+    return _launch(_sample_kernel, logits, settings, width)
+
+
+def propose(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *settings, count = arguments
+    return _launch(_propose_kernel, logits, [*settings, torch.empty_like(logits)], count)

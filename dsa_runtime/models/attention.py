@@ -29,26 +29,37 @@ class Attention(nn.Module):
         up = weights.plain([(f"{name}.kv_b_proj.weight", s.heads * (s.nope + s.value))], s.latent)
         self.up = up.view(s.heads, s.nope + s.value, s.latent)
         self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], s.heads * s.value)
-        self.indexer = Indexer(build, f"{name}.indexer", table) if s.owns_indexer[layer] else None
+        self.indexer = Indexer(build, f"{name}.indexer", table) if s.cached_layers[layer] else None
         self.norm, self.rope, self.per_head = rms_norm.pick(tuned), rope.pick(tuned), per_head.pick(tuned)
         self.store, self.attend = store_latent.pick(tuned), attend.pick(tuned)
 
-    def forward(self, x: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the output and the selection that it used: its own indexer's, or else the one passed in."""
-        s, cache = self.shapes, pools.latent[self.layer]
-        query_latent, key_value = self.down(x).split([s.query_rank, s.latent + s.rope], dim=1)
-        self.store(
-            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
-            s.interleaved,
-        )  # fmt: skip
-        query_latent = self.norm(query_latent, self.query_gain, s.eps)
-        operand = self.query.operand(query_latent)
+    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+        """The cache writes of `forward` alone."""
+        self._write_latent(x, batch, pools)
         if self.indexer is not None:
+            self.indexer.prologue.write_keys(x, batch, pools.index[self.layer])
+
+    def forward(self, x: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the output and the selection that it used. Without one, the layer's own indexer makes it."""
+        s = self.shapes
+        query_latent = self.norm(self._write_latent(x, batch, pools), self.query_gain, s.eps)
+        operand = self.query.operand(query_latent)
+        if selection is None:
+            assert self.indexer is not None
             selection = self.indexer(x, query_latent, operand, batch, pools.index[self.layer], pools.scratch)
-        assert selection is not None
 
         query = self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope)
         absorbed = self.per_head(query[..., : s.nope], self.up[:, : s.nope])
         rotated = self.rope(query[..., s.nope :], self.table, batch.positions, s.interleaved)
-        mixed = self.attend(absorbed, rotated, cache, selection, self.scale)
+        mixed = self.attend(absorbed, rotated, pools.latent[self.layer], selection, self.scale)
         return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1)), selection
+
+    def _write_latent(self, x: Tensor, batch: Batch, pools: Pools) -> Tensor:
+        """Returns the query latent, which comes out of the same GEMM."""
+        s = self.shapes
+        query_latent, key_value = self.down(x).split([s.query_rank, s.latent + s.rope], dim=1)
+        self.store(
+            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, pools.latent[self.layer],
+            RESERVED_SLOT, s.interleaved,
+        )  # fmt: skip
+        return query_latent

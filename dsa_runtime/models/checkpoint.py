@@ -15,6 +15,8 @@ from dsa_runtime.memory.layout import FP8
 from dsa_runtime.models.source import Source
 
 SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scale multiplies
+SHARED_WITH_MTP = ("embed_tokens.weight", "shared_head.head.weight")  # V3.2 stores copies in that layer
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 FLOATS = ("F64", "F32", "BF16", "F16")
 
 
@@ -47,6 +49,13 @@ def _open(path: Path) -> Any:
         raise DsaError(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
 
 
+def stores_mtp(source: Source) -> bool:
+    """From the index or the headers: a config.json can name an MTP layer that the weights lack."""
+    prefix = f"model.layers.{source.shapes.mtp_layers.start}."
+    names = source.weight_map() or (name for path in source.shards(lambda _: True) for name in _open(path).keys())  # noqa: SIM118
+    return any(name.startswith(prefix) for name in names)
+
+
 class Shards:
     """Reads every header at once, so that a bad checkpoint is refused before any weight loads."""
 
@@ -62,13 +71,17 @@ class Shards:
                 view = file.get_slice(name)
                 self.stored[name] = Stored(path, view.get_dtype(), tuple(view.get_shape()))
         self.unused = set(self.stored)
+        if source.shapes.tied_head and {HEAD, EMBEDDING} <= self.unused:
+            self.unused.remove(HEAD)
+            if not torch.equal(self.read(HEAD, ()), self.read(EMBEDDING, ())):
+                raise DsaError(f"config.json sets tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. Unset it.")
 
     def _wanted(self, name: str) -> bool:
-        """False for what is knowingly skipped: MTP layers, layers past model.layers, and copies of what we derive."""
-        shapes, layer = self.source.shapes, re.match(r"model\.layers\.(\d+)\.", name)
-        if layer and shapes.layers <= int(layer[1]) < shapes.stored_layers:
-            return False
-        return not (name.endswith("rotary_emb.inv_freq") or (shapes.tied_head and name == "lm_head.weight"))
+        """False for what is knowingly skipped: layers that do not run, and copies of what we derive or share."""
+        shapes, layer = self.source.shapes, re.match(r"model\.layers\.(\d+)\.(.*)", name)
+        if layer and shapes.layers <= int(layer[1]) < shapes.mtp_layers.stop:
+            return int(layer[1]) in shapes.cached_layers and layer[2] not in SHARED_WITH_MTP
+        return not name.endswith("rotary_emb.inv_freq")
 
     def is_fp8(self, name: str) -> bool:
         return name + SCALE in self.stored
@@ -116,7 +129,7 @@ class RandomTensors:
         self.fp8, self.device = fp8, device
 
     def is_fp8(self, name: str) -> bool:
-        return self.fp8 and bool(re.search(r"(?<!weights)(_proj|_mqa|wq_b|wk)\.weight$", name))
+        return self.fp8 and bool(re.search(r"(?<!weights)(?<!eh)(_proj|_mqa|wq_b|wk)\.weight$", name))
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Every tensor exists."""

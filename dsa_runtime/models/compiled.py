@@ -14,7 +14,7 @@ def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
     declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
     attributes = [value for module in model.modules() for value in vars(module).values()]
-    for value in (*attributes, *pools.latent, *pools.index.values(), pools.scratch):
+    for value in (*attributes, *pools.latent.values(), *pools.index.values(), pools.scratch):
         if isinstance(value, Tensor):
             torch._dynamo.mark_static(value)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

@@ -23,14 +23,20 @@ class Source:
     folder: Path | None  # None where built-in shapes take random weights
     hub_id: str | None = None
 
+    def weight_map(self) -> dict[str, str] | None:
+        """Each tensor's file, if the checkpoint has an index."""
+        if self.folder is None or not (self.folder / INDEX).exists():
+            return None
+        files = read_json(self.folder / INDEX).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise DsaError(f"{self.folder / INDEX} has no weight_map from tensors to files. Download it again.")
+        return files
+
     def shards(self, wanted: Callable[[str], bool]) -> list[Path]:
         """The safetensors files that hold the wanted tensors, downloaded if need be."""
         assert self.folder is not None
         names = ["model.safetensors"]
-        if (self.folder / INDEX).exists():
-            files = read_json(self.folder / INDEX).get("weight_map")
-            if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-                raise DsaError(f"{self.folder / INDEX} has no weight_map from tensors to files. Download it again.")
+        if (files := self.weight_map()) is not None:
             names = sorted({file for tensor, file in files.items() if wanted(tensor)})
         elif self.hub_id is None and not (self.folder / names[0]).exists():
             names = sorted(path.name for path in self.folder.glob("[!.]*.safetensors"))

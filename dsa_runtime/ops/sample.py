@@ -38,6 +38,15 @@ def _filtered(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
     return torch.where((logits >= floor) & (scaled >= min_p.log()), scaled, -torch.inf)
 
 
+def _perturbed(logits: Tensor, requests: Tensor, positions: Tensor, seed: Tensor, *filters: Tensor) -> Tensor:
+    """Scores whose maximum is the sample."""
+    scores = logits.clone()
+    if (drawn := filters[0][requests] > 0).any():
+        noise = gumbel(seed[requests[drawn]], positions[drawn], logits.shape[1])
+        scores[drawn] = _filtered(logits[drawn], *(setting[requests[drawn], None] for setting in filters)) + noise
+    return scores
+
+
 def _samples_like(logits: Tensor, *args: int) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], args[-1]
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
@@ -57,14 +66,26 @@ def sample(
     """
     logits = logits.masked_fill(logits.isnan(), -torch.inf)
     tokens = logits.new_full((len(logits), width), -1, dtype=torch.long)
-    tokens[:, 0] = logits.argmax(1)
-    if (drawn := temperature[requests] > 0).any():
-        settings = (setting[requests[drawn], None] for setting in (temperature, top_k, top_p, min_p))
-        noise = gumbel(seed[requests[drawn]], positions[drawn], logits.shape[1])
-        tokens[drawn, 0] = (_filtered(logits[drawn], *settings) + noise).argmax(1)
+    tokens[:, 0] = _perturbed(logits, requests, positions, seed, temperature, top_k, top_p, min_p).argmax(1)
     if most := int(alternatives[requests].max()):
         likeliest = logits.argsort(descending=True, stable=True)[:, :most]
         unwanted = torch.arange(most, device=logits.device) >= alternatives[requests, None]
         tokens[:, 1 : 1 + most] = likeliest.masked_fill(unwanted, -1)
     logprobs = logits.log_softmax(1).gather(1, tokens.clamp_min(0))
     return tokens.int(), logprobs.masked_fill(tokens < 0, -torch.inf)
+
+
+@op("sample", tuned=kernels.propose, fake=_samples_like)
+def propose(
+    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
+    min_p: Tensor, seed: Tensor, count: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`count` different guesses at what `sample` will choose from similar logits, and their log chances, at most 0.
+
+    The first is what it would choose from these, and the others are its runners-up under the same noise. Chances are
+    the softmax of the scores with that noise, since only the error in the logits is still unknown.
+    """
+    logits = logits.masked_fill(logits.isnan(), -torch.inf)
+    scores = _perturbed(logits, requests, positions, seed, temperature, top_k, top_p, min_p)
+    tokens = scores.argsort(descending=True, stable=True)[:, :count]
+    return tokens.int().contiguous(), scores.log_softmax(1).gather(1, tokens)

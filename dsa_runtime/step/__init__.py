@@ -1,1 +1,1 @@
-"""What one step needs on the device: request state, sampling settings and the step functions."""
+"""What a step needs on the device: request state, sampling and prefill."""

@@ -9,24 +9,26 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.ops.window import lay_out
 from dsa_runtime.step.params import SamplingParams
 
 STOP_TOKENS = 16  # the device knows this many; the host catches any others a step late
 MIN_TEMPERATURE = 1e-6  # keeps 1 / temperature finite
-LENGTH, LAST_TOKEN, RUNNING, LIMIT, STOPS = range(5)  # the fields of `progress`
 
 
 class RequestTable:
     """A column for each request. Entry 0 never runs, and stands for padding."""
 
-    def __init__(self, ledger: Ledger, max_requests: int, max_context: int, vocab: int) -> None:
+    def __init__(self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool) -> None:
         def fields(count: int, dtype: torch.dtype) -> Tensor:
             return ledger.zeros("request table", (count, 1 + max_requests), dtype)
 
-        self.device, self.vocab = ledger.device, vocab
+        self.device, self.vocab, self._lay_out = ledger.device, vocab, lay_out.pick(tuned)
         self.pages = ledger.zeros("request table", (1 + max_requests, cdiv(max_context, PAGE)), torch.int32)
-        # LENGTH counts cached tokens, so it is also LAST_TOKEN's position. LIMIT counts prompt and output together.
-        self.progress = fields(STOPS + STOP_TOKENS, torch.int32)
+        self.progress = fields(4 + STOP_TOKENS, torch.int32)
+        # A length counts cached tokens, so it is also the last token's position. A limit counts prompt and output.
+        self.lengths, self.last_tokens, self.running, self.limits = self.progress[:4]
+        self.stops = self.progress[4:]
         self.filters = fields(3, torch.float32)  # temperature, top_p, min_p
         self.draws = fields(3, torch.int64)  # top_k, seed, top_logprobs
 
@@ -47,25 +49,19 @@ class RequestTable:
         entry, index, page = upload(mappings, torch.int32, self.device).unbind(1)
         self.pages[entry, index] = page
 
-    def batch(
+    def committed_rows(
         self, tokens: Tensor, positions: Tensor, entries: Tensor, starts: Tensor, context: int, window: int
     ) -> Batch:
-        """Committed rows. Those of entry 0 become padding."""
-        real = entries > 0
-        slots = torch.where(real, self.pages[entries, positions // PAGE] * PAGE + positions % PAGE, -1)
-        return Batch(
-            tokens, positions, entries, slots, (positions + 1) * real, None, starts, self.pages, context, window
-        )
+        """Rows whose positions the host knows."""
+        slots = self.pages[entries, positions // PAGE] * PAGE + positions % PAGE
+        return Batch(tokens, positions, entries, slots, positions + 1, None, starts, self.pages, context, window)
 
-    def next_rows(self, entries: Tensor, context: int) -> Batch:
-        """A row for each request's last token. A request that has stopped becomes padding, and so changes nothing."""
-        state = self.progress[:LIMIT, entries]
-        length, token, running = state[LENGTH], state[LAST_TOKEN], state[RUNNING]
-        starts = torch.arange(len(entries) + 1, dtype=torch.int32, device=self.device)
-        return self.batch(token * running, length * running, entries * running, starts, context, 1)
-
-    def append(self, entries: Tensor, tokens: Tensor, positions: Tensor) -> None:
-        """Make `tokens` the requests' last, at `positions`, and stop those that this ends."""
-        state = self.progress[:, entries]
-        running = (entries > 0) & (positions + 1 < state[LIMIT]) & (tokens != state[STOPS:]).all(0)
-        self.progress[:LIMIT, entries] = torch.stack([positions, tokens, running.int()])
+    def new_rows(
+        self, entries: Tensor, tokens: Tensor, context: int, first: int = 0, ancestors: Tensor | None = None
+    ) -> Batch:
+        """Rows for tokens [requests, count], from `first` entries past each request's length on: see `lay_out`."""
+        count, state = tokens.shape[1], (self.lengths, self.running, self.limits, self.pages)
+        positions, requests, slots, prefix = self._lay_out(entries, ancestors, first, count, *state)
+        masks = None if ancestors is None else ancestors.flatten() * (slots >= 0)
+        starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)
+        return Batch(tokens.flatten(), positions, requests, slots, prefix, masks, starts, self.pages, context, count)

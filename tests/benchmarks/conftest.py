@@ -9,6 +9,7 @@ import triton
 
 ROUNDS = 15
 medians = defaultdict(dict)  # by cell, then by arm, in microseconds
+tables = defaultdict(list)
 
 
 class DeviceClock:
@@ -71,20 +72,35 @@ def timed(benchmark):
     torch.cuda.empty_cache()
 
 
-def table():
-    yield f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}. Microseconds.\n"
-    yield "| Stage | Cell | Ours | Peers | Peers / ours | Our control |\n|---|---|--:|--:|--:|---|"
+@pytest.fixture
+def tabulate():
+    """tabulate(title, row) adds a row, given as a dict by column, to the table of that title."""
+    return lambda title, row: tables[title].append(row)
+
+
+def kernel_rows():
     for (stage, cell), arms in medians.items():
         ours, peers = arms.get("ours"), arms.get("peers")
-        figures = [f"{value:,.1f}" if value else "" for value in (ours, peers)]
-        ratio = f"{peers / ours:.2f}" if ours and peers else ""
         controls = ", ".join(f"{arm} {value:,.1f}" for arm, value in arms.items() if arm not in ("ours", "peers"))
-        yield f"| {' | '.join((stage, cell, *figures, ratio, controls))} |"
+        yield {
+            "Stage": stage,
+            "Cell": cell,
+            "Ours": f"{ours:,.1f}" if ours else "",
+            "Peers": f"{peers:,.1f}" if peers else "",
+            "Peers / ours": f"{peers / ours:.2f}" if ours and peers else "",
+            "Our control": controls,
+        }
+
+
+def markdown(title, rows):
+    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if medians:
-        text = "\n".join(table()) + "\n"
+    if found := ({"Microseconds": list(kernel_rows())} if medians else {}) | tables:
+        text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n"
+        text += "".join(markdown(*table) for table in found.items())
         terminalreporter.write(f"\n{text}")
         if path := config.getoption("table"):
             path.write_text(text)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from dsa_runtime.engine.runner import context_buckets
 from tests.benchmarks.peers import Peers
 from tests.benchmarks.workload import GLM, Ours, Workload
 from tests.tensors import I32, error, latent_cache
@@ -38,9 +39,13 @@ def test_both_sides_do_the_same_work(requests, window, fp8):
 
 
 @pytest.mark.parametrize("arm", ["ours", "split", "peers"])
-@pytest.mark.parametrize(("requests", "window"), [(1, 1), (1, 6), (16, 6)])
-def test_chain(timed, requests, window, arm):
-    work = Workload(requests, window, 32 * K)
+@pytest.mark.parametrize(
+    ("requests", "window", "context"), [(1, 1, 32 * K), (1, 6, 32 * K), (16, 6, 32 * K), (1, 6, 33 * K)]
+)
+def test_chain(timed, requests, window, context, arm):
+    # Just past 32K the engine replays its graph for 128K, which the peers are spared.
+    bucket = min(size for size in context_buckets(GLM.index_topk, GLM.max_positions) if size >= context)
+    work = Workload(requests, window, context, bucket=None if arm == "peers" else bucket)
     caches = work.latent_caches(GLM.layers)
 
     def chain(side):
@@ -51,7 +56,7 @@ def test_chain(timed, requests, window, arm):
                 indexer += 1
             side.attend(cache, selection)
 
-    timed(("DSA chain", label(requests, window, 32 * K)), arm, [partial(chain, side) for side in sides(arm, work)])
+    timed(("DSA chain", label(requests, window, context)), arm, [partial(chain, side) for side in sides(arm, work)])
 
 
 @pytest.mark.parametrize("arm", ["ours", "split", "peers"])

@@ -23,16 +23,21 @@ SCRATCH_BYTES = 256 * 10**6
 
 
 class Workload:
-    """`requests` with `window` rows each, of which the last sees `context` keys. Pages are shuffled."""
+    """`requests` with `window` rows each, of which the last sees `context` keys. Pages are shuffled.
 
-    def __init__(self, requests, window, context, indexers=21, heads=8):
+    `bucket` is the bound on the context that the kernels are given, if that is larger.
+    """
+
+    def __init__(self, requests, window, context, indexers=21, heads=8, bucket=None):
         self.rows, self.indexers, self.pages = requests * window, indexers, 1 + requests * -(-context // 64)
         table = torch.randperm(self.pages - 1, dtype=I32).view(requests, -1) + 1
         owners = torch.arange(requests, dtype=I32).repeat_interleave(window)
         positions = torch.arange(context - window, context, dtype=I32).repeat(requests)
         slots = table[owners, positions // 64] * 64 + positions % 64
         starts = torch.arange(0, self.rows + 1, window, dtype=I32)
-        self.batch = Batch(owners, positions, owners, slots, positions + 1, None, starts, table, context, window)
+        self.batch = Batch(
+            owners, positions, owners, slots, positions + 1, None, starts, table, bucket or context, window
+        )
         self.x = torch.randn(self.rows, GLM.hidden, dtype=BF16)
         # The attention's own query projection needs this operand too, so neither side is charged for it.
         self.latent = quantize.reference(torch.randn(self.rows, GLM.query_rank), False)

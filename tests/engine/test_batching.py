@@ -52,14 +52,14 @@ def test_preemption_changes_no_text(model, alone, tokens, chunk):
 def test_padding_rows_and_unwritten_memory_are_never_read(model, alone):
     with model.engine("scheduler.max_requests=4") as engine:
         pools = engine._runner.pools
-        tensors = [*pools.latent, *pools.index.values()]
+        tensors = [*pools.latent.values(), *pools.index.values()]
         for tensor in (*tensors, pools.scratch):
             tensor.fill_(torch.nan)
         assert_same(engine.generate(PROMPTS[:3], MIXED[:3]), alone[:3])  # three rows in a bucket of four
         assert all(tensor[0].isnan().all() for tensor in tensors)
 
 
-def test_long_prefills_stay_inside_the_scratch_budget(model):
+def test_the_scratch_budget_bounds_the_buffer_and_changes_nothing(model):
     prompts, params = random_prompts(900, 700, 800), SamplingParams(max_tokens=2, logprobs=True, prompt_logprobs=True)
     with model.engine() as roomy, model.engine("indexer.scratch_mb=1") as tight:
         assert_same(tight.generate(prompts, params), roomy.generate(prompts, params))
@@ -110,9 +110,13 @@ def test_an_interrupted_step_leaves_the_engine_usable(model, alone, monkeypatch)
         raise KeyboardInterrupt
 
     with model.engine() as engine:
+        bystander = engine.submit([1, 2])
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(engine._runner.decode, "function", interrupt)
+            patch.setattr(engine._runner.round, "function", interrupt)
             engine.generate(PROMPTS, MIXED)
+        for wait in (bystander.result, lambda: list(bystander)):
+            with pytest.raises(RuntimeError, match=r"A step failed .* KeyboardInterrupt"):
+                wait()
         assert_idle(engine)
         assert_same(engine.generate(PROMPTS[:1], MIXED[:1]), alone[:1])
 
@@ -180,6 +184,20 @@ def test_a_bad_request_is_named_and_harms_no_other(model, alone, prompts, params
         with pytest.raises(DsaError, match=cause):
             engine.generate(prompts, SamplingParams(**params))
         assert running.result().token_ids == alone[2].token_ids[:5]
+
+
+def test_leaving_a_stream_aborts_it(model):
+    with model.engine() as engine:
+        with engine.submit([1, 2, 3]) as generation:
+            next(iter(generation))
+        assert generation.result().finish_reason == "abort"
+        assert_idle(engine)
+
+
+def test_the_callers_modes_do_not_leak_in(model, alone):
+    kind = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.autocast(kind), torch.inference_mode(), torch.device(kind), model.engine() as engine:
+        assert_same(engine.generate(PROMPTS[:1], MIXED[:1]), alone[:1])
 
 
 def test_closing_aborts_what_runs(model):

@@ -18,6 +18,9 @@ PARAMS = [
 ]
 
 
+every_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp", "spec=tree"])
+
+
 def demo(*overrides):
     return Engine.from_overrides(["scheduler.max_requests=4", *overrides])
 
@@ -37,12 +40,16 @@ def test_held_out_loss(cache, monkeypatch, record_property):
     assert tuned < 0.8 * random
 
 
-@pytest.mark.parametrize("overrides", [[], ["compile=true"], ["cache.dtype=fp8", "indexer.fused=false"]], ids=str)
+@pytest.mark.parametrize(
+    "overrides",
+    ["spec=none", "spec=mtp", "spec=tree", "spec=tree compile=true", "spec=tree cache.dtype=fp8 indexer.fused=false"],
+)
 def test_replayed_steps_agree_with_float32(overrides):
-    with demo(*overrides) as engine:
+    with demo(*overrides.split()) as engine:
         prompts = [engine._setup.intake.tokenizer.encode(prompt) for prompt in PROMPTS]
         outputs = engine.generate(prompts, PARAMS)
-        assert engine._runner.decode.graphs
+        assert engine.stats()["launches_per_round"] == 1
+        assert overrides == "spec=none" or engine.stats()["tokens_per_round"] > 2
     with demo("model.dtype=float32") as engine:
         for prompt, output in zip(prompts, outputs, strict=True):
             [exact] = engine.generate([prompt + output.token_ids], SamplingParams(max_tokens=1, prompt_logprobs=True))
@@ -50,18 +57,20 @@ def test_replayed_steps_agree_with_float32(overrides):
             assert errors.abs().mean() < 0.1
 
 
-def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run():
-    with demo("graphs.enabled=false", "scheduler.max_requests=3") as engine:
+@every_drafter
+def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(spec):
+    with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
-    with demo() as engine:
+    with demo(spec) as engine:
         pools = engine._runner.pools
-        for tensor in (*pools.latent, *pools.index.values(), pools.scratch):
+        for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch):
             tensor.view(torch.uint8).fill_(255)
         assert engine.generate(PROMPTS, PARAMS) == expected
 
 
-def test_buffers_survive_between_replays():
-    with demo() as engine:
+@every_drafter
+def test_buffers_survive_between_replays(spec):
+    with demo(spec) as engine:
         large, small = engine.generate(PROMPTS, PARAMS), engine.generate(PROMPTS[:1], PARAMS[:1])
         for prompts, params, expected in 2 * [(PROMPTS, PARAMS, large), (PROMPTS[:1], PARAMS[:1], small)]:
             torch.cuda.empty_cache()
@@ -76,18 +85,30 @@ def test_the_shortcut_is_bit_identical_in_a_graph():
         assert short.generate(PROMPTS[:1], PARAMS[0]) == scored.generate(PROMPTS[:1], PARAMS[0])
 
 
-@pytest.mark.parametrize(("overrides", "streams"), [([], 2), (["graphs.max_streams=1"], 1)], ids=str)
-def test_a_decode_step_is_one_launch(overrides, streams):
-    with demo(*overrides) as engine:
-        deltas = iter(engine.submit(list(range(200)), PARAMS[1]))
-        next(deltas), next(deltas)
-        calls = Counter(event["name"] for event in trace(lambda: next(deltas)) if "Launch" in event["name"])
-        assert calls == {"cudaGraphLaunch": 1}
-        assert count_streams(lambda: next(deltas)) == streams
+@every_drafter
+@pytest.mark.parametrize("streams", [1, 2])
+def test_a_round_is_one_launch(spec, streams):
+    with demo(spec, f"graphs.max_streams={streams}") as engine:
+        engine.submit(list(range(193)), PARAMS[1])  # no new page falls due in the next rounds
+        engine._step(), engine._step()
+        events = trace(lambda: [engine._step() for _ in range(3)])
+        assert Counter(event["name"] for event in events if "Launch" in event["name"]) == {"cudaGraphLaunch": 3}
+        assert count_streams(engine._step) == engine.stats()["streams"]["round"] == streams
 
 
-def test_launching_never_waits_for_the_device():
-    with demo("scheduler.chunk_tokens=100") as engine:
+def test_callers_on_other_streams_get_the_same_text():
+    with demo() as engine:
+        expected, generation = engine.generate(PROMPTS[:1], PARAMS[0]), engine.submit(PROMPTS[0], PARAMS[0])
+        deltas = iter(generation)
+        for _ in expected[0].token_ids:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                next(deltas)
+        assert [generation.result()] == expected
+
+
+@every_drafter
+def test_launching_never_waits_for_the_device(spec):
+    with demo(spec, "scheduler.chunk_tokens=100") as engine:
         params = SamplingParams(max_tokens=70, prompt_logprobs=True, ignore_eos=True)
         expected, launch = engine.generate(PROMPTS, params), engine._runner.launch
 

@@ -8,50 +8,83 @@ from collections import defaultdict
 import pytest
 import torch
 
-from dsa_runtime import Engine
-from dsa_runtime.graphs.streams import count_streams, overlap
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.graphs import streams
+from dsa_runtime.graphs.region import Region
 from dsa_runtime.models.source import DEMO
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("layers", [2, 22])
-def test_streams_do_not_grow_with_depth(layers, tmp_path):
-    config = json.loads((DEMO / "config.json").read_text())
+def narrow_model(folder, indexers, *overrides):
+    """The MTP layer owns one of the indexers, and does not share its selection, so that it forks in every step."""
+    layers, config = indexers - 1, json.loads((DEMO / "config.json").read_text())
     config |= {"num_hidden_layers": layers, "indexer_types": ["full"] * layers, "mlp_layer_types": None}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with Engine.from_overrides(
-        [f"model.path={tmp_path}", "model.weights=random", "scheduler.max_requests=1"]
-    ) as engine:
-        assert count_streams(engine._runner.decode.graphs[1, 8192].replay) == 2
+    (folder / "config.json").write_text(json.dumps(config | {"index_share_for_mtp_iteration": False}))
+    return Engine.from_overrides(
+        [f"model.path={folder}", "model.weights=random", "scheduler.max_requests=1", *overrides]
+    )
 
 
-def test_the_count_sees_a_wrong_issue_order():
-    ours, theirs, stream = torch.ones(2**20, device="cuda"), torch.ones(2**20, device="cuda"), torch.cuda.Stream()
+def side_first(main, side, enabled=True):
+    current, other = torch.cuda.current_stream(), streams._side_stream(torch.cuda.current_stream())
+    other.wait_stream(current)
+    with torch.cuda.stream(other):
+        second = side()
+    first = main()
+    current.wait_stream(other)
+    return first, second
 
-    def side_first(main, side):
-        current = torch.cuda.current_stream()
-        stream.wait_stream(current)
-        with torch.cuda.stream(stream):
-            side()
-        main()
-        current.wait_stream(stream)
 
-    def streams(fork):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+@pytest.mark.parametrize("spec", ["spec=mtp", "spec=tree"])
+@pytest.mark.parametrize("indexers", [2, 22])
+def test_streams_do_not_grow_with_depth(indexers, spec, tmp_path):
+    with narrow_model(tmp_path, indexers, spec) as engine:
+        assert engine.stats()["streams"] == {"round": 2}
+
+
+def test_an_engine_that_issues_the_side_stream_first_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("dsa_runtime.kernels.prologue.overlap", side_first)
+    with pytest.raises(
+        DsaError, match=r"The region round replays on \d+ streams, more than graphs.max_streams=2"
+    ) as why:
+        narrow_model(tmp_path, 22)
+    print(why.value)
+
+
+def test_any_region_is_held_to_the_bound():
+    ours, theirs = torch.ones(2, 2**20, device="cuda")
+
+    def capture(fork):
+        def forks(inputs, context):
             for _ in range(21):
                 ours.neg_()
                 fork(ours.neg_, theirs.neg_)
-        return count_streams(graph.replay)
+            return inputs
 
-    assert streams(overlap) == 2 < streams(side_first)
+        region = Region("forks", forks, *torch.zeros(2, 1, device="cuda"), [1], [1])
+        region.capture(max_streams=2)
+        return region.streams
+
+    assert capture(streams.overlap) == 2
+    with pytest.raises(DsaError, match="The region forks replays on"):
+        capture(side_first)
+
+
+def test_the_count_leaves_a_running_profiler_alone(tmp_path):
+    with torch.profiler.profile(acc_events=True) as profiler, narrow_model(tmp_path, 2) as engine:
+        engine.generate([list(range(200))], SamplingParams(max_tokens=2))
+        assert engine.stats()["streams"] == {"round": "not measured"}
+    assert "_attend_kernel" in {event.name for event in profiler.events()}
 
 
 THREE_REPLAYS = """
 from dsa_runtime import Engine, SamplingParams
-with Engine.from_overrides(["scheduler.max_requests=1"]) as engine:
-    engine.generate([list(range(200))], SamplingParams(max_tokens=4, ignore_eos=True))
+with Engine.from_overrides(["scheduler.max_requests=1", "spec=tree"]) as engine:
+    engine.submit(list(range(200)), SamplingParams(ignore_eos=True))
+    for _ in range(4):
+        engine._step()
+    assert engine.stats()["streams"] == {"round": "not measured"}
 """
 # A replayed kernel names a node of the instantiated graph, which names the node that was made inside a range.
 STAGE_TIMES = """
@@ -76,4 +109,5 @@ def test_stages_keep_their_gpu_time_under_replay(tmp_path):
         replays[launch][stage] = nanoseconds
     assert len(replays) == 3
     for times in replays.values():
-        assert all(0 < times[stage] < times["decode"] for stage in ("prologue", "select", "attend", "moe", "sample"))
+        assert sum(times[stage] for stage in ("draft", "verify", "accept", "commit")) <= times["round"]
+        assert all(0 < times[stage] < times["round"] for stage in ("prologue", "select", "attend", "moe", "sample"))

@@ -29,8 +29,9 @@ def test_stages_carry_nvtx_ranges(checkpoint, monkeypatch):
         yield
         open_ranges.pop()
 
-    with checkpoint().engine() as engine:
+    with checkpoint("glm", False, True).engine("spec=tree") as engine:
         monkeypatch.setattr("nvtx.annotate", annotate)
         engine.generate([list(range(30))], SamplingParams(max_tokens=2))
     stages = ("prologue", "select", "attend", "gemm", "moe", "sample")
-    assert {(step, stage) for step in ("prefill", "decode") for stage in stages} <= nested
+    assert {(step, stage) for step in ("prefill", "round") for stage in stages} <= nested
+    assert {("round", stage) for stage in ("draft", "verify", "accept", "commit")} <= nested

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk
+from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk, window
 
 BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
 
@@ -40,7 +40,7 @@ def empty(dtype, *shape):
     return torch.empty(shape, dtype=dtype)
 
 
-def launch_everything(rows, fp8):
+def launch_everything(rows, fp8, index_heads=32):
     """`fp8` also switches every other option, so that a few calls cover both sides of each compile-time branch."""
 
     def operand(count, width):
@@ -62,17 +62,22 @@ def launch_everything(rows, fp8):
     gemm.linear(x, None, empty(FP8, 128, 6144), empty(F32, 1, 48), F32)
     chosen, weights = moe.route(x, empty(BF16, 256, 6144), empty(F32, 256), 8, *((1, 1) if fp8 else (8, 4)), fp8, 2.5)
     moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), x)
-    keys = x, empty(BF16, 160, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
-    queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(4096, 2048), False)
+    keys = x, empty(BF16, 128 + index_heads, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
+    queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(128 * index_heads, 2048), False)
     prologue.store_index(*operand(rows, 128), each, index, 0)
     select.select(queries, gates, index, pages, each, each, ancestors, empty(F32, 2**25), 32768, min(rows, 6), 2048)
     selection = select.select_all(pages, each, each, ancestors, 2048)
     topk.topk(empty(F32, 1, 2**20), each[:1], 2048)
     attend.store_latent(empty(BF16, rows, 576), empty(F32, 512), 1e-5, table, each, each, latent, 0, fp8)
-    for heads in (8, 64):
+    for heads in (8, 16, 128):
         attend.attend(empty(BF16, rows, heads, 512), empty(BF16, rows, heads, 64), latent, selection, 0.1)
     reals, counts = empty(F32, 2), empty(I64, 2)
     sample.sample(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, counts, 21)
+    sample.propose(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, 3)
+    window.lay_out(each, ancestors, 0, 12, each, each, each, pages)
+    samples = empty(I32, rows, 21), empty(F32, rows, 21)
+    window.accept(*samples, 3, *[each] * 5, ancestors, 12, *[each] * 4, empty(I32, 16, 65))
+    window.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
 def describe(kernel):
@@ -86,5 +91,5 @@ def describe(kernel):
 if __name__ == "__main__":
     compile_instead_of_launching(describe)
     launch_everything(rows=1, fp8=True)
-    launch_everything(rows=96, fp8=True)
+    launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)

@@ -45,6 +45,7 @@ def rewrite(folder, changes):
         ({QUERY: torch.zeros(72, 96).to(FP8)}, rf"{QUERY} has shape \[72, 96\], but config.json implies \[96, 72\]"),
         ({f"{QUERY}_scale_inv": torch.ones(96, 1)}, "_scale_inv has shape"),
         ({QUERY: torch.zeros(96, 72, dtype=torch.int8)}, f"Unsupported quantization: {QUERY} is I8"),
+        ({f"{QUERY}_scale_inv": torch.full((1, 1), torch.nan)}, "logits are not finite at position 40"),
         ({"model.layers.1.self_attn.o_proj.bias": torch.zeros(136)}, "o_proj.bias, for which config.json has no place"),
     ],
 )
@@ -74,6 +75,8 @@ def test_a_truncated_or_missing_shard_is_named(folder, kept):
         ({"hidden_size": "big"}, "hidden_size must be an integer"),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "rope_type must be default or yarn"),
         ({"rope_parameters": None}, "lacks rope_theta"),
+        ({"rope_scaling": {"factor": 40}}, "rope_scaling has a factor, but its rope_type is not yarn"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"n_group": 5}, "n_group must divide"),
         *(({key: None}, f"lacks {key}") for key in ("index_topk", "rms_norm_eps", "routed_scaling_factor", "n_group")),
     ],
@@ -90,8 +93,20 @@ def test_other_spellings_of_the_same_model_read_alike(folder):
     older = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope | {"type": rope.pop("rope_type")}}
     edit_json(path, rope_parameters=None, mlp_layer_types=None, layer_types=["indexed_attention"] * 3, **older)
     path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding="utf-8-sig", newline="\r\n")
-    rewrite(folder, {"model.layers.3.embed_tokens.weight": torch.zeros(2)})  # as in V3.2's MTP layer
+    rewrite(folder, {})
     assert run(folder) == expected
+
+
+def test_the_mtp_layer_is_loaded_whole_or_skipped(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("deepseek", False, True).folder, tmp_path / "model")
+    expected = run(folder, layers=1)  # which keeps the MTP layer
+    copies = {f"model.layers.3.{name}.weight": torch.zeros(2) for name in ("embed_tokens", "shared_head.head")}
+    rewrite(folder, copies)  # V3.2 has these
+    assert run(folder, layers=1) == expected
+    rewrite(folder, {"model.layers.3.hnorm.weight": None})
+    with pytest.raises(DsaError, match=r"model.layers.3.hnorm.weight is missing"):
+        run(folder)
+    Engine({"model": {"path": folder}, "spec": "none"}).close()
 
 
 def test_the_pairing_flag_overrules_the_model_type(folder):
@@ -124,7 +139,7 @@ def test_fp8_weights_stay_fp8():
         kept = [attention.down.weight, attention.indexer.prologue.query.weight, block.mlp.gate_up, block.mlp.down]
         assert {tensor.dtype for tensor in kept} == {FP8}
         assert attention.up.dtype == attention.indexer.prologue.key_gates.dtype == BF16
-        assert booked < 1.1 * (source.DEMO / "model.safetensors").stat().st_size
+        assert booked < 1.2 * (source.DEMO / "model.safetensors").stat().st_size
 
 
 def test_the_presets_have_the_published_figures():

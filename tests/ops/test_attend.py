@@ -55,6 +55,16 @@ def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, monkeypatch
     check(run(tuned, queries, cache, selection), queries, cache, selection)
 
 
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("gain", [3e-5, 1e-2, 100])
+def test_latents_of_any_likely_size(heads, gain):
+    cache, queries = latent_cache(2), torch.randn(1, heads, 576, dtype=BF16)
+    cache[..., 512:528].view(torch.float32).mul_(gain)
+    queries[..., :512] /= gain
+    selection = torch.arange(64, 128, dtype=I32)[None]
+    check(run(True, queries, cache, selection), queries, cache, selection)
+
+
 def write(tuned, raw, slots, cache, reserved=0, interleaved=True):
     gain, positions = torch.linspace(0.5, 2, 512), torch.arange(len(raw), dtype=I32) + 5
     store_latent.pick(tuned)(raw, gain, 1e-5, angle_table(16), positions, ints(slots), cache, reserved, interleaved)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from dsa_runtime.ops.sample import gumbel, sample
+from dsa_runtime.ops.sample import gumbel, propose, sample
 from tests.tensors import I32, both_paths, ints, on_gpu
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -62,6 +62,20 @@ def test_greedy_takes_the_lowest_of_equals_and_never_nan(tuned):
 def test_extreme_settings_leave_only_the_best(tuned, settings):
     logits = torch.randn(4, 100)
     assert draw(tuned, logits, *settings)[0][:, 0].tolist() == logits.argmax(1).tolist()
+
+
+@both_paths
+@pytest.mark.parametrize("vocab", [300, on_gpu(154880)])
+@pytest.mark.parametrize("settings", [(0.0, 0, 1.0, 0.0), (1.0, 2, 1.0, 0.0), *FILTERS], ids=str)
+def test_proposals_are_the_sample_and_its_runners_up(tuned, vocab, settings):
+    logits, positions = torch.randn(4, vocab) * 2, torch.arange(4, dtype=I32)
+    table = (torch.tensor([0, value]) for value in (*settings, -7))
+    tokens, chances = propose.pick(tuned)(logits, ints([1] * 4), positions, *table, 3)
+    scores = filtered(logits, *settings) + gumbel(torch.full((4,), -7), positions, vocab) if settings[0] else logits
+    torch.testing.assert_close(chances, scores.log_softmax(1).topk(3).values, atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.gather(1, tokens.long()), scores.topk(3).values)
+    assert tokens[:, 0].tolist() == draw(tuned, logits, *settings)[0][:, 0].tolist()
+    assert all(len(set(row)) == 3 for row in tokens.tolist())  # even where the filters leave fewer
 
 
 def test_neighbouring_seeds_and_positions_share_no_noise():

@@ -82,6 +82,16 @@ def test_a_small_scratch_changes_nothing(tuned):
     assert torch.equal(case.select(tuned, 32, scratch_rows=17), whole)
 
 
+@pytest.mark.gpu
+def test_long_prefills_take_no_memory_beyond_the_scratch():
+    case = Case([(1024, 131072)] * 4)  # 2 GB of scores
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = case.select(True, 2048, scratch_rows=64)
+    assert torch.cuda.max_memory_allocated() - before < out.nbytes + 4 * 64 * scratch_words(131072, 2048) + 2**22
+    case.check(out, 2048)
+
+
 def tree():
     case = Case([(5, 126)])
     case.prefix.fill_(62)

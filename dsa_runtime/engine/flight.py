@@ -1,0 +1,54 @@
+"""A step between its launch and the host's reading of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.engine.request import Request
+from dsa_runtime.engine.scheduler import Plan
+from dsa_runtime.engine.tally import Tally
+from dsa_runtime.step.prefill import Chunk
+from dsa_runtime.step.sampler import unpack
+
+
+@dataclass
+class Flight:
+    """A launched step, with the host buffers that its results are on their way to."""
+
+    plan: Plan
+    chunks: list[Chunk]
+    decoded: Tensor | None
+    first_tokens: Tensor | None
+    prompt_logprobs: Tensor | None
+    done: torch.cuda.Event | None
+
+    def land(self, tally: Tally) -> None:
+        """Wait for the step, and hand its results to the requests."""
+        if self.done is not None:
+            self.done.synchronize()
+        if self.prompt_logprobs is not None:
+            parts = self.prompt_logprobs.split([chunk.scored for chunk in self.chunks])
+            for (request, start, _), part in zip(self.plan.prefill, parts, strict=True):
+                if len(part) and not request.finish_reason:  # what a preempted request computes again, it already has
+                    request.prompt_logprobs += part[len(request.prompt_logprobs) - start :].tolist()
+        tally.yields.update(_deliver(self.plan.decode, self.decoded, rounds=1))
+        prefilled = [span.request for span in self.plan.prefill if span.last]
+        tally.first_tokens += sum(_deliver(prefilled, self.first_tokens, rounds=0))
+
+
+def _deliver(requests: list[Request], results: Tensor | None, rounds: int) -> list[int]:
+    """Returns how many tokens each request took, leaving out those that ended while the step was in flight."""
+    if results is None:
+        return []
+    taken, alternatives = [], max(request.params.top_logprobs for request in requests)
+    for request, samples in zip(requests, unpack(results, alternatives), strict=True):
+        if not request.finish_reason:
+            request.rounds += rounds
+            before = len(request.tokens)
+            for sample in samples:
+                request.append(*sample)
+                if request.finish_reason:  # the device runs past a stop string
+                    break
+            taken.append(len(request.tokens) - before)
+    return taken

@@ -1,0 +1,1 @@
+"""The round, and the drafters that feed it."""

@@ -1,0 +1,73 @@
+"""Whole rounds, through the engine and on the host's clock. profiles/README.md gives the method."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.graphs.streams import trace
+from tests.checkpoints import random_prompts
+from tests.demo import before_a_loop, held_out_prompts, tokens_per_round
+
+pytestmark = pytest.mark.gpu
+
+
+def reach_steady_decode(engine, prompts, params):
+    generations = [engine.submit(prompt, params) for prompt in prompts]
+    while not all(generation._request.rounds for generation in generations):
+        engine._step()
+    return generations
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize("spec", ["none", "mtp", "tree"])
+def test_embedded_model(benchmark, tabulate, spec, temperature, requests):
+    with Engine.from_overrides([f"spec={spec}", f"scheduler.max_requests={requests}"]) as engine:
+        prompts = held_out_prompts(engine, 16, 1024)
+        params = [SamplingParams(max_tokens=128, temperature=temperature, seed=seed) for seed in range(16)]
+        counts = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+        params = [SamplingParams(max_tokens=n, temperature=temperature, seed=seed) for seed, n in enumerate(counts)]
+        outputs = benchmark.pedantic(engine.generate, (prompts, params), rounds=3, warmup_rounds=1)
+    if benchmark.stats:
+        tokens, rounds = sum(len(out.token_ids) for out in outputs), sum(out.rounds for out in outputs)
+        row = {"Drafter": spec, "Temperature": temperature, "Requests at once": requests, "Tokens": tokens}
+        row |= {
+            "Tokens a round": f"{(tokens - 16) / rounds:.2f}",
+            "Tokens/s": f"{tokens / benchmark.stats['median']:,.0f}",
+        }
+        tabulate("The embedded model, prefill included", row)
+
+
+@pytest.mark.parametrize("spec", ["mtp", "tree"])
+def test_acceptance(tabulate, spec):
+    with Engine.from_overrides([f"spec={spec}", "scheduler.max_requests=16"]) as engine:
+        row = {"Drafter": engine.stats()["path"]["spec"], "Tokens a round": f"{tokens_per_round(engine, 256, 512):.2f}"}
+    tabulate("The embedded model's greedy yield on 256 held-out prompts", row)
+
+
+def idle_share(events):
+    """Of the time from the first round's first kernel to the last round's, the share in which no kernel ran."""
+    kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"])
+    busy, reached = 0.0, kernels[0]["ts"]
+    for kernel in kernels:
+        end = kernel["ts"] + kernel["dur"]
+        busy, reached = busy + max(end - max(kernel["ts"], reached), 0), max(reached, end)
+    return 1 - busy / (reached - kernels[0]["ts"])
+
+
+@pytest.mark.parametrize("spec", ["spec=none", *(f"spec.steps={steps}" for steps in (1, 2, 3, 5, 7)), "spec=tree"])
+def test_true_widths(benchmark, tabulate, spec):
+    model = ["model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8", "cache.tokens=32768"]
+    params = SamplingParams(max_tokens=1000, ignore_eos=True)
+    with Engine.from_overrides([*model, "scheduler.max_requests=1", spec]) as engine:
+        reach_steady_decode(engine, random_prompts(16384), params)
+        benchmark.pedantic(engine._step, iterations=10, rounds=7, warmup_rounds=1)
+        events = trace(lambda: [engine._step() for _ in range(20)])
+        calls, stats = Counter(event["name"] for event in events), engine.stats()
+    torch.cuda.empty_cache()
+    if benchmark.stats:
+        row = {"Drafter": stats["path"]["spec"], "Round, ms": f"{benchmark.stats['median'] * 1e3:.2f}"}
+        row |= {"Graph launches a round": f"{calls['cudaGraphLaunch'] / 20:g}", "Streams": stats["streams"]["round"]}
+        tabulate("GLM-5.2's widths: 7 layers, random weights", row | {"GPU idle": f"{idle_share(events):.1%}"})

@@ -1,0 +1,140 @@
+"""Speculation never changes the text."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.speculation.round import Round
+from tests.checkpoints import random_prompts
+from tests.demo import held_out_prompts
+from tests.engine.test_batching import assert_idle
+
+# The requests pass index_topk (19), and one or two page boundaries.
+PROMPTS = random_prompts(5, 50, 118, 12, 61)
+# A random drafter agrees with the model only through the noise that they share, hence the heat.
+FILTERS = [{}, {"top_p": 0.9}, {"top_k": 120}, {"min_p": 0.1}, {"temperature": 0}]
+PARAMS = [
+    SamplingParams(**{"temperature": 4} | filters, seed=seed, max_tokens=70, top_logprobs=2, prompt_logprobs=True)
+    for seed, filters in enumerate(FILTERS)
+]
+CHAINS = [f"spec=mtp spec.steps={steps}" for steps in range(1, 8)]
+TREES = [
+    "spec=tree",
+    "spec=tree spec.steps=1 spec.branching=4",
+    "spec=tree spec.steps=5 spec.branching=2 spec.rows=7",
+    "spec=tree spec.steps=7 spec.branching=8 spec.rows=64",
+]
+
+
+@pytest.fixture(scope="module", params=["glm", "deepseek"])
+def model(request, checkpoint):
+    return checkpoint(request.param, False, True)
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with model.engine("spec=none") as engine:
+        return engine.generate(PROMPTS, PARAMS)
+
+
+def assert_same(outputs, expected):
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert (found.token_ids, found.text, found.finish_reason) == (
+            wanted.token_ids,
+            wanted.text,
+            wanted.finish_reason,
+        )
+        assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+        assert found.prompt_logprobs == pytest.approx(wanted.prompt_logprobs, abs=1e-4)
+        assert found.top_logprobs == [pytest.approx(best, abs=1e-4) for best in wanted.top_logprobs]
+
+
+@pytest.mark.parametrize("spec", CHAINS + TREES)
+def test_a_mixed_batch_over_poisoned_pools(model, plain, spec):
+    with model.engine(*spec.split(), "scheduler.chunk_tokens=48") as engine:
+        pools = engine._runner.pools
+        for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch):
+            tensor.fill_(torch.nan)
+        assert_same(engine.generate(PROMPTS, PARAMS), plain)
+        # Some round went a chain's whole depth. A tree of guesses as poor as these grows wide rather than deep.
+        assert all(engine.stats()["acceptance_by_position"][: 2 if "tree" in spec else None])
+        assert_idle(engine)
+
+
+def test_the_embedded_model_in_a_mixed_batch():
+    """Its drafts are good enough for deep trees and for greedy requests. All pass index_topk (128)."""
+    params = [replace(PARAMS[i], max_tokens=48, temperature=heat) for i, heat in enumerate((0, 0.7, 1))]
+    outputs = []
+    for spec in ("spec=none", CHAINS[6], "spec=tree spec.steps=7 spec.branching=2"):
+        with Engine.from_overrides([*spec.split(), "model.dtype=float32"]) as engine:
+            outputs.append(engine.generate(held_out_prompts(engine, 3, 110), params))
+            assert all(engine.stats()["acceptance_by_position"])
+        assert_same(outputs[-1], outputs[0])
+
+
+@pytest.mark.parametrize("spec", [CHAINS[2], CHAINS[6], TREES[0]])
+@pytest.mark.parametrize("tokens", [192, 320])
+def test_under_preemption(model, plain, spec, tokens):
+    with model.engine(*spec.split(), f"cache.tokens={tokens}") as engine:
+        assert_same(engine.generate(PROMPTS, PARAMS), plain)
+        assert engine.stats()["preemptions"] > 0
+        assert_idle(engine)
+
+
+@pytest.mark.parametrize("spec", [CHAINS[6], TREES[3]])
+def test_a_request_may_fill_the_cache_and_the_context(model, spec):
+    for overrides, length in ((["cache.tokens=64"], 64), ([], 1000)):
+        prompts, params = random_prompts(length - 20), replace(PARAMS[0], max_tokens=20, prompt_logprobs=False)
+        with model.engine("spec=none") as control, model.engine(*spec.split(), *overrides) as engine:
+            assert engine.generate(prompts, params)[0].token_ids == control.generate(prompts, params)[0].token_ids
+
+
+def test_stats_agree_with_the_rounds_that_ran(model, monkeypatch):
+    yields, run = [], Round.__call__
+
+    def counted(*arguments):
+        results = run(*arguments)
+        yields.extend(count for count in (results[..., 0] >= 0).sum(1).tolist() if count)
+        return results
+
+    monkeypatch.setattr(Round, "__call__", counted)
+    with model.engine() as engine:
+        outputs, stats = engine.generate(PROMPTS, PARAMS), engine.stats()
+    assert sum(output.rounds for output in outputs) == len(yields)
+    assert stats["tokens_per_round"] == sum(yields) / len(yields) == 5 * 69 / len(yields)
+    assert stats["acceptance_by_position"] == [sum(count > at for count in yields) / len(yields) for at in (1, 2, 3)]
+    assert (stats["generated_tokens"], stats["streams"]) == (5 * 70, {"round": "not measured"})
+
+
+@pytest.mark.parametrize("overrides", ["spec=mtp", "spec=tree", "spec.steps=2"])
+def test_a_checkpoint_without_mtp_weights_is_refused_by_name(checkpoint, overrides):
+    with pytest.raises(DsaError, match=f"{overrides.removesuffix('=2')} needs the checkpoint's MTP layer"):
+        checkpoint().engine(overrides)
+    with checkpoint().engine() as engine:
+        assert engine.stats()["path"]["spec"] == "none (the checkpoint has no MTP layer)"
+
+
+@pytest.mark.parametrize("spec", ["spec=mtp", "spec=tree spec.branching=2 spec.rows=11"])
+def test_every_kind_of_stop_at_every_position_of_a_window(spec):
+    """In a line that it has seen, the embedded model accepts whole windows of tokens that all differ."""
+    prompt = "self.data[key] = not (value or 1)\n" * 4 + "self"
+    common = ["model.dtype=float32", "scheduler.max_requests=32"]
+    params = SamplingParams(max_tokens=12, top_logprobs=1, prompt_logprobs=True)
+    with Engine.from_overrides([*common, "spec=none"]) as engine:
+        deltas = list(engine.submit(prompt, params))
+        cases = [
+            replace(params, **stop)
+            for count, delta in enumerate(deltas[:9], start=1)
+            for stop in ({"max_tokens": count}, {"stop_token_ids": delta.token_ids}, {"stop": delta.text})
+        ]
+        expected = engine.generate([prompt] * len(cases), cases)
+    with Engine.from_overrides([*common, *spec.split()]) as engine:
+        outputs = engine.generate([prompt] * len(cases), cases)
+        assert_same(outputs, expected)
+        assert_idle(engine)
+    rounds = [output.rounds for output in outputs[::3]]  # by the number of tokens, less one
+    for kind in range(3):  # each kind ended at each of a window's four places
+        ends = {len(output.token_ids) for output in outputs[kind::3]}
+        assert {rounds[:end].count(rounds[end - 1]) for end in ends if end > 1} == {1, 2, 3, 4}
