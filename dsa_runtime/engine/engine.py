@@ -144,8 +144,8 @@ class Engine:
         self.close()
 
     def _new_scheduler(self) -> Scheduler:
-        settings = self._setup.settings.scheduler
-        return Scheduler(self._setup.capacity.pages, settings.max_requests, settings.chunk_tokens, self._setup.window)
+        limits, capacity, window = self._setup.settings.scheduler, self._setup.capacity, self._setup.window
+        return Scheduler(capacity.pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:
         if self._runner is None:

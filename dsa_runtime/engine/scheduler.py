@@ -45,8 +45,9 @@ def _decodes(request: Request) -> bool:
 class Scheduler:
     """First come, first served. When pages run out, the newest request gives up its own and is computed again later."""
 
-    def __init__(self, pages: int, max_requests: int, chunk_tokens: int, window: Window) -> None:
-        self.allocator, self.chunk_tokens, self.window = PageAllocator(pages), chunk_tokens, window
+    def __init__(self, pages: int, max_requests: int, chunk_tokens: int, max_context: int, window: Window) -> None:
+        self.allocator, self.chunk_tokens = PageAllocator(pages), chunk_tokens
+        self.max_context, self.window = max_context, window
         self.free_entries = list(range(max_requests, 0, -1))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -56,7 +57,9 @@ class Scheduler:
         """The next step. It is empty if there is no work, or if the step in flight must end first."""
         plan = Plan()
         while True:
-            ends = {request: self._round_end(request) for request in self.running if _decodes(request)}
+            ends = {
+                request: self._round_end(request, request.in_flight) for request in self.running if _decodes(request)
+            }
             growth = {request: max(cdiv(end, PAGE) - len(request.pages), 0) for request, end in ends.items()}
             if sum(growth.values()) <= self.allocator.free:
                 break
@@ -90,17 +93,19 @@ class Scheduler:
         if request in self.waiting:
             self.waiting.remove(request)
 
-    def _round_end(self, request: Request) -> int:
-        """A bound on the cache entries that the request has after its next round's rows are written."""
-        length = len(request.tokens) - 1 + request.in_flight * (self.window.depth + 1)
-        return min(length + self.window.reach, request.limit - 1)
+    def _round_end(self, request: Request, steps_before: int) -> int:
+        """A bound on the cache entries that the request has once a round's rows are written."""
+        length = len(request.tokens) - 1 + steps_before * (self.window.depth + 1)
+        # Rows past the limit are padding, but a tree's siblings take more entries than positions.
+        last = request.limit - 1 + (self.window.reach if self.window.branching > 1 else 0)
+        return min(length + self.window.reach, last, self.max_context)
 
     def _admit(self, plan: Plan) -> Request | None:
         if not self.waiting or not self.free_entries:
             return None
         request = self.waiting[0]
         # With room for the first round, or it might be preempted as soon as its prefill is done.
-        pages = cdiv(min(self._round_end(request) + 1, request.limit - 1), PAGE)
+        pages = cdiv(self._round_end(request, 1), PAGE)
         if pages > self.allocator.free:
             return None
         self.running.append(request)

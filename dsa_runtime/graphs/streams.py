@@ -4,8 +4,9 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,10 +50,26 @@ def overlap(main: Callable[[], Main], side: Callable[[], Side], enabled: bool = 
     return first, second
 
 
+@contextmanager
+def _detaching() -> Iterator[None]:
+    """Make a profiler that ends inside this let go of CUPTI. Left attached, it slows every later graph launch."""
+    unset = "TEARDOWN_CUPTI" not in os.environ
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")
+    try:
+        yield
+    finally:
+        # It lets go inside whichever CUDA call follows its own thread's request, and that should not be a capture's.
+        for _ in range(20):
+            time.sleep(0.005)
+            torch.cuda.synchronize()
+        if unset:
+            del os.environ["TEARDOWN_CUPTI"]
+
+
 def trace(work: Callable[[], object]) -> list[dict[str, Any]]:
     """Run `work` under CUPTI and return its events in Chrome's trace format."""
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with _detaching(), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         work()
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:

@@ -104,12 +104,12 @@ def _gemm(
     row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None,
 ) -> None:  # fmt: skip
     (splits, rows, n), k = out.shape, x.shape[1]
-    experts = 1 if counts is None else len(counts)
+    experts, steps = 1 if counts is None else len(counts), cdiv(k, layout.GROUP) // splits
     launch(
         _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
-        members, rows, row_tiles, N=n, K=k, STEPS=cdiv(k, layout.GROUP) // splits, EXPERTS=experts,
+        members, rows, row_tiles, N=n, K=k, STEPS=steps, EXPERTS=experts,
         SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows, BLOCK_N=tile.outputs,
-        STAGES=tile.stages, num_warps=tile.warps,
+        STAGES=min(tile.stages, steps), num_warps=tile.warps,
     )  # fmt: skip
 
 

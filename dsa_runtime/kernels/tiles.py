@@ -47,7 +47,8 @@ def to_fp8(x: tl.tensor, UE8M0: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     scale = tl.div_rn(tl.maximum(tl.max(tl.abs(x), 1), MIN_AMAX), FP8_MAX)
     if UE8M0:  # any mantissa bit carries into the exponent
         scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    return (x / scale[:, None]).to(tl.float8e4nv), scale
+    # BF16 inputs often fall exactly between two FP8 values, where a fast division would round either way.
+    return tl.div_rn(x, scale[:, None]).to(tl.float8e4nv), scale
 
 
 @triton.jit

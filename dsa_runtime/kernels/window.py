@@ -9,21 +9,22 @@ from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["first", "end"])
 def _lay_out_kernel(
     entries: tl.tensor, ancestors: tl.tensor, lengths: tl.tensor, running: tl.tensor, limits: tl.tensor,
     page_table: tl.tensor, positions: tl.tensor, requests: tl.tensor, slots: tl.tensor, prefix: tl.tensor,
-    first: tl.tensor, table_stride: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+    first: tl.tensor, end: tl.tensor, table_stride: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     request, index = tl.load(entries + tl.program_id(0)), tl.arange(0, SPAN)
     row, inside, length = tl.program_id(0) * COUNT + index, index < COUNT, tl.load(lengths + request)
     entry = length + first + index
-    live = inside & (tl.load(running + request) != 0) & (entry < tl.load(limits + request) - 1)
     position, seen = entry, entry + 1
     if ancestors is not None:
         bits = tl.load(ancestors + row, inside, 0)[:, None] >> tl.arange(0, 64).to(tl.int64)[None, :]
         position, seen = length + tl.sum((bits & 1).to(tl.int32), 1) - 1, length
+    live = inside & (tl.load(running + request) != 0) & (position + 1 < tl.load(limits + request)) & (entry < end)
     page = tl.load(page_table + request.to(tl.int64) * table_stride + entry // PAGE, live, 0)
     tl.store(positions + row, tl.where(live, position, 0), inside)
     tl.store(requests + row, tl.where(live, request, 0), inside)
@@ -33,11 +34,11 @@ def _lay_out_kernel(
 
 def lay_out(
     entries: Tensor, ancestors: Tensor | None, first: int, count: int, lengths: Tensor, running: Tensor, limits: Tensor,
-    page_table: Tensor,
+    page_table: Tensor, end: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     fields = tuple(entries.new_empty(len(entries) * count) for _ in range(4))
     launch(
-        _lay_out_kernel, (len(entries),), entries, ancestors, lengths, running, limits, page_table, *fields, first,
+        _lay_out_kernel, (len(entries),), entries, ancestors, lengths, running, limits, page_table, *fields, first, end,
         page_table.stride(0), COUNT=count, SPAN=power_of_two(count), num_warps=1,
     )  # fmt: skip
     return fields

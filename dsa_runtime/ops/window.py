@@ -10,28 +10,28 @@ from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.ops.registry import op
 
 
-def _rows_like(entries: Tensor, ancestors: Tensor | None, first: int, count: int, *_: Tensor) -> tuple[Tensor, ...]:
+def _rows_like(entries: Tensor, ancestors: Tensor | None, first: int, count: int, *_: object) -> tuple[Tensor, ...]:
     return tuple(entries.new_empty(entries.shape[0] * count) for _ in range(4))
 
 
 @op("lay out", tuned=kernels.lay_out, fake=_rows_like)
 def lay_out(
     entries: Tensor, ancestors: Tensor | None, first: int, count: int, lengths: Tensor, running: Tensor, limits: Tensor,
-    page_table: Tensor,
+    page_table: Tensor, end: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """A `Batch`'s positions, requests, slots and prefix, for `count` new rows of each request in `entries`.
 
     A request's row j takes its cache entry length + first + j. Without `ancestors` [requests, count] it sees all before
-    that; with them, its position follows from their number. The last four arguments are the request table's. Rows
-    become padding if their request has stopped, or if no request of its limit ever needs that entry.
+    that; with them, its position follows from their number. `lengths` to `page_table` are the request table's. A row
+    is padding if its request has stopped, if the token after it would pass the limit, or if its entry reaches `end`.
     """
     length = lengths[entries, None]
     entry = length + first + torch.arange(count, device=entries.device)
-    live = running[entries, None].bool() & (entry < limits[entries, None] - 1)
     positions, prefix = entry, entry + 1
     if ancestors is not None:
         seen = (ancestors[..., None] >> torch.arange(64, device=entries.device) & 1).sum(2)
         positions, prefix = length + seen - 1, length
+    live = running[entries, None].bool() & (positions + 1 < limits[entries, None]) & (entry < end)
     slots = torch.where(live, page_table[entries[:, None], entry * live // PAGE] * PAGE + entry % PAGE, -1)
     positions, requests, prefix = (part.mul(live).flatten().int() for part in (positions, entries[:, None], prefix))
     return positions, requests, slots.flatten().int(), prefix
@@ -42,7 +42,7 @@ def _verdict_like(samples: Tensor, logprobs: Tensor, depth: int, row_starts: Ten
     return samples.new_empty(requests, depth + 1, 2 * width), samples.new_empty(rows), samples.new_empty(requests)
 
 
-@op("accept", tuned=kernels.accept, fake=_verdict_like, mutates=("lengths", "last_tokens", "running"))
+@op("match", tuned=kernels.accept, fake=_verdict_like, mutates=("lengths", "last_tokens", "running"))
 def accept(
     samples: Tensor, logprobs: Tensor, depth: int, row_starts: Tensor, tokens: Tensor, positions: Tensor,
     requests: Tensor, slots: Tensor, ancestors: Tensor | None, window: int, lengths: Tensor, last_tokens: Tensor,

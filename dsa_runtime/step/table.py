@@ -23,7 +23,8 @@ class RequestTable:
         def fields(count: int, dtype: torch.dtype) -> Tensor:
             return ledger.zeros("request table", (count, 1 + max_requests), dtype)
 
-        self.device, self.vocab, self._lay_out = ledger.device, vocab, lay_out.pick(tuned)
+        self.device, self.vocab, self.max_context = ledger.device, vocab, max_context
+        self._lay_out = lay_out.pick(tuned)
         self.pages = ledger.zeros("request table", (1 + max_requests, cdiv(max_context, PAGE)), torch.int32)
         self.progress = fields(4 + STOP_TOKENS, torch.int32)
         # A length counts cached tokens, so it is also the last token's position. A limit counts prompt and output.
@@ -60,7 +61,7 @@ class RequestTable:
         self, entries: Tensor, tokens: Tensor, context: int, first: int = 0, ancestors: Tensor | None = None
     ) -> Batch:
         """Rows for tokens [requests, count], from `first` entries past each request's length on: see `lay_out`."""
-        count, state = tokens.shape[1], (self.lengths, self.running, self.limits, self.pages)
+        count, state = tokens.shape[1], (self.lengths, self.running, self.limits, self.pages, self.max_context)
         positions, requests, slots, prefix = self._lay_out(entries, ancestors, first, count, *state)
         masks = None if ancestors is None else ancestors.flatten() * (slots >= 0)
         starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)

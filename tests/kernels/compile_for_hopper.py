@@ -74,7 +74,7 @@ def launch_everything(rows, fp8, index_heads=32):
     reals, counts = empty(F32, 2), empty(I64, 2)
     sample.sample(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, counts, 21)
     sample.propose(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, 3)
-    window.lay_out(each, ancestors, 0, 12, each, each, each, pages)
+    window.lay_out(each, ancestors, 0, 12, each, each, each, pages, 64)
     samples = empty(I32, rows, 21), empty(F32, rows, 21)
     window.accept(*samples, 3, *[each] * 5, ancestors, 12, *[each] * 4, empty(I32, 16, 65))
     window.move_rows([latent], empty(I64, 1, 3), each, each, each)

@@ -16,15 +16,17 @@ pytestmark = pytest.mark.usefixtures("on_device")
 def test_rows_cross_pages_and_end_at_the_limit(tuned):
     #               padding, crossing a page, near its limit, stopped
     table = ints([0, 62, 10, 5]), ints([0, 1, 1, 0]), ints([0, 200, 14, 200]), ints([[0, 0], [7, 3], [5, 0], [2, 0]])
-    positions, requests, slots, prefix = lay_out.pick(tuned)(ints([1, 2, 3, 0]), None, 1, 3, *table)
+    positions, requests, slots, prefix = lay_out.pick(tuned)(ints([1, 2, 3, 0]), None, 1, 3, *table, 128)
     assert positions.tolist() == [63, 64, 65, 11, 12, 0] + [0] * 6
     assert requests.tolist() == [1, 1, 1, 2, 2, 0] + [0] * 6
     assert slots.tolist() == [511, 192, 193, 331, 332, -1] + [-1] * 6
     assert prefix.tolist() == [64, 65, 66, 12, 13, 0] + [0] * 6
 
     tree = torch.tensor([[0b1, 0b11, 0b101, 0b1101]])
-    fields = lay_out.pick(tuned)(ints([1]), tree, 0, 4, *table)
-    assert [field.tolist() for field in fields] == [[62, 63, 63, 64], [1] * 4, [510, 511, 192, 193], [62] * 4]
+    fields = lay_out.pick(tuned)(ints([1, 2]), tree.repeat(2, 1), 0, 4, *table, 65)
+    positions, requests, slots, prefix = (field.tolist() for field in fields)
+    assert (positions, requests) == ([62, 63, 63, 0, 10, 11, 11, 12], [1, 1, 1, 0, 2, 2, 2, 2])
+    assert (slots, prefix) == ([510, 511, 192, -1, 330, 331, 332, 333], [62, 62, 62, 0, 10, 10, 10, 10])
 
 
 def random_paths(chance, rows, branching):

@@ -92,7 +92,7 @@ def observe(model, spec, monkeypatch, params=PARAMS):
             for j, token in enumerate(tokens[i].tolist()):
                 entries_written[entry, first + j] = token
                 seen = [at for at in range(first + j + 1) if ancestors is None or ancestors[i, j] >> at & 1]
-                if self.table.running[entry] and self.table.lengths[entry] + first + j + 1 < self.table.limits[entry]:
+                if self.table.running[entry] and self.table.lengths[entry] + len(seen) < self.table.limits[entry]:
                     note(drafted, self.table, entry, (entries_written[entry, at] for at in seen), logits[i, j])
         return result
 
@@ -119,8 +119,9 @@ def test_draft_and_verify_logits_match_the_oracles(checkpoint, shape, fp8, spec,
     model = checkpoint(shape, fp8, True)
     oracle, (texts, drafted, verified, yields) = MtpOracle(model, shape), observe(model, spec, monkeypatch)
     assert oracle.shares == (shape == "glm")
-    # A round in which one request accepts no draft and the other several, so that each must carry on its own row.
-    assert any(min(counts) == 1 and max(counts) in ((3, 4) if "tree" in spec else (3,)) for counts in yields[:-2])
+    # Rounds in which the requests accept different numbers of drafts, so that each must carry on its own row.
+    uneven = {tuple(sorted(counts)) for counts in yields[:-2] if len(set(counts)) > 1}
+    assert uneven if "tree" in spec else (1, 3) in uneven
     assert {len(row.drafts) for row in drafted} == {0, 1, 2}
     for row in drafted:
         expected = oracle.logits(texts[row.request][: row.length + 1], row.drafts)

@@ -75,7 +75,7 @@ def test_the_embedded_model_in_a_mixed_batch():
 
 
 @pytest.mark.parametrize("spec", [CHAINS[2], CHAINS[6], TREES[0]])
-@pytest.mark.parametrize("tokens", [192, 320])
+@pytest.mark.parametrize("tokens", [192, 256])
 def test_under_preemption(model, plain, spec, tokens):
     with model.engine(*spec.split(), f"cache.tokens={tokens}") as engine:
         assert_same(engine.generate(PROMPTS, PARAMS), plain)
@@ -116,7 +116,7 @@ def test_a_checkpoint_without_mtp_weights_is_refused_by_name(checkpoint, overrid
         assert engine.stats()["path"]["spec"] == "none (the checkpoint has no MTP layer)"
 
 
-@pytest.mark.parametrize("spec", ["spec=mtp", "spec=tree spec.branching=2 spec.rows=11"])
+@pytest.mark.parametrize("spec", ["spec=mtp", "spec=tree"])
 def test_every_kind_of_stop_at_every_position_of_a_window(spec):
     """In a line that it has seen, the embedded model accepts whole windows of tokens that all differ."""
     prompt = "self.data[key] = not (value or 1)\n" * 4 + "self"
