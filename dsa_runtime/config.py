@@ -21,6 +21,7 @@ from dsa_runtime.schema import Between, Count, check, suggestion
 
 CONFIG_PATH = "pkg://dsa_runtime.conf"
 FUSION_SWITCH = "SGLANG_DISABLE_DSA_INDEXER_FUSION"
+MAX_ROWS = 64  # in a window, since a row's ancestors are the bits of an int64
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class SpecSettings:
     method: Literal["auto", "none", "mtp", "tree", "dspark"]
     steps: Annotated[int, Between(1, 7)] | None
     branching: Annotated[int, Between(1, 8)] | None
-    rows: Annotated[int, Between(2, 64)] | None  # a row's ancestors are the bits of an int64
+    rows: Annotated[int, Between(2, MAX_ROWS)] | None
 
 
 @dataclass(frozen=True)
@@ -175,3 +176,7 @@ def hydra_errors() -> Iterator[None]:
         elif unknown := re.match(r"Could not override '(.+?)'", cause):
             cause = f"{unknown[1]} is not a setting.{suggestion(unknown[1], _keys(compose([])))}"
         raise DsaError(cause) from error
+    except ValueError as error:
+        if not str(error).startswith("Config group override must be a string"):
+            raise
+        raise DsaError("model and spec take a name, as in model=demo or spec=none.") from error

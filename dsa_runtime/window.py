@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dsa_runtime.config import SpecSettings
+from dsa_runtime.config import MAX_ROWS, SpecSettings
 from dsa_runtime.errors import DsaError
 
 STEPS, BRANCHING = 3, 3
@@ -16,6 +16,10 @@ class Window:
     rows: int = 1  # verified for each request: its last token, and the drafts
 
     @property
+    def uses_mtp(self) -> bool:
+        return self.method in ("mtp", "tree")
+
+    @property
     def reach(self) -> int:
         """The cache entries past a request's length that a round may write, in the model's caches or the drafter's."""
         return max(self.rows, (self.depth - 1) * self.branching)
@@ -27,12 +31,13 @@ class Window:
 
 
 def resolve_window(spec: SpecSettings, has_mtp: bool) -> Window:
+    # Plain decoding ignores the other settings, so that one sweep can compare it with a drafter.
+    if spec.method == "none":
+        return Window()
     for key, value in (("branching", spec.branching), ("rows", spec.rows)):
         if value is not None and spec.method != "tree":
             raise DsaError(f"spec.{key} shapes a tree, but spec is {spec.method}. Add spec=tree.")
-    if spec.method == "none" and spec.steps is not None:
-        raise DsaError("spec.steps has no effect with spec=none. Leave one of them out.")
-    if spec.method == "none" or (spec.method == "auto" and spec.steps is None and not has_mtp):
+    if spec.method == "auto" and spec.steps is None and not has_mtp:
         return Window()
     if not has_mtp:
         asked = "spec.steps" if spec.method == "auto" else f"spec={spec.method}"
@@ -41,7 +46,7 @@ def resolve_window(spec: SpecSettings, has_mtp: bool) -> Window:
     if spec.method != "tree":
         return Window("mtp", depth, 1, depth + 1)
     branching = spec.branching or BRANCHING
-    most = 1 + branching + (depth - 1) * branching**2  # each level expands its best `branching` nodes
+    most = min(1 + branching + (depth - 1) * branching**2, MAX_ROWS)  # each level expands its best `branching` nodes
     rows = spec.rows or min(3 * (depth + 1), most)
     if not depth < rows <= most:
         raise DsaError(

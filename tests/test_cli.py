@@ -91,7 +91,9 @@ def test_a_mistake_gets_one_line_and_status_2(command, arguments, cause):
 
 
 def test_hydras_options(command, tmp_path):
-    code, out, _ = command("--multirun", "--json", "--prompt", "import", "sampling.max_tokens=1,3")
+    code, out, _ = command(
+        "--multirun", "--json", "--prompt", "import", "spec=none", "spec.steps=2", "sampling.max_tokens=1,3"
+    )
     assert (code, [len(json.loads(line)["token_ids"]) for line in out.splitlines()]) == (0, [1, 3])
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "small.yaml").write_text("# @package _global_\ncache:\n  tokens: 777\n")

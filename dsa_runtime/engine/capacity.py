@@ -73,6 +73,8 @@ def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, wind
             f"The model does not fit: it needs {format_bytes(dry_run.bytes.total())} for weights and tables and "
             f"{format_bytes(working)} to work in, and {execution.device} has {format_bytes(available)}. "
             "Lower model.layers, scheduler.chunk_tokens or scheduler.max_requests, or use a larger device."
+            + " spec=none would leave out the MTP layer and the drafts."
+            * window.uses_mtp
         )
     fitting = min(fitting, 2**31 // PAGE - 1)  # slots are int32
     if asked and pages > fitting:

@@ -26,7 +26,7 @@ class Setup:
         source, spec = find_source(self.settings.model), self.settings.spec
         has_mtp = spec.method != "none" and bool(source.shapes.mtp_layers)
         self.window = resolve_window(spec, has_mtp and (self.settings.model.weights == "random" or stores_mtp(source)))
-        self.source = replace(source, shapes=replace(source.shapes, uses_mtp=self.window.depth > 0))
+        self.source = replace(source, shapes=replace(source.shapes, uses_mtp=self.window.uses_mtp))
         self.execution = resolve(self.settings, self.source.shapes)
         available = available_bytes(self.execution.device)
         self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, available)
@@ -39,11 +39,15 @@ class Setup:
         shapes, capacity, model = self.source.shapes, self.capacity, self.settings.model
         layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
         weights = ", random weights" if model.weights == "random" else ""
-        lacks_mtp = self.settings.spec.method == "auto" and not self.window.depth
+        spec = str(self.window)
+        if self.settings.spec.method == "auto" and not self.window.depth:
+            spec += " (the checkpoint has no MTP layer)"
+        elif self.window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
+            spec += " (it drafts for the whole model, so spec=none may be faster)"
         return {
             "model": f"{self.source.name} ({shapes.model_type}, {layers}{weights})",
             **self.execution.summary,
-            "spec": str(self.window) + " (the checkpoint has no MTP layer)" * lacks_mtp,
+            "spec": spec,
             "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
             f"at most {capacity.max_context:,} in a request",
         }

@@ -13,7 +13,7 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.streams import count_streams
 
-_capturing = threading.Lock()  # torch captures on one stream for the whole process
+_capturing = threading.Lock()  # torch captures on one stream for the whole process, and CUPTI traces all of it
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -64,6 +64,12 @@ class Region:
 
     def capture(self, max_streams: int) -> int:
         """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes."""
+        with _capturing:
+            taken = self._capture()
+            self._check_streams(max_streams)
+        return taken
+
+    def _capture(self) -> int:
         # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
         buckets = sorted(product(self.rows, self.contexts), reverse=True)
         self.inputs.zero_()
@@ -75,16 +81,15 @@ class Region:
         pool = torch.cuda.graph_pool_handle()
         for bucket in buckets:
             graph = torch.cuda.CUDAGraph()
-            with _capturing, stage(self.name), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            with stage(self.name), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 self._run(*bucket)
             self.graphs[bucket] = graph
-        self._check_streams(max_streams)
         return torch.cuda.memory_reserved() - before
 
     def _check_streams(self, most: int) -> None:
         # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
         graphs = {self.graphs[rows, self.contexts[-1]] for rows in (self.rows[0], self.rows[-1])}
-        self.streams = max((count for graph in graphs if (count := count_streams(graph.replay))), default=None)
+        self.streams = count_streams(*(graph.replay for graph in graphs))
         if self.streams is not None and self.streams > most:
             raise DsaError(
                 f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "

@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +18,6 @@ Side = TypeVar("Side")
 
 # Nsight Systems, Nsight Compute and compute-sanitizer set these in the processes that they watch.
 TOOL_VARIABLES = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_NSIGHT_INJECTION", "NV_SANITIZER_INJECTION")
-_counting = threading.Lock()
 
 
 @cache
@@ -78,12 +76,16 @@ def trace(work: Callable[[], object]) -> list[dict[str, Any]]:
         return json.loads(path.read_text())["traceEvents"]
 
 
-def count_streams(work: Callable[[], object]) -> int | None:
-    """The streams on which kernels really ran, or None where that cannot be observed.
+def count_streams(*works: Callable[[], object]) -> int | None:
+    """The most streams that the kernels of one graph launch in `works` ran on, or None where that cannot be seen.
 
-    For a replay the driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed.
+    The driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed.
     """
-    with _counting:
-        if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
-            return None
-        return len({event["args"]["stream"] for event in trace(work) if event.get("cat") == "kernel"}) or None
+    if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
+        return None
+    events = trace(lambda: [work() for work in works])  # of the whole process, other threads' work included
+    launches: dict[int, set[int]] = {e["args"]["correlation"]: set() for e in events if "GraphLaunch" in e["name"]}
+    for event in events:
+        if event.get("cat") == "kernel" and event["args"]["correlation"] in launches:
+            launches[event["args"]["correlation"]].add(event["args"]["stream"])
+    return max(map(len, launches.values()), default=0) or None

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,13 +11,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dsa_runtime.errors import DsaError
+from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.models.source import Source
 
 SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scale multiplies
 SHARED_WITH_MTP = ("embed_tokens.weight", "shared_head.head.weight")  # V3.2 stores copies in that layer
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+MTP_PLACE = "In the MTP layer, which spec=none does without"
 FLOATS = ("F64", "F32", "BF16", "F16")
 
 
@@ -49,11 +51,14 @@ def _open(path: Path) -> Any:
         raise DsaError(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
 
 
+def _mtp_prefix(source: Source) -> str:
+    return f"model.layers.{source.shapes.mtp_layers.start}."
+
+
 def stores_mtp(source: Source) -> bool:
     """From the index or the headers: a config.json can name an MTP layer that the weights lack."""
-    prefix = f"model.layers.{source.shapes.mtp_layers.start}."
     names = source.weight_map() or (name for path in source.shards(lambda _: True) for name in _open(path).keys())  # noqa: SIM118
-    return any(name.startswith(prefix) for name in names)
+    return any(name.startswith(_mtp_prefix(source)) for name in names)
 
 
 class Shards:
@@ -63,8 +68,11 @@ class Shards:
         self.source = source
         self.stored: dict[str, Stored] = {}
         self.current: tuple[Path, Any] | None = None
+        files, prefix = source.weight_map() or {}, _mtp_prefix(source)
+        mtp_only = {*files.values()} - {file for name, file in files.items() if not name.startswith(prefix)}
         for path in source.shards(self._wanted):
-            file = _open(path)
+            with blame(MTP_PLACE) if path.name in mtp_only else nullcontext():
+                file = _open(path)
             for name in filter(self._wanted, file.keys()):
                 if name in self.stored:
                     raise DsaError(f"{name} is in both {self.stored[name].path} and {path}. Remove the stale shard.")

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
+from dsa_runtime.errors import blame
 from dsa_runtime.models.block import Block
+from dsa_runtime.models.checkpoint import MTP_PLACE
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build
 from dsa_runtime.models.rope import rope_table
@@ -22,7 +24,8 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(build, layer, table, moe) for layer, moe in enumerate(s.has_experts))
         self.gain = weights.vector("model.norm.weight", s.hidden)
         self.head = self.embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden)
-        self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
+        with blame(MTP_PLACE):
+            self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
         self.eps, self.owns_indexer = s.eps, s.owns_indexer
         self.add_norm, self.linear = add_rms_norm.pick(build.variant.tuned), linear.pick(build.variant.tuned)
 

@@ -15,8 +15,9 @@ class Drafter(Protocol):
         """The rows to verify. A request's first is its last token, parents precede children, and siblings differ."""
 
     def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
-        """Learn of rows that the model has run, from their final states and the token that follows each.
+        """Learn of rows that the model has run, from their states and the token that follows each.
 
+        The round does not look into the states: a model that serves a drafter with earlier layers' can add columns.
         Rows with slot -1 were rejected. `last_rows` are those from which the next round drafts.
         """
 

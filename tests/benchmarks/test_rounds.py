@@ -1,6 +1,8 @@
 """Whole rounds, through the engine and on the host's clock. profiles/README.md gives the method."""
 
 from collections import Counter
+from dataclasses import replace
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -13,31 +15,34 @@ from tests.demo import before_a_loop, held_out_prompts, tokens_per_round
 pytestmark = pytest.mark.gpu
 
 
-def reach_steady_decode(engine, prompts, params):
-    generations = [engine.submit(prompt, params) for prompt in prompts]
-    while not all(generation._request.rounds for generation in generations):
-        engine._step()
-    return generations
-
-
 @pytest.mark.parametrize("requests", [1, 16])
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("spec", ["none", "mtp", "tree"])
 def test_embedded_model(benchmark, tabulate, spec, temperature, requests):
-    with Engine.from_overrides([f"spec={spec}", f"scheduler.max_requests={requests}"]) as engine:
-        prompts = held_out_prompts(engine, 16, 1024)
+    overrides = [f"spec={spec}", f"scheduler.max_requests={requests}", "scheduler.chunk_tokens=16384"]
+    with Engine.from_overrides(overrides) as engine:
+        prompts, generations = held_out_prompts(engine, 16, 1024), []
         params = [SamplingParams(max_tokens=128, temperature=temperature, seed=seed) for seed in range(16)]
-        counts = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
-        params = [SamplingParams(max_tokens=n, temperature=temperature, seed=seed) for seed, n in enumerate(counts)]
-        outputs = benchmark.pedantic(engine.generate, (prompts, params), rounds=3, warmup_rounds=1)
+        lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+        jobs = cycle([(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)])
+
+        def prefill():
+            generations.extend(engine.submit(*job) for job in islice(jobs, requests))
+            engine._step()
+            torch.cuda.synchronize()
+
+        def decode():
+            for generation in generations[-requests:]:
+                generation.result()
+
+        benchmark.pedantic(decode, setup=prefill, rounds=3 * 16 // requests)
+        outputs = [generation.result() for generation in generations]
     if benchmark.stats:
-        tokens, rounds = sum(len(out.token_ids) for out in outputs), sum(out.rounds for out in outputs)
-        row = {"Drafter": spec, "Temperature": temperature, "Requests at once": requests, "Tokens": tokens}
-        row |= {
-            "Tokens a round": f"{(tokens - 16) / rounds:.2f}",
-            "Tokens/s": f"{tokens / benchmark.stats['median']:,.0f}",
-        }
-        tabulate("The embedded model, prefill included", row)
+        assert len(outputs) == 3 * 16
+        tokens, rounds = sum(len(out.token_ids) - 1 for out in outputs), sum(out.rounds for out in outputs)
+        row = {"Drafter": spec, "Temperature": temperature, "Requests at once": requests}
+        row |= {"Tokens a round": f"{tokens / rounds:.2f}", "Tokens/s": f"{tokens / benchmark.stats['total']:,.0f}"}
+        tabulate("The embedded model, decoding", row)
 
 
 @pytest.mark.parametrize("spec", ["mtp", "tree"])
@@ -48,7 +53,10 @@ def test_acceptance(tabulate, spec):
 
 
 def idle_share(events):
-    """Of the time from the first round's first kernel to the last round's, the share in which no kernel ran."""
+    """Of the time from the first round's first kernel to the last round's, the share in which no kernel ran.
+
+    A kernel that was launched early counts from then on, but its predecessor is running meanwhile.
+    """
     kernels = sorted((event for event in events if event.get("cat") == "kernel"), key=lambda event: event["ts"])
     busy, reached = 0.0, kernels[0]["ts"]
     for kernel in kernels:
@@ -62,11 +70,14 @@ def test_true_widths(benchmark, tabulate, spec):
     model = ["model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8", "cache.tokens=32768"]
     params = SamplingParams(max_tokens=1000, ignore_eos=True)
     with Engine.from_overrides([*model, "scheduler.max_requests=1", spec]) as engine:
-        reach_steady_decode(engine, random_prompts(16384), params)
+        engine.submit(*random_prompts(16384), params)
+        while not engine.stats()["decode_steps"]:
+            engine._step()
         benchmark.pedantic(engine._step, iterations=10, rounds=7, warmup_rounds=1)
         events = trace(lambda: [engine._step() for _ in range(20)])
         calls, stats = Counter(event["name"] for event in events), engine.stats()
-    torch.cuda.empty_cache()
+    assert calls["cudaGraphLaunch"] == 20
+    assert idle_share(events) < 0.05
     if benchmark.stats:
         row = {"Drafter": stats["path"]["spec"], "Round, ms": f"{benchmark.stats['median'] * 1e3:.2f}"}
         row |= {"Graph launches a round": f"{calls['cudaGraphLaunch'] / 20:g}", "Streams": stats["streams"]["round"]}

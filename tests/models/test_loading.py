@@ -104,9 +104,16 @@ def test_the_mtp_layer_is_loaded_whole_or_skipped(checkpoint, tmp_path):
     rewrite(folder, copies)  # V3.2 has these
     assert run(folder, layers=1) == expected
     rewrite(folder, {"model.layers.3.hnorm.weight": None})
-    with pytest.raises(DsaError, match=r"model.layers.3.hnorm.weight is missing"):
+    with pytest.raises(DsaError, match=r"spec=none .*model.layers.3.hnorm.weight is missing"):
         run(folder)
     Engine({"model": {"path": folder}, "spec": "none"}).close()
+
+
+def test_a_missing_mtp_shard_names_the_way_out(checkpoint, tmp_path):
+    ignore = shutil.ignore_patterns("mtp.*")
+    folder = shutil.copytree(checkpoint("deepseek", False, True).folder, tmp_path / "model", ignore=ignore)
+    with pytest.raises(DsaError, match=r"spec=none .*mtp.safetensors is missing"):
+        run(folder)
 
 
 def test_the_pairing_flag_overrules_the_model_type(folder):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.speculation.round import Round
 from tests.checkpoints import random_prompts
 from tests.demo import held_out_prompts
@@ -89,6 +90,25 @@ def test_a_request_may_fill_the_cache_and_the_context(model, spec):
         prompts, params = random_prompts(length - 20), replace(PARAMS[0], max_tokens=20, prompt_logprobs=False)
         with model.engine("spec=none") as control, model.engine(*spec.split(), *overrides) as engine:
             assert engine.generate(prompts, params)[0].token_ids == control.generate(prompts, params)[0].token_ids
+
+
+def test_tree_rounds_leave_the_caches_as_a_prefill_would():
+    """On a GPU this runs the captured round on the tuned kernels."""
+
+    def cached(engine, length):
+        pools, pages = engine._runner.pools, engine._runner.table.pages[1, : -(-length // 64)]
+        for layer in (0, 2, 4):  # these own an indexer, and the last is the MTP layer
+            keys, scales = index_parts(pools.index[layer][pages])
+            yield (keys.float() * (1 if scales is None else scales[..., None])).flatten(0, 1)[:length]
+            yield pools.latent[layer][pages].float().flatten(0, 1)[:length]
+
+    with Engine.from_overrides(["spec=tree", "scheduler.max_requests=4"]) as engine:
+        [prompt] = held_out_prompts(engine, 1, 50)
+        [output] = engine.generate([prompt], SamplingParams(max_tokens=50, temperature=0.8, seed=0, ignore_eos=True))
+        found = list(cached(engine, 99))
+        engine.generate([prompt + output.token_ids], SamplingParams(max_tokens=1))
+        for ours, theirs in zip(found, cached(engine, 99), strict=True):
+            assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 0.3  # another token's row gives about 1
 
 
 def test_stats_agree_with_the_rounds_that_ran(model, monkeypatch):
