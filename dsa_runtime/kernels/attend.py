@@ -51,7 +51,7 @@ def _attend_kernel(
     queries: tl.tensor, rotated_queries: tl.tensor, latents: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
     selection: tl.tensor, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, LATENT_STRIDE: tl.constexpr,
     ROPE_STRIDE: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, COMPILED: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One split of one row's keys, for a block of heads. With several splits, `out` takes float32 partial results."""
     begin(PDL)
@@ -66,7 +66,7 @@ def _attend_kernel(
     # 64 heads do not fit.
     HALF: tl.constexpr = scales is not None and BLOCK_HEADS < 64
     if HALF:
-        query = (query.to(tl.float32) * (1 / HALF_BOOST)).to(tl.float16)
+        query = (query.to(tl.float32) / HALF_BOOST).to(tl.float16)
     selection += row * K + split * SPAN
     limit = K - split * SPAN
     if SPAN > 4 * BLOCK_KEYS:  # a short context leaves most of its selection empty
@@ -93,8 +93,6 @@ def _attend_kernel(
             if HALF:
                 factor = (factor * HALF_BOOST).to(tl.float16)
             key = tl.reshape((values * factor).to(query.dtype), (BLOCK_KEYS, LATENT))
-            if HALF and COMPILED:  # an opaque copy; otherwise Triton dequantizes once for each product, and spills
-                key = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [key], tl.float16, is_pure=False, pack=2)
         logits = _product(query, tl.trans(key), _product(rotated_query, tl.trans(rotated_key), tl.zeros_like(mass)))
         logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(logits, 1))
@@ -135,7 +133,7 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
         rotated, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
         ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
         SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
-        COMPILED=not triton.knobs.runtime.interpret, num_warps=tile.warps,
+        num_warps=tile.warps,
     )  # fmt: skip
     if tile.splits > 1:
         block = min(2048 // tile.splits, width)

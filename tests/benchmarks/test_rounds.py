@@ -1,11 +1,8 @@
 """Whole rounds, through the engine and on the host's clock. profiles/README.md gives the method."""
 
 from collections import Counter
-from dataclasses import replace
-from itertools import cycle, islice
 
 import pytest
-import torch
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
@@ -19,30 +16,20 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("spec", ["none", "mtp", "tree"])
 def test_embedded_model(benchmark, tabulate, spec, temperature, requests):
-    overrides = [f"spec={spec}", f"scheduler.max_requests={requests}", "scheduler.chunk_tokens=16384"]
-    with Engine.from_overrides(overrides) as engine:
-        prompts, generations = held_out_prompts(engine, 16, 1024), []
+    with Engine.from_overrides([f"spec={spec}", f"scheduler.max_requests={requests}"]) as engine:
+        prompts = held_out_prompts(engine, 16, 1024)
         params = [SamplingParams(max_tokens=128, temperature=temperature, seed=seed) for seed in range(16)]
-        lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
-        jobs = cycle([(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)])
-
-        def prefill():
-            generations.extend(engine.submit(*job) for job in islice(jobs, requests))
-            engine._step()
-            torch.cuda.synchronize()
-
-        def decode():
-            for generation in generations[-requests:]:
-                generation.result()
-
-        benchmark.pedantic(decode, setup=prefill, rounds=3 * 16 // requests)
-        outputs = [generation.result() for generation in generations]
+        counts = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+        params = [SamplingParams(max_tokens=n, temperature=temperature, seed=seed) for seed, n in enumerate(counts)]
+        outputs = benchmark.pedantic(engine.generate, (prompts, params), rounds=3, warmup_rounds=1)
     if benchmark.stats:
-        assert len(outputs) == 3 * 16
-        tokens, rounds = sum(len(out.token_ids) - 1 for out in outputs), sum(out.rounds for out in outputs)
-        row = {"Drafter": spec, "Temperature": temperature, "Requests at once": requests}
-        row |= {"Tokens a round": f"{tokens / rounds:.2f}", "Tokens/s": f"{tokens / benchmark.stats['total']:,.0f}"}
-        tabulate("The embedded model, decoding", row)
+        tokens, rounds = sum(len(out.token_ids) for out in outputs), sum(out.rounds for out in outputs)
+        row = {"Drafter": spec, "Temperature": temperature, "Requests at once": requests, "Tokens": tokens}
+        row |= {
+            "Tokens a round": f"{(tokens - 16) / rounds:.2f}",
+            "Tokens/s": f"{tokens / benchmark.stats['median']:,.0f}",
+        }
+        tabulate("The embedded model, prefill included", row)
 
 
 @pytest.mark.parametrize("spec", ["mtp", "tree"])
