@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from cpuinfo import get_cpu_info
 
 ROUNDS = 15
 medians = defaultdict(dict)  # by cell, then by arm, in microseconds
@@ -99,7 +100,8 @@ def markdown(title, rows):
 
 def pytest_terminal_summary(terminalreporter, config):
     if found := ({"Microseconds": list(kernel_rows())} if medians else {}) | tables:
-        text = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}\n"
+        device = torch.cuda.get_device_name() if torch.cuda.is_available() else get_cpu_info()["brand_raw"]
+        text = f"{device}, torch {torch.__version__}, Triton {triton.__version__}\n"
         text += "".join(markdown(*table) for table in found.items())
         terminalreporter.write(f"\n{text}")
         if path := config.getoption("table"):

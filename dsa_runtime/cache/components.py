@@ -1,0 +1,81 @@
+"""The kinds of data that the prefix tree keeps, each in a pool of its own.
+
+A component's data comes in numbered units. Page i holds a text's rows from 64 i on, all of them up to where its node
+ends, also if that node begins later. Checkpoint i is the recurrent state after i tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from dsa_runtime.cache.allocator import PageAllocator
+from dsa_runtime.memory.layout import PAGE, cdiv
+
+Units = dict[int, int]  # from a unit's number within a text to its place in the pool
+
+
+class Component(Protocol):
+    @property
+    def pool(self) -> PageAllocator: ...
+
+    def span(self, start: int, end: int) -> range:
+        """The units that belong to a node with these positions."""
+
+    def needs(self, point: int) -> range:
+        """The units that a request needs to go on after `point` tokens."""
+
+    def deepest(self, path: Sequence[tuple[int, Units]], limit: int) -> int:
+        """The last point, up to `limit`, that a path can serve. Each of its nodes is given as its end and its units."""
+
+
+@dataclass(frozen=True, eq=False)
+class Full:
+    """Rows for every token: latent, index and the drafter's, which share slots. They go only with their node."""
+
+    pool: PageAllocator
+
+    def span(self, start: int, end: int) -> range:
+        return range(start // PAGE, cdiv(end, PAGE))
+
+    def needs(self, point: int) -> range:
+        return self.span(0, point)
+
+    def deepest(self, path: Sequence[tuple[int, Units]], limit: int) -> int:
+        return limit
+
+
+@dataclass(frozen=True, eq=False)
+class SlidingWindow:
+    """Rows of which the next token needs only the last `size`."""
+
+    pool: PageAllocator
+    size: int
+
+    def span(self, start: int, end: int) -> range:
+        return range(start // PAGE, cdiv(end, PAGE))
+
+    def needs(self, point: int) -> range:
+        return self.span(max(point - self.size, 0), point)
+
+    def deepest(self, path: Sequence[tuple[int, Units]], limit: int) -> int:
+        filled = {number: min(end, (number + 1) * PAGE) for end, units in path for number in units}
+        for point in sorted({min(end, limit) for number, end in filled.items() if number * PAGE < limit}, reverse=True):
+            if all(filled.get(number) == (number + 1) * PAGE for number in self.needs(point)[:-1]):
+                return point
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """Checkpoints, from which a request can go on only exactly where they were taken."""
+
+    pool: PageAllocator
+
+    def span(self, start: int, end: int) -> range:
+        return range(start + 1, end + 1)
+
+    def needs(self, point: int) -> range:
+        return range(max(point, 1), point + 1)
+
+    def deepest(self, path: Sequence[tuple[int, Units]], limit: int) -> int:
+        return max((point for _, units in path for point in units if point <= limit), default=0)

@@ -1,0 +1,191 @@
+"""The prefix tree: which cached data a text can reuse, exact to the token. It lives on the host and touches no tensor.
+
+Nodes may part in the middle of a page, so several can name one. A request locks data by holding its pages in the pools,
+which keeps them from reuse whatever happens to the nodes.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsa_runtime.cache.components import Component, Units
+
+Keys = NDArray[np.int64]
+
+
+def keys_of(tokens: Sequence[int], looks_ahead: bool) -> Keys:
+    """What each cached row depends on. An MTP row `looks_ahead` to the next token, so there is one key fewer."""
+    keys = np.array(tokens, dtype=np.int64)
+    return keys[:-1] << 32 | keys[1:] if looks_ahead else keys
+
+
+@dataclass(eq=False, repr=False)
+class _Node:
+    parent: "_Node | None"
+    label: Hashable  # under which the parent knows it
+    keys: Keys
+    end: int
+    units: dict[Component, Units]
+    children: dict[Hashable, "_Node"] = field(default_factory=dict)
+
+    @property
+    def start(self) -> int:
+        return self.end - len(self.keys)
+
+
+@dataclass(frozen=True)
+class Hit:
+    """`units` stay valid until the next eviction, unless they are held. Copy whatever will be written to."""
+
+    length: int
+    units: dict[Component, Units]
+
+
+class RadixTree:
+    def __init__(self, components: Sequence[Component]) -> None:
+        """The first component is `Full`. Evicting one from a node also evicts those after it."""
+        self.components = list(components)
+        self.evictions: Counter[Component] = Counter()  # units that left the tree's nodes
+        self._root = _Node(None, None, np.empty(0, np.int64), 0, {})
+        # Nodes with data, least recently used first. In the first component's, a parent follows all its children.
+        self._order: dict[Component, OrderedDict[_Node, None]] = {c: OrderedDict() for c in components}
+
+    def match(self, namespace: Hashable, keys: Keys) -> Hit:
+        """The longest prefix of `keys` from which every component can go on."""
+        path = self._walk(namespace, keys)
+        shares = {c: [(node.end, node.units[c]) for node in path] for c in self.components}
+        length = path[-1].end if path else 0
+        while (shorter := min(c.deepest(share, length) for c, share in shares.items())) < length:
+            length = shorter
+        self._touch(path, length)
+        units = {}
+        for component, share in shares.items():
+            merged = {number: unit for _, own in share for number, unit in own.items()}  # the deepest page is fullest
+            units[component] = {number: merged[number] for number in component.needs(length)}
+        return Hit(length, units)
+
+    def insert(self, namespace: Hashable, keys: Keys, units: Mapping[Component, Units]) -> None:
+        """Publish what a request holds for `keys`: all of its full pages, and any other units.
+
+        The tree takes those that it lacks, evicted ones included. The request still holds them all.
+        """
+        path = self._walk(namespace, keys)
+        parent = path[-1] if path else self._root
+        if parent.end < len(keys):
+            rest = keys[parent.end :].copy()
+            label = self._label(parent, namespace, rest[0])
+            parent.children[label] = _Node(parent, label, rest, len(keys), {c: {} for c in self.components})
+            path.append(parent.children[label])
+        for component in self.components:
+            offered = units[component]
+            for node in path:
+                own, span = node.units[component], component.span(node.start, node.end)
+                if len(own) < len(span):
+                    numbers = min(span, offered.keys(), key=len)
+                    self._give(node, component, {n: offered[n] for n in numbers if n in offered and n in span})
+        self._touch(path, len(keys))
+
+    def take(self, component: Component, count: int) -> list[int] | None:
+        """New units for a request to hold, evicting as needed. None, with nothing evicted, if too many are held."""
+        pool = component.pool
+        if count > pool.free + pool.cached:
+            return None
+        order, passed = self._order[component], 0
+        while pool.free < count:
+            node = next(iter(order))
+            if component is not self.components[0]:
+                self._evict_part(node, component)
+            elif passed < len(order) and self._in_use(node):
+                passed += 1
+                self._touch_upwards(node)
+            else:  # one in use goes only when the cached pages lie above it, where requests have their own copies
+                self._remove(node)
+        return pool.take(count)
+
+    def flush(self) -> None:
+        """Forget everything. Running requests keep what they hold."""
+        order = self._order[self.components[0]]
+        while order:
+            self._remove(next(iter(order)))
+
+    def _label(self, parent: _Node, namespace: Hashable, key: np.int64) -> Hashable:
+        return (namespace, int(key)) if parent is self._root else int(key)
+
+    def _walk(self, namespace: Hashable, keys: Keys) -> list[_Node]:
+        """The nodes that `keys` run through. Where they leave one, it is split."""
+        path, node = [], self._root
+        while node.end < len(keys) and (child := node.children.get(self._label(node, namespace, keys[node.end]))):
+            ours = keys[node.end : child.end]
+            differs = ours != child.keys[: len(ours)]
+            common = int(differs.argmax()) if differs.any() else len(ours)
+            node = child if common == len(child.keys) else self._split(child, common)
+            path.append(node)
+        return path
+
+    def _split(self, node: _Node, count: int) -> _Node:
+        """Make a parent of the node's first `count` keys. The caller touches it, which puts it in order."""
+        assert node.parent is not None
+        upper = _Node(node.parent, node.label, node.keys[:count].copy(), node.start + count, {})
+        node.parent.children[node.label] = upper
+        node.parent, node.label, node.keys = upper, int(node.keys[count]), node.keys[count:].copy()
+        upper.children[node.label] = node
+        for component, own in node.units.items():
+            above, below = (component.span(part.start, part.end) for part in (upper, node))
+            upper.units[component] = {}
+            self._give(upper, component, {number: unit for number, unit in own.items() if number in above})
+            self._drop(node, component, [number for number in own if number not in below])
+        return upper
+
+    def _give(self, node: _Node, component: Component, units: Units) -> None:
+        if new := {number: unit for number, unit in units.items() if number not in node.units[component]}:
+            node.units[component] |= new
+            component.pool.cache(new.values())
+            self._order[component].setdefault(node)
+
+    def _drop(self, node: _Node, component: Component, numbers: list[int]) -> None:
+        own = node.units[component]
+        component.pool.uncache([own.pop(number) for number in numbers])
+        if not own:
+            self._order[component].pop(node, None)
+
+    def _touch(self, path: list[_Node], point: int) -> None:
+        """Of the other components, only what `point` needs counts as used, so older windows and states go first."""
+        if path:
+            self._touch_upwards(path[-1])
+        for component in self.components[1:]:
+            for node in reversed(path):
+                if not node.units[component].keys().isdisjoint(component.needs(point)):
+                    self._order[component].move_to_end(node)
+
+    def _touch_upwards(self, node: _Node) -> None:
+        order = self._order[self.components[0]]
+        while node.parent is not None:
+            order.move_to_end(node)
+            node = node.parent
+
+    def _in_use(self, node: _Node) -> bool:
+        full = self.components[0]
+        return full.pool.is_held(node.units[full][full.span(node.start, node.end)[-1]])
+
+    def _evict_part(self, node: _Node, component: Component) -> None:
+        """Evict a component other than the first. A leaf goes whole, while other nodes stay without it."""
+        if not node.children and not self._in_use(node):
+            return self._remove(node)
+        if not all(map(component.pool.is_held, node.units[component].values())):
+            for other in self.components[self.components.index(component) :]:
+                self._evict(node, other, [n for n, unit in node.units[other].items() if not other.pool.is_held(unit)])
+        if node.units[component]:
+            self._order[component].move_to_end(node)
+
+    def _evict(self, node: _Node, component: Component, numbers: list[int]) -> None:
+        self.evictions[component] += len(numbers)
+        self._drop(node, component, numbers)
+
+    def _remove(self, leaf: _Node) -> None:
+        assert leaf.parent is not None and not leaf.children
+        del leaf.parent.children[leaf.label]
+        for component, own in leaf.units.items():
+            self._evict(leaf, component, list(own))
