@@ -102,7 +102,6 @@ class Settings:
 # Setting: the feature that it asks for, and the values that leave it off.
 NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "spec.method": ("the DSpark drafter", ("auto", "none", "mtp", "tree")),
-    "cache.prefix": ("the prefix cache", (False,)),
     "deterministic": ("batch-invariant output", (False,)),
     "lora.path": ("LoRA", (None,)),
     "parallel.tp": ("tensor parallelism", (1,)),

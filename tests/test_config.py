@@ -33,7 +33,6 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("spec=mtp spec.branching=2", "spec.branching shapes a tree"),
         ("spec=tree spec.rows=3", "spec.rows must be between 4 and 22"),
         ("spec=tree spec.steps=1 spec.branching=2 spec.rows=4", "spec.rows must be between 2 and 3"),
-        ("cache.prefix=true", "cache.prefix=true needs the prefix cache"),
         ("parallel.tp=2", "parallel.tp=2 needs tensor parallelism"),
         ("deterministic=true", "deterministic=true needs"),
         ("lora.path=x", "lora.path=x needs LoRA"),

@@ -1,1 +1,1 @@
-"""The paged caches and the allocator of their pages."""
+"""The paged caches, the allocator of their pages, and the prefix tree."""

@@ -16,13 +16,17 @@ def planes(latent_caches: list[Tensor], index_caches: list[Tensor]) -> list[Tens
     return [torch.atleast_3d(part).view(torch.uint8) for part in (*latent_caches, *parts)]
 
 
+def locate(ledger: Ledger, views: list[Tensor]) -> Tensor:
+    directory = ledger.empty("plane directory", (len(views), 3), torch.int64)
+    return directory.copy_(torch.tensor(plane_directory(views)))
+
+
 class Mover:
     """It leaves out the MTP layer, whose rows are written anew once the accepted tokens are known."""
 
     def __init__(self, ledger: Ledger, pools: Pools, layers: int, tuned: bool) -> None:
         self.planes = planes(*([pool[i] for i in pool if i < layers] for pool in (pools.latent, pools.index)))
-        self.directory = ledger.empty("plane directory", (len(self.planes), 3), torch.int64)
-        self.directory.copy_(torch.tensor(plane_directory(self.planes)))
+        self.directory = locate(ledger, self.planes)
         self.move = move_rows.pick(tuned)
 
     def __call__(self, row_starts: Tensor, slots: Tensor, homes: Tensor) -> None:

@@ -22,6 +22,12 @@ def keys_of(tokens: Sequence[int], looks_ahead: bool) -> Keys:
     return keys[:-1] << 32 | keys[1:] if looks_ahead else keys
 
 
+def common_length(a: Keys, b: Keys) -> int:
+    count = min(len(a), len(b))
+    differs = a[:count] != b[:count]
+    return int(differs.argmax()) if differs.any() else count
+
+
 @dataclass(eq=False, repr=False)
 class _Node:
     parent: "_Node | None"
@@ -118,9 +124,7 @@ class RadixTree:
         """The nodes that `keys` run through. Where they leave one, it is split."""
         path, node = [], self._root
         while node.end < len(keys) and (child := node.children.get(self._label(node, namespace, keys[node.end]))):
-            ours = keys[node.end : child.end]
-            differs = ours != child.keys[: len(ours)]
-            common = int(differs.argmax()) if differs.any() else len(ours)
+            common = common_length(keys[node.end :], child.keys)
             node = child if common == len(child.keys) else self._split(child, common)
             path.append(node)
         return path

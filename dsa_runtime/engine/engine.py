@@ -11,6 +11,7 @@ import torch
 from dsa_runtime.config import compose
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
+from dsa_runtime.engine.pages import Pages
 from dsa_runtime.engine.request import Delta, Output, Request
 from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.scheduler import Scheduler
@@ -68,10 +69,9 @@ class Engine:
         # The buffers and graphs outlive whatever mode the caller is in.
         with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
             self._runner: Runner | None = Runner(setup)
-        region = self._runner.round
-        self._streams = {region.name: region.streams or "not measured"}
-        if region.graphs:
-            print(f"streams  {self._streams[region.name]} in a round", file=sys.stderr)
+        self._streams = {region.name: region.streams or "not measured" for region in self._runner.regions}
+        if setup.execution.captured:
+            print(f"streams  {self._streams['round']} in a round", file=sys.stderr)
         self._scheduler = self._new_scheduler()
         self._flight: Flight | None = None
         self._tally = Tally(setup.window.depth)
@@ -85,7 +85,11 @@ class Engine:
         return cls(compose(overrides))
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | Sequence[SamplingParams] | None = None
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        namespace: str | None = None,
     ) -> list[Output]:
         """An output for each prompt, in order. If any prompt is refused, none runs."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
@@ -99,7 +103,7 @@ class Engine:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
             with blame(f"prompts[{index}]"):
-                requests.append(self._setup.request(prompt, own))
+                requests.append(self._setup.request(prompt, own, namespace))
         generations = self._enqueue(requests)
         try:
             return [generation.result() for generation in generations]
@@ -107,20 +111,28 @@ class Engine:
             self._abort(requests)
             raise
 
-    def submit(self, prompt: Prompt, params: SamplingParams | None = None) -> Generation:
+    def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, namespace: str | None = None
+    ) -> Generation:
         """Queue a request, which joins the running ones at the next step."""
-        return self._enqueue([self._setup.request(prompt, params)])[0]
+        return self._enqueue([self._setup.request(prompt, params, namespace)])[0]
+
+    def flush_cache(self) -> None:
+        """Forget all cached prefixes. Running requests go on."""
+        with self._lock:
+            self._scheduler.pages.tree.flush()
 
     def stats(self) -> dict[str, Any]:
         scheduler, runner, capacity = self._scheduler, self._runner, self._setup.capacity
         return {
             "path": self._setup.summary(),
             "capacity_tokens": capacity.tokens,
-            "free_tokens": capacity.tokens * scheduler.allocator.free // capacity.pages,
+            "free_tokens": capacity.tokens * scheduler.pages.available // capacity.pages,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting) + len(self._arrivals),
             "preemptions": scheduler.preemptions,
             **self._tally.report(),
+            "prefix_cache": scheduler.pages.report(),
             "streams": dict(self._streams),
             "memory": {} if runner is None else dict(runner.ledger.bytes),
         }
@@ -145,7 +157,8 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         limits, capacity, window = self._setup.settings.scheduler, self._setup.capacity, self._setup.window
-        return Scheduler(capacity.pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
+        pages = Pages(capacity.pages, self._setup.settings.cache.prefix, looks_ahead=window.uses_mtp)
+        return Scheduler(pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:
         if self._runner is None:

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Literal
 
+from dsa_runtime.cache.radix import keys_of
 from dsa_runtime.engine.text import TextStream
 from dsa_runtime.errors import DsaError
 from dsa_runtime.step.params import SamplingParams
@@ -46,6 +47,8 @@ class Request:
         self.prompt_logprobs: list[float] = []
         self.deltas: list[Delta] = []
         self.rounds = 0
+        self.namespace: str | None = None
+        self.cached_tokens: int | None = None  # at its first admission
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None  # why it was aborted, unless its caller asked for that
         # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
@@ -53,6 +56,8 @@ class Request:
         self.pages: list[int] = []
         self.prefill_end = 0
         self.prefilled = 0
+        self.published = 0
+        self.keys = keys_of([], looks_ahead=False)
         self.in_flight = 0  # steps
 
     def append(self, token: int, logprob: float, likeliest: dict[int, float]) -> None:
@@ -90,6 +95,6 @@ class Request:
             logprobs=self.logprobs if params.logprobs or params.top_logprobs else None,
             top_logprobs=self.top_logprobs if params.top_logprobs else None,
             prompt_logprobs=self.prompt_logprobs if params.prompt_logprobs else None,
-            cached_tokens=0,  # there is no prefix cache yet
+            cached_tokens=self.cached_tokens or 0,
             rounds=self.rounds,
         )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.pools import allocate_pools
+from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.scheduler import Plan, Span
 from dsa_runtime.engine.setup import Setup
@@ -68,15 +69,19 @@ class Runner:
             rows=row_buckets(min(requests, capacity.pages)),
             contexts=context_buckets(shapes.index_topk, capacity.max_context),
         )
-        if execution.captured:
-            self.ledger.record("graphs", self.round.capture(settings.graphs.max_streams))
+        self.transfer = Transfer(self.ledger, self.pools, self.table.pages, tuned) if settings.cache.prefix else None
+        self.regions = [self.round, self.transfer.region] if self.transfer else [self.round]
+        for region in self.regions if execution.captured else ():
+            self.ledger.record("graphs", region.capture(settings.graphs.max_streams))
 
     def launch(self, plan: Plan) -> Flight:
         """Queue a step on the device, without waiting for any of it."""
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             for request in plan.admitted:
                 self.table.admit(request.entry, request.params, request.seed, request.limit, request.stop_tokens)
-            if plan.mappings:
+            if self.transfer is not None:
+                self.transfer(plan.copies, plan.mappings)
+            elif plan.mappings:
                 self.table.map_pages(plan.mappings)
             decoded = first_tokens = logprobs = done = None
             if plan.decode:

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dsa_runtime.cache.allocator import PageAllocator
+from dsa_runtime.engine.pages import Pages
 from dsa_runtime.engine.request import Request
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.window import Window
@@ -26,6 +26,7 @@ class Span(NamedTuple):
 @dataclass
 class Plan:
     admitted: list[Request] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page
     mappings: list[tuple[int, int, int]] = field(default_factory=list)  # entry, number within the request, page
     prefill: list[Span] = field(default_factory=list)
     decode: list[Request] = field(default_factory=list)
@@ -45,8 +46,8 @@ def _decodes(request: Request) -> bool:
 class Scheduler:
     """First come, first served. When pages run out, the newest request gives up its own and is computed again later."""
 
-    def __init__(self, pages: int, max_requests: int, chunk_tokens: int, max_context: int, window: Window) -> None:
-        self.allocator, self.chunk_tokens = PageAllocator(pages), chunk_tokens
+    def __init__(self, pages: Pages, max_requests: int, chunk_tokens: int, max_context: int, window: Window) -> None:
+        self.pages, self.chunk_tokens = pages, chunk_tokens
         self.max_context, self.window = max_context, window
         self.free_entries = list(range(max_requests, 0, -1))
         self.waiting: deque[Request] = deque()
@@ -61,13 +62,13 @@ class Scheduler:
                 request: self._round_end(request, request.in_flight) for request in self.running if _decodes(request)
             }
             growth = {request: max(cdiv(end, PAGE) - len(request.pages), 0) for request, end in ends.items()}
-            if sum(growth.values()) <= self.allocator.free:
+            if sum(growth.values()) <= self.pages.available:
                 break
             if any(r.in_flight for r in self.running):  # it may free pages, and a victim's tokens must all be known
                 return plan
             self._preempt(self.running[-1])
         for request, pages in growth.items():
-            self._grow(request, pages, plan)
+            self._map(request, self.pages.take(pages), plan)
         plan.decode, plan.context = list(ends), max(ends.values(), default=0)
 
         budget = self.chunk_tokens
@@ -82,6 +83,8 @@ class Scheduler:
     def landed(self, plan: Plan) -> None:
         for request in plan.requests:
             request.in_flight -= 1
+        for request, _, end in plan.prefill:
+            self.pages.publish(request, end)
 
     def retire(self) -> None:
         """Free what finished requests hold, unless a step in flight still uses it."""
@@ -106,12 +109,17 @@ class Scheduler:
         request = self.waiting[0]
         # With room for the first round, or it might be preempted as soon as its prefill is done.
         pages = cdiv(self._round_end(request, 1), PAGE)
-        if pages > self.allocator.free:
+        prefilling = [r for r in self.running if r.published < r.prefill_end and not r.finish_reason]
+        if (grant := self.pages.grant(request, pages, prefilling)) is None:
             return None
         self.running.append(request)
         self.waiting.popleft()
-        request.entry, request.prefill_end, request.prefilled = self.free_entries.pop(), len(request.tokens), 0
-        self._grow(request, pages, plan)
+        request.entry, request.prefill_end = self.free_entries.pop(), len(request.tokens)
+        request.prefilled = request.published = grant.cached
+        if request.cached_tokens is None:
+            request.cached_tokens = grant.cached
+        self._map(request, grant.pages, plan)
+        plan.copies += grant.copies
         plan.admitted.append(request)
         return request
 
@@ -122,8 +130,8 @@ class Scheduler:
             request.prefilled += count
         return count
 
-    def _grow(self, request: Request, count: int, plan: Plan) -> None:
-        for page in self.allocator.take(count):
+    def _map(self, request: Request, pages: list[int], plan: Plan) -> None:
+        for page in pages:
             plan.mappings.append((request.entry, len(request.pages), page))
             request.pages.append(page)
 
@@ -134,6 +142,8 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        self.allocator.release(request.pages)
+        if len(request.tokens) - 1 > request.prefill_end:  # the device may have run further, past a stop string
+            self.pages.publish(request, len(request.tokens) - 1)
+        self.pages.allocator.release(request.pages)
         self.free_entries.append(request.entry)
         request.pages, request.entry = [], 0

@@ -12,6 +12,7 @@ from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import blame
 from dsa_runtime.models.checkpoint import stores_mtp
 from dsa_runtime.models.source import find_source
+from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.window import resolve_window
 
@@ -32,8 +33,10 @@ class Setup:
         self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, available)
         self.intake = Intake(self.source)
 
-    def request(self, prompt: Prompt, params: SamplingParams | None) -> Request:
-        return self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)
+    def request(self, prompt: Prompt, params: SamplingParams | None, namespace: str | None = None) -> Request:
+        request = self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)
+        request.namespace = check("namespace", namespace, str | None)
+        return request
 
     def summary(self) -> dict[str, str]:
         shapes, capacity, model = self.source.shapes, self.capacity, self.settings.model
@@ -49,5 +52,5 @@ class Setup:
             **self.execution.summary,
             "spec": spec,
             "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
-            f"at most {capacity.max_context:,} in a request",
+            f"at most {capacity.max_context:,} in a request" + ", prefixes reused" * self.settings.cache.prefix,
         }

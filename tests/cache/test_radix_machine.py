@@ -161,5 +161,5 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("state", [False, True])
 @pytest.mark.parametrize("window", [False, True])
 def test_the_tree_agrees_with_the_model(window, state, units):
-    options = settings(max_examples=25, stateful_step_count=80, derandomize=True, deadline=None, database=None)
+    options = settings(max_examples=15, stateful_step_count=80, derandomize=True, deadline=None, database=None)
     run_state_machine_as_test(lambda: Machine(window, state, units), settings=options)

@@ -6,6 +6,7 @@ It runs in its own process, because the interpreter and the compiler cannot shar
 import json
 import subprocess
 import tempfile
+from functools import cache
 
 import torch
 import triton
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk, window
+from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk, transfer, window
 
 BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
 
@@ -77,14 +78,18 @@ def launch_everything(rows, fp8, index_heads=32):
     window.lay_out(each, ancestors, 0, 12, each, each, each, pages, 64)
     samples = empty(I32, rows, 21), empty(F32, rows, 21)
     window.accept(*samples, 3, *[each] * 5, ancestors, 12, *[each] * 4, empty(I32, 16, 65))
+    transfer.transfer(empty(I32, 16, 3), [latent], empty(I64, 1, 3), pages)
     window.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
+@cache
 def describe(kernel):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.kernel)
-        file.flush()
-        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    sass = ""
+    if "wgmma" in kernel.asm["ptx"]:  # only those are searched, and disassembling is slow
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(kernel.kernel)
+            file.flush()
+            sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
     print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "sass": sass}))
 
 

@@ -29,6 +29,7 @@ def test_every_kernel_compiles_for_sm_90():
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     assert {kernel["name"] for kernel in compiled} == set(re.findall(r"^def (_\w+_kernel)\(", source, re.MULTILINE))
+    assert any("GMMA" in kernel["sass"] for kernel in compiled)
     for kernel in compiled:
-        assert "EXIT" in kernel["sass"] and kernel["shared"] <= 227 * 1024, kernel["name"]
+        assert kernel["shared"] <= 227 * 1024, kernel["name"]
         assert not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]

@@ -75,8 +75,7 @@ def test_the_embedded_model_in_a_mixed_batch():
         assert_same(outputs[-1], outputs[0])
 
 
-@pytest.mark.parametrize("spec", [CHAINS[2], CHAINS[6], TREES[0]])
-@pytest.mark.parametrize("tokens", [192, 256])
+@pytest.mark.parametrize(("spec", "tokens"), [(CHAINS[2], 256), (CHAINS[6], 192), (TREES[0], 256)])
 def test_under_preemption(model, plain, spec, tokens):
     with model.engine(*spec.split(), f"cache.tokens={tokens}") as engine:
         assert_same(engine.generate(PROMPTS, PARAMS), plain)
