@@ -76,7 +76,8 @@ def test_the_shortcut_is_bit_identical_to_scoring(checkpoint):
     assert outputs[0] == outputs[1]
 
 
-def test_compiled(checkpoint):
+def test_compiled(checkpoint, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # probing the CPU takes a minute
     model, prompts = checkpoint("deepseek-scaled"), random_prompts(40, 25)
     with model.engine("compile=true", "scheduler.chunk_tokens=32") as engine:
         for prompt, output in zip(prompts, engine.generate(prompts, SCORED), strict=True):

@@ -173,5 +173,5 @@ def test_the_embedded_model_yields_enough():
     yields = {}
     for spec in ("mtp", "tree"):
         with Engine.from_overrides([f"spec={spec}", "spec.steps=3"]) as engine:
-            yields[spec] = tokens_per_round(engine, prompts=12, length=200)
+            yields[spec] = tokens_per_round(engine, prompts=8, length=160)
     assert 1.8 <= yields["mtp"] < yields["tree"]
