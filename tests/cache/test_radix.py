@@ -51,6 +51,14 @@ def test_old_window_rows_go_while_their_node_stays_and_take_its_state_along():
     assert (matched(tree, text), matched(tree, text[:255])) == (256, 0)
 
 
+def test_a_window_page_serves_only_as_far_as_its_own_node_filled_it():
+    full, window = Full(PageAllocator(9)), SlidingWindow(PageAllocator(9), 64)
+    tree, text = RadixTree([full, window]), list(range(140))
+    publish(tree, text[:100])
+    tree.insert(None, np.array(text), {full: dict(enumerate(tree.take(full, 3))), window: {2: tree.take(window, 1)[0]}})
+    assert (matched(tree, text[:120]), matched(tree, text)) == (100, 100)
+
+
 def test_a_chain_of_10000_nodes():
     tree, keys = RadixTree([full := Full(PageAllocator(157))]), np.arange(10_000)
     publish(tree, keys)
