@@ -74,6 +74,7 @@ class Pages:
         return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": {"full": full}}
 
     def _keys(self, request: Request, rows: int) -> Keys:
-        if len(request.keys) < rows:  # converting a long prompt costs more than matching it
+        # Only for new tokens, since converting a long prompt costs more than matching it.
+        if len(request.keys) < min(rows, len(request.tokens) - self.looks_ahead):
             request.keys = keys_of(request.tokens, self.looks_ahead)
         return request.keys[:rows]
