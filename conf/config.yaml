@@ -26,7 +26,7 @@ indexer:
 cache:
   dtype: auto
   tokens: null
-  prefix: false
+  prefix: true
 
 scheduler:
   chunk_tokens: 4096

@@ -21,7 +21,7 @@ from dsa_runtime.config import CONFIG_PATH, hydra_errors
 from dsa_runtime.engine.engine import Engine, Generation
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.prompt_file import read_prompts, read_text
+from dsa_runtime.prompt_file import Line, read_prompts, read_text
 
 NOT_BUILT = ("plan", "profile", "ab", "doctor", "serve")
 
@@ -77,14 +77,14 @@ def _bind_text(argv: Sequence[str]) -> list[str]:
     return bound
 
 
-def _prompts(args: argparse.Namespace) -> list[tuple[str, Any]]:
-    prompts = [(f"--prompt {number}", text) for number, text in enumerate(args.prompt, start=1)]
+def _prompts(args: argparse.Namespace) -> list[Line]:
+    prompts = [Line(f"--prompt {number}", text) for number, text in enumerate(args.prompt, start=1)]
     prompts += [prompt for path in args.input for prompt in read_prompts(path)]
     if prompts:
         return prompts
     if sys.stdin is None or sys.stdin.isatty() or not (text := read_text("-")):
         raise DsaError("The prompt is empty. Give --prompt TEXT or --input FILE, or pipe text to standard input.")
-    return [("standard input", text)]
+    return [Line("standard input", text)]
 
 
 def _run_hydra(args: argparse.Namespace, task: Callable[[DictConfig], None]) -> None:
@@ -118,16 +118,16 @@ def _run_hydra(args: argparse.Namespace, task: Callable[[DictConfig], None]) -> 
             hydra.main(config_path=CONFIG_PATH, config_name="config", version_base="1.3")(job)()
 
 
-def _generate(config: DictConfig, prompts: list[tuple[str, Any]], args: argparse.Namespace) -> None:
+def _generate(config: DictConfig, prompts: list[Line], args: argparse.Namespace) -> None:
     setup = Setup(config)
     params = replace(setup.sampling, stop=[*(setup.sampling.stop or ()), *args.stop])
-    for place, prompt in prompts:
+    for place, prompt, namespace in prompts:
         with blame(place):
-            setup.request(prompt, params)
+            setup.request(prompt, params, namespace)
     with Engine(setup) as engine:
         started = time.perf_counter()
-        generations = [engine.submit(prompt, params) for _, prompt in prompts]
-        for (place, prompt), generation in zip(prompts, generations, strict=True):
+        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in prompts]
+        for (place, prompt, _), generation in zip(prompts, generations, strict=True):
             if args.json:
                 print(json.dumps(asdict(generation.result())), flush=True)
                 continue

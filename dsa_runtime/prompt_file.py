@@ -5,7 +5,7 @@ import json
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.schema import check
@@ -18,6 +18,12 @@ OTHER_SPELLINGS = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
 }
+
+
+class Line(NamedTuple):
+    place: str  # for use in errors
+    prompt: Any
+    namespace: str | None = None
 
 
 def read_text(path: str) -> str:
@@ -33,15 +39,15 @@ def read_text(path: str) -> str:
     return io.StringIO(text, newline=None).read()
 
 
-def read_prompts(path: str) -> list[tuple[str, Any]]:
-    """The prompts of a JSON Lines file, each with its place for use in errors."""
+def read_prompts(path: str) -> list[Line]:
+    """The prompts of a JSON Lines file."""
     prompts = []
     # Not splitlines, which also breaks at separators that JSON allows inside strings.
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if line := line.removeprefix("\ufeff").strip():  # files joined end to end have a mark for each
             place = f"{_name(path)}, line {number}"
             with blame(place):
-                prompts.append((place, _parse(line)))
+                prompts.append(Line(place, *_parse(line)))
     if not prompts:
         raise DsaError(f"{_name(path)} is empty. Give it a JSON object on each line.")
     return prompts
@@ -51,7 +57,7 @@ def _name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def _parse(line: str) -> Any:
+def _parse(line: str) -> tuple[Any, str | None]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -63,4 +69,4 @@ def _parse(line: str) -> Any:
     for key in record.keys() & {*(field.name for field in fields(SamplingParams)), *OTHER_SPELLINGS}:
         setting = OTHER_SPELLINGS.get(key, key)
         raise DsaError(f"{key} cannot be set for one line. Use sampling.{setting} for all of them.")
-    return check(given[0], record[given[0]], KINDS[given[0]])
+    return check(given[0], record[given[0]], KINDS[given[0]]), check("namespace", record.get("namespace"), str | None)

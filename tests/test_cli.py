@@ -51,6 +51,12 @@ def test_input_files_as_people_save_them(command, expected, tmp_path, encoding, 
     assert "tokens a round, accepted by position" in err.splitlines()[-1]
 
 
+def test_lines_share_a_prefix_only_within_their_namespace(command):
+    lines = "".join(json.dumps({"token_ids": [5] * 9, "namespace": name}) + "\n" for name in ("a", "b", None, "a"))
+    _, out, _ = command("--json", "--input", "-", "scheduler.max_requests=1", stdin=lines.encode())
+    assert [json.loads(line)["cached_tokens"] for line in out.splitlines()] == [0, 0, 0, 8]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -62,6 +68,7 @@ def test_input_files_as_people_save_them(command, expected, tmp_path, encoding, 
         (b'{"prompt": "\\ud800"}', "not valid Unicode"),
         (b'{"token_ids": [99999]}', "token id 99999"),
         (b'{"messages": [{"role": "user"}]}', "content must be text"),
+        (b'{"prompt": "a", "namespace": 1}', "namespace must be text"),
         (b'{"prompt": "a", "temperature": 1}', "sampling.temperature"),
         (b'{"prompt": "a", "sampling_params": {}}', "sampling_params cannot be set"),
     ],

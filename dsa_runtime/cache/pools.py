@@ -1,11 +1,12 @@
 """The paged caches. A slot means the same token in every layer's latent and index cache."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.memory.layout import index_page, latent_page
+from dsa_runtime.memory.layout import index_page, index_parts, latent_page
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.shapes import Shapes
 
@@ -15,6 +16,13 @@ class Pools:
     latent: dict[int, Tensor]  # by layer
     index: dict[int, Tensor]  # by layer, for those that own an indexer
     scratch: Tensor  # index scores, which all layers use in turn
+
+    def planes(self, layers: Container[int]) -> list[Tensor]:
+        """Views [pages, 64, bytes] that together hold all that these layers keep of a token."""
+        parts = [cache for layer, cache in self.latent.items() if layer in layers]
+        for layer, cache in self.index.items():
+            parts += [part for part in index_parts(cache) if part is not None and layer in layers]
+        return [torch.atleast_3d(part).view(torch.uint8) for part in parts]
 
 
 def allocate_pools(

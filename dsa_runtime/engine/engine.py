@@ -213,6 +213,7 @@ class Engine:
         """Abort every request and start from empty pools. With a cause, their callers get an error."""
         old, self._scheduler, self._flight = self._scheduler, self._new_scheduler(), None
         self._scheduler.preemptions = old.preemptions
+        self._scheduler.pages.keep_counts(old.pages)
         for request in (*old.running, *old.waiting, *(self._arrivals.popleft() for _ in range(len(self._arrivals)))):
             failure = RuntimeError(f"A step failed while this request was in the engine: {cause!r}")
             request.abort(None if cause is None else failure)

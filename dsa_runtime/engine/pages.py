@@ -49,11 +49,10 @@ class Pages:
         found = list(hit.units[self.full].values())
         whole, partial = found[: hit.length // PAGE], found[hit.length // PAGE :]
         self.allocator.hold(whole)
-        if count - len(whole) > self.available:
+        # This may evict the partial page. Its rows outlast that, since a step copies before it writes.
+        if (own := self.tree.take(self.full, count - len(whole))) is None:
             self.allocator.release(whole)
             return None
-        # This may evict the partial page. Its rows outlast that, since a step copies before it writes.
-        own = self.take(count - len(whole))
         self.hits, self.hit_tokens = self.hits + bool(hit.length), self.hit_tokens + hit.length
         return Grant(hit.length, whole + own, [(page, own[0]) for page in partial])
 
@@ -62,6 +61,10 @@ class Pages:
         request.published = rows
         if self.reuse and request.error is None:
             self.tree.insert(request.namespace, self._keys(request, rows), {self.full: dict(enumerate(request.pages))})
+
+    def keep_counts(self, old: "Pages") -> None:
+        self.hits, self.hit_tokens = old.hits, old.hit_tokens
+        self.tree.evictions[self.full] = old.tree.evictions[old.full]
 
     def report(self) -> dict[str, object]:
         pool = self.allocator

@@ -13,6 +13,7 @@ from dsa_runtime.engine.scheduler import Plan, Span
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.graphs.streams import pin_stream
+from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.checkpoint import RandomTensors, Shards
 from dsa_runtime.models.compiled import compile_model
@@ -69,8 +70,8 @@ class Runner:
             rows=row_buckets(min(requests, capacity.pages)),
             contexts=context_buckets(shapes.index_topk, capacity.max_context),
         )
-        self.transfer = Transfer(self.ledger, self.pools, self.table.pages, tuned) if settings.cache.prefix else None
-        self.regions = [self.round, self.transfer.region] if self.transfer else [self.round]
+        self.transfer = Transfer(self.ledger, self.table.pages, tuned, self.pools.planes(shapes.cached_layers))
+        self.regions = [self.round, self.transfer.region]
         for region in self.regions if execution.captured else ():
             self.ledger.record("graphs", region.capture(settings.graphs.max_streams))
 
@@ -79,10 +80,7 @@ class Runner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             for request in plan.admitted:
                 self.table.admit(request.entry, request.params, request.seed, request.limit, request.stop_tokens)
-            if self.transfer is not None:
-                self.transfer(plan.copies, plan.mappings)
-            elif plan.mappings:
-                self.table.map_pages(plan.mappings)
+            self.transfer([(Kind.COPY, *copy) for copy in plan.copies], plan.mappings)
             decoded = first_tokens = logprobs = done = None
             if plan.decode:
                 decoded = self.round([request.entry for request in plan.decode], plan.context)

@@ -1,45 +1,118 @@
-"""Page copies for all layers, and page-table writes, in one launch."""
+"""The prefix cache's commands for all layers, in one launch."""
+
+from enum import IntEnum
+from itertools import zip_longest
+from math import prod
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch
-from dsa_runtime.kernels.tiles import PAGE
-from dsa_runtime.memory import layout
 from dsa_runtime.memory.layout import cdiv
 
-WORDS = 2048  # of a page, for each program
+WORDS = 2048  # of a page or a state, for each program
+MIN_SCALE = tl.constexpr(1e-30)
+
+
+class Kind(IntEnum):
+    """The first word of a command. Its other two are a source and a target."""
+
+    COPY = -1  # from a page of full rows to another
+    COPY_WINDOW = -2  # from a page of window rows to another
+    STORE = -3  # from an entry's state to a checkpoint
+    LOAD = -4  # from a checkpoint to an entry's state
+    RESET = -5  # zeros to an entry's state
+
+
+STORE, LOAD, RESET = (tl.constexpr(kind.value) for kind in (Kind.STORE, Kind.LOAD, Kind.RESET))
+
+
+def _words(tensor: Tensor) -> int:
+    return prod(tensor.shape[1:]) * tensor.itemsize // 4
+
+
+def directory_rows(
+    full: list[Tensor], window: list[Tensor], states: list[Tensor], checkpoints: list[Tensor], scales: list[Tensor]
+) -> list[tuple[int, ...]]:
+    """For each tensor: the command that writes from it, its address, a unit's stride and size in words, and the
+    addresses of its checkpoints and their scales."""
+
+    def row(kind: Kind, tensor: Tensor, *others: Tensor | None) -> tuple[int, ...]:
+        addresses = (0 if other is None else other.data_ptr() for other in others)
+        return kind.value, tensor.data_ptr(), tensor.stride(0) * tensor.itemsize // 4, _words(tensor), *addresses
+
+    return [
+        *(row(Kind.COPY, plane, None, None) for plane in full),
+        *(row(Kind.COPY_WINDOW, plane, None, None) for plane in window),
+        *(row(Kind.STORE, *parts) for parts in zip_longest(states, checkpoints, scales)),
+    ]
+
+
+@triton.jit
+def _map_pages(
+    commands: tl.tensor, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    for start in range(0, count, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        entry = tl.load(commands + 3 * index, index < count, 0).to(tl.int64)
+        number, page = tl.load(commands + 3 * index + 1, entry > 0, 0), tl.load(commands + 3 * index + 2, entry > 0, 0)
+        tl.store(page_table + entry * table_stride + number, page, entry > 0)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _transfer_kernel(
     commands: tl.tensor, directory: tl.tensor, page_table: tl.tensor, count: tl.tensor, table_stride: tl.tensor,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A thread keeps the same words of a plane's pages through all copies, which keeps those in order."""
+    """A program keeps the same words of one tensor's units through all commands, which keeps those in order."""
     begin(PDL)
-    lane = tl.arange(0, BLOCK)
     if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
-        for start in range(0, count, BLOCK):
-            command = commands + 3 * (start + lane)
-            entry = tl.load(command, start + lane < count, 0).to(tl.int64)
-            number, page = tl.load(command + 1, entry > 0, 0), tl.load(command + 2, entry > 0, 0)
-            tl.store(page_table + entry * table_stride + number, page, entry > 0)
+        _map_pages(commands, count, page_table, table_stride, BLOCK)
 
-    directory += 3 * tl.program_id(1)
-    word = tl.program_id(0) * BLOCK + lane
-    plane, page_words = tl.load(directory).to(tl.pointer_type(tl.int32)) + word, tl.load(directory + 1)
-    inside, index = word < PAGE * tl.load(directory + 2), 0
+    directory += 6 * tl.program_id(1)
+    own, stride, size = tl.load(directory), tl.load(directory + 2), tl.load(directory + 3)
+    channel = tl.program_id(0) * (BLOCK // WIDTH) + tl.arange(0, BLOCK // WIDTH)[:, None]
+    word = channel * WIDTH + tl.arange(0, WIDTH)[None, :]
+    units = tl.load(directory + 1).to(tl.pointer_type(tl.int32)) + word
+    saved, scales_address = tl.load(directory + 4), tl.load(directory + 5)
+    exact, rounded = saved.to(tl.pointer_type(tl.int32)) + word, saved.to(tl.pointer_type(tl.int8)) + word
+    scales = scales_address.to(tl.pointer_type(tl.float32)) + channel
+    inside, has_scale, index = word < size, channel * WIDTH < size, 0
     while tl.load(commands + 3 * index, index < count, 0) < 0:
-        source, target = tl.load(commands + 3 * index + 1), tl.load(commands + 3 * index + 2)
-        tl.store(plane + target * page_words, tl.load(plane + source * page_words, inside), inside)
+        command = commands + 3 * index
+        kind, source, target = tl.load(command), tl.load(command + 1), tl.load(command + 2)
+        if own != STORE:
+            if kind == own:
+                tl.store(units + target * stride, tl.load(units + source * stride, inside), inside)
+        elif kind == RESET:
+            tl.store(units + target * stride, 0, inside)
+        elif kind == STORE:
+            bits = tl.load(units + source * stride, inside, 0)
+            if scales_address == 0:
+                tl.store(exact + target * size, bits, inside)
+            else:
+                state = bits.to(tl.float32, bitcast=True)
+                scale = tl.maximum(tl.div_rn(tl.max(tl.abs(state), 1, keep_dims=True), 127.0), MIN_SCALE)
+                tl.store(rounded + target * size, tl.floor(tl.div_rn(state, scale) + 0.5).to(tl.int8), inside)
+                tl.store(scales + target * (size // WIDTH), scale, has_scale)
+        elif kind == LOAD:
+            if scales_address == 0:
+                bits = tl.load(exact + source * size, inside, 0)
+            else:
+                scale = tl.load(scales + source * (size // WIDTH), has_scale, 0.0)
+                bits = (tl.load(rounded + source * size, inside, 0).to(tl.float32) * scale).to(tl.int32, bitcast=True)
+            tl.store(units + target * stride, bits, inside)
+        tl.debug_barrier()  # the next command may read in one thread what this one wrote in another
         index += 1
 
 
-def transfer(commands: Tensor, planes: list[Tensor], directory: Tensor, page_table: Tensor) -> None:
-    blocks = cdiv(layout.PAGE * max(plane.shape[2] for plane in planes) // 4, WORDS)
+def transfer(
+    commands: Tensor, page_table: Tensor, full: list[Tensor], window: list[Tensor], states: list[Tensor],
+    checkpoints: list[Tensor], scales: list[Tensor], directory: Tensor,
+) -> None:  # fmt: skip
+    blocks = cdiv(max(map(_words, (*full, *window, *states))), WORDS)
     launch(
-        _transfer_kernel, (blocks, len(planes)), commands, directory, page_table, len(commands), page_table.stride(0),
-        BLOCK=WORDS,
+        _transfer_kernel, (blocks, len(directory)), commands, directory, page_table, len(commands),
+        page_table.stride(0), BLOCK=WORDS, WIDTH=states[0].shape[-1] if scales else 128,
     )  # fmt: skip

@@ -1,6 +1,6 @@
 """The state of running requests, on the device, where a step advances it without the host."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -44,11 +44,6 @@ class RequestTable:
             (self.draws, [top_k, signed_seed, min(params.top_logprobs, self.vocab)]),
         ):
             table[:, entry] = upload(values, table.dtype, self.device)
-
-    def map_pages(self, mappings: Sequence[tuple[int, int, int]]) -> None:
-        """Each mapping is (entry, the page's number within the request, page)."""
-        entry, index, page = upload(mappings, torch.int32, self.device).unbind(1)
-        self.pages[entry, index] = page
 
     def committed_rows(
         self, tokens: Tensor, positions: Tensor, entries: Tensor, starts: Tensor, context: int, window: int

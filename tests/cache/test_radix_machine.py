@@ -122,6 +122,18 @@ class Machine(RuleBasedStateMachine):
         for component, held in request.held.items():
             component.pool.release([held.pop(n) for n in list(held) if n not in component.needs(end)])
 
+    @precondition(lambda self: self.published)
+    @rule(which=st.integers(0, 999), more=st.sampled_from([10, 130, 200]))
+    def continue_a_text(self, which, more):
+        """Its window moves on before it publishes, so the page in which the old text ends stays partly filled."""
+        namespace, text, *_ = self.published[which % len(self.published)]
+        count, text = len(self.running), text + (1,) * more
+        self.lock(namespace, text)
+        for size, publish in ((more - 1, False), (1, True)):
+            if len(self.running) > count:
+                self.compute(count, size, publish)
+        self.match(namespace, text[: len(text) - more + 5])
+
     @precondition(lambda self: self.running)
     @rule(which=st.integers(0, 9))
     def abort(self, which):

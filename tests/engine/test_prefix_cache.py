@@ -12,6 +12,7 @@ from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
 
 PARAMS = SamplingParams(max_tokens=10, temperature=2, seed=0, logprobs=True)
+COLD = "cache.prefix=false"
 [BASE] = random_prompts(200)
 
 
@@ -48,7 +49,7 @@ def test_hits_are_exact_to_the_token(model, spec, monkeypatch):
         return found.token_ids
 
     monkeypatch.setattr(_MtpDrafter, "_start", record)
-    with model.engine(f"spec={spec}", "cache.prefix=true") as warm, model.engine(f"spec={spec}") as cold:
+    with model.engine(f"spec={spec}") as warm, model.engine(f"spec={spec}", COLD) as cold:
         pools = warm._runner.pools
         for tensor in (*pools.latent.values(), *pools.index.values()):
             tensor.fill_(torch.nan)
@@ -61,20 +62,20 @@ def test_hits_are_exact_to_the_token(model, spec, monkeypatch):
 
 
 def test_a_burst_computes_its_prefix_once(model):
-    with model.engine("cache.prefix=true", "scheduler.chunk_tokens=48", "spec=none") as engine:
+    with model.engine("scheduler.chunk_tokens=48", "spec=none") as engine:
         outputs = engine.generate([[*BASE, last, 0] for last in range(6)], PARAMS)
         assert all(output.cached_tokens > 200 - 64 for output in outputs[1:])
         assert engine.stats()["prefill_tokens"] == 6 * 202 - sum(output.cached_tokens for output in outputs) < 2 * 202
 
 
 def test_prompt_logprobs_cover_a_cached_prompt(model):
-    with model.engine("cache.prefix=true") as engine:
+    with model.engine() as engine:
         cold, warm = (engine.generate([BASE], replace(PARAMS, prompt_logprobs=True))[0] for _ in range(2))
     assert (len(warm.prompt_logprobs), warm) == (199, cold)
 
 
 def test_namespaces_share_nothing_and_a_flush_forgets(model):
-    with model.engine("cache.prefix=true") as engine:
+    with model.engine() as engine:
 
         def cached(namespace):
             return engine.generate([BASE[:30]], replace(PARAMS, max_tokens=1), namespace=namespace)[0].cached_tokens
@@ -87,16 +88,17 @@ def test_namespaces_share_nothing_and_a_flush_forgets(model):
         assert cached("a") == 0
         with pytest.raises(DsaError, match="namespace must be text"):
             cached(5)
+    assert engine.stats()["prefix_cache"]["hits"] == 6
 
 
 def test_an_abort_keeps_what_was_published_while_the_pages_are_reused(model):
-    with model.engine("cache.prefix=true", "cache.tokens=320", "scheduler.chunk_tokens=50") as engine:
+    with model.engine("cache.tokens=320", "scheduler.chunk_tokens=50") as engine:
         generation = engine.submit(BASE, PARAMS)
         engine._step()
         generation.abort()
         engine.generate(random_prompts(230), PARAMS)
         [output] = engine.generate([BASE], PARAMS)
-    with model.engine() as cold:
+    with model.engine(COLD) as cold:
         assert_same(output, cold.generate([BASE], PARAMS)[0])
     assert output.cached_tokens == 50
 
@@ -105,7 +107,7 @@ def test_an_abort_keeps_what_was_published_while_the_pages_are_reused(model):
 def test_random_requests_on_a_small_pool(model, spec, count, longest):
     chance, stems, live, sample = random.Random(0), random_prompts(130, 70, 64, 62, 20), [], []
     common = [f"spec={spec}", "model.layers=1"]
-    with model.engine(*common, "cache.prefix=true", "cache.tokens=640", "scheduler.chunk_tokens=96") as engine:
+    with model.engine(*common, "cache.tokens=640", "scheduler.chunk_tokens=96") as engine:
         for number in range(count):
             stem = chance.choice(stems)
             prompt = [*stem[: len(stem) - chance.randrange(12)], *chance.choices(range(3), k=chance.randrange(1, 4))]
@@ -126,7 +128,7 @@ def test_random_requests_on_a_small_pool(model, spec, count, longest):
         engine.flush_cache()
         assert sorted(pool._free) == list(range(1, 11))
     assert stats["preemptions"] > 0 and stats["prefix_cache"]["hits"] > count / 2
-    with model.engine(*common) as cold:
+    with model.engine(*common, COLD) as cold:
         expected = cold.generate([prompt for prompt, *_ in sample], [params for _, params, _ in sample])
     for found, wanted in zip(outputs, expected, strict=True):
         assert_same(replace(found, rounds=wanted.rounds), wanted)  # a preempted request's prefill stands for a round

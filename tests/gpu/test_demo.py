@@ -1,6 +1,7 @@
 """The embedded model on the tuned path."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ every_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp", "spec=
 
 
 def demo(*overrides):
-    return Engine.from_overrides(["scheduler.max_requests=4", *overrides])
+    return Engine.from_overrides(["scheduler.max_requests=4", "cache.prefix=false", *overrides])
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
@@ -78,6 +79,20 @@ def test_buffers_survive_between_replays(spec):
                 junk = [poisoned((size,), torch.uint8) for size in (512, 2**14, 2**20, 2**25) for _ in range(16)]
             assert engine.generate(prompts, params) == expected
             assert all((tensor == 255).all() for tensor in junk)
+
+
+@every_drafter
+def test_a_hit_is_one_transfer_launch_and_reads_the_rows_that_were_written(spec):
+    """Both engines prefill the same rows in the same chunks, so even their roundings agree."""
+    prompt = list(range(1000, 1301))
+    with demo(spec, "scheduler.chunk_tokens=300") as cold:
+        [expected] = cold.generate([prompt], PARAMS[1])
+    with demo(spec, "scheduler.chunk_tokens=300", "cache.prefix=true") as warm:
+        warm.generate([prompt], PARAMS[0])
+        generation = warm.submit(prompt, PARAMS[1])
+        names = Counter(event["name"] for event in trace(warm._step))
+        assert (names["cudaGraphLaunch"], names["_transfer_kernel"]) == (1, 1)
+        assert generation.result() == replace(expected, cached_tokens=300)
 
 
 def test_the_shortcut_is_bit_identical_in_a_graph():

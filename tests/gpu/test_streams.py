@@ -40,7 +40,7 @@ def side_first(main, side, enabled=True):
 @pytest.mark.parametrize("indexers", [2, 22])
 def test_streams_do_not_grow_with_depth(indexers, spec, tmp_path):
     with narrow_model(tmp_path, indexers, spec) as engine:
-        assert engine.stats()["streams"] == {"round": 2}
+        assert engine.stats()["streams"] == {"round": 2, "transfer": 1}
 
 
 def test_an_engine_that_issues_the_side_stream_first_is_refused(tmp_path, monkeypatch):
@@ -74,7 +74,7 @@ def test_any_region_is_held_to_the_bound():
 def test_the_count_leaves_a_running_profiler_alone(tmp_path):
     with torch.profiler.profile(acc_events=True) as profiler, narrow_model(tmp_path, 2) as engine:
         engine.generate([list(range(200))], SamplingParams(max_tokens=2))
-        assert engine.stats()["streams"] == {"round": "not measured"}
+        assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
     assert "_attend_kernel" in {event.name for event in profiler.events()}
 
 
@@ -84,7 +84,7 @@ with Engine.from_overrides(["scheduler.max_requests=1", "spec=tree"]) as engine:
     engine.submit(list(range(200)), SamplingParams(ignore_eos=True))
     for _ in range(4):
         engine._step()
-    assert engine.stats()["streams"] == {"round": "not measured"}
+    assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
 """
 # A replayed kernel names a node of the instantiated graph, which names the node that was made inside a range.
 STAGE_TIMES = """
@@ -107,7 +107,8 @@ def test_stages_keep_their_gpu_time_under_replay(tmp_path):
     replays = defaultdict(dict)
     for launch, stage, nanoseconds in sqlite3.connect(tmp_path / "run.sqlite").execute(STAGE_TIMES):
         replays[launch][stage] = nanoseconds
-    assert len(replays) == 3
-    for times in replays.values():
+    transfer, *rounds = (replays[launch] for launch in sorted(replays))
+    assert (set(transfer), len(rounds)) == ({"transfer"}, 3)
+    for times in rounds:
         assert sum(times[stage] for stage in ("draft", "verify", "accept", "commit")) <= times["round"]
         assert all(0 < times[stage] < times["round"] for stage in ("prologue", "select", "attend", "moe", "sample"))

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 )
 def test_every_layer_matches_the_references(model):
     common = [*model, "model.weights=random", "cache.tokens=8192", "scheduler.max_requests=2"]
-    common.append("scheduler.chunk_tokens=2048")
+    common += ["scheduler.chunk_tokens=2048", "cache.prefix=false"]
     prompts, params = random_prompts(4000, 40, vocab=100_000), SamplingParams(max_tokens=12, top_logprobs=5)
     with Engine.from_overrides(common) as engine:
         assert engine.stats()["path"]["graphs"] == "captured"

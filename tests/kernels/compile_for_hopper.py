@@ -78,7 +78,7 @@ def launch_everything(rows, fp8, index_heads=32):
     window.lay_out(each, ancestors, 0, 12, each, each, each, pages, 64)
     samples = empty(I32, rows, 21), empty(F32, rows, 21)
     window.accept(*samples, 3, *[each] * 5, ancestors, 12, *[each] * 4, empty(I32, 16, 65))
-    transfer.transfer(empty(I32, 16, 3), [latent], empty(I64, 1, 3), pages)
+    transfer.transfer(empty(I32, 16, 3), pages, [latent], [], [], [], [], empty(I64, 1, 6))
     window.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
