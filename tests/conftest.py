@@ -1,6 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported."""
 
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -30,6 +31,18 @@ def on_device():
     """New tensors land on the GPU if there is one."""
     with torch.device("cuda" if ON_GPU else "cpu"):
         yield
+
+
+@pytest.fixture
+def triton_alone(monkeypatch):
+    """Call it to go on as on a GPU that is not a Hopper."""
+
+    def switch():
+        for name, module in list(sys.modules.items()):
+            if name.startswith("dsa_runtime.") and "is_hopper" in vars(module):
+                monkeypatch.setattr(module, "is_hopper", lambda device: False)
+
+    return switch
 
 
 @pytest.fixture(scope="session")

@@ -37,5 +37,5 @@ def held_out_loss(engine, windows, length):
 def pick_keys_at_random(monkeypatch):
     """Affects the reference path only."""
     monkeypatch.setattr(
-        "dsa_runtime.ops.select.best_positions", lambda scores, *rest: best_positions(torch.rand_like(scores), *rest)
+        "dsa_runtime.ops.selection.best_positions", lambda scores, *rest: best_positions(torch.rand_like(scores), *rest)
     )

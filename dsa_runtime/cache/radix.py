@@ -4,6 +4,7 @@ Nodes may part in the middle of a page, so several can name one. A request locks
 which keeps them from reuse whatever happens to the nodes.
 """
 
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsa_runtime.cache.components import Component, Units
+from dsa_runtime.memory.layout import PAGE, cdiv
 
 Keys = NDArray[np.int64]
 
 
 def keys_of(tokens: Sequence[int], looks_ahead: bool) -> Keys:
     """What each cached row depends on. An MTP row `looks_ahead` to the next token, so there is one key fewer."""
-    keys = np.array(tokens, dtype=np.int64)
+    keys = np.frombuffer(array("q", tokens), np.int64)  # twice as fast as numpy's own conversion
     return keys[:-1] << 32 | keys[1:] if looks_ahead else keys
 
 
@@ -54,7 +56,7 @@ class RadixTree:
     def __init__(self, components: Sequence[Component]) -> None:
         """The first component is `Full`. Evicting one from a node also evicts those after it."""
         self.components = list(components)
-        self.evictions: Counter[Component] = Counter()  # units that left the tree's nodes
+        self.evictions: Counter[Component] = Counter()  # units that were freed to make room
         self._root = _Node(None, None, np.empty(0, np.int64), 0, {})
         # Nodes with data, least recently used first. In the first component's, a parent follows all its children.
         self._order: dict[Component, OrderedDict[_Node, None]] = {c: OrderedDict() for c in components}
@@ -80,7 +82,7 @@ class RadixTree:
         """
         path = self._walk(namespace, keys)
         parent = path[-1] if path else self._root
-        if parent.end < len(keys):
+        if is_new := parent.end < len(keys):
             rest = keys[parent.end :].copy()
             label = self._label(parent, namespace, rest[0])
             parent.children[label] = _Node(parent, label, rest, len(keys), {c: {} for c in self.components})
@@ -93,13 +95,16 @@ class RadixTree:
                     numbers = min(span, offered.keys(), key=len)
                     self._give(node, component, {n: offered[n] for n in numbers if n in offered and n in span})
         self._touch(path, len(keys))
+        if is_new:
+            self._share_first_page(path[-1])
+            self._merge(parent)
 
     def take(self, component: Component, count: int) -> list[int] | None:
         """New units for a request to hold, evicting as needed. None, with nothing evicted, if too many are held."""
         pool = component.pool
         if count > pool.free + pool.cached:
             return None
-        order, passed = self._order[component], 0
+        order, passed, before = self._order[component], 0, [c.pool.free for c in self.components]
         while pool.free < count:
             node = next(iter(order))
             if component is not self.components[0]:
@@ -108,7 +113,8 @@ class RadixTree:
                 passed += 1
                 self._touch_upwards(node)
             else:  # one in use goes only when the cached pages lie above it, where requests have their own copies
-                self._remove(node)
+                self._trim(node, count - pool.free)
+        self.evictions.update({c: c.pool.free - free for c, free in zip(self.components, before, strict=True)})
         return pool.take(count)
 
     def flush(self) -> None:
@@ -143,6 +149,27 @@ class RadixTree:
             self._drop(node, component, [number for number in own if number not in below])
         return upper
 
+    def _merge(self, node: _Node) -> None:
+        """Fold a node into its only child, so that paths stay short. One with a window or a state ages by itself."""
+        full, *others = self.components
+        if node.parent is None or len(node.children) != 1 or any(node.units[other] for other in others):
+            return
+        [child] = node.children.values()
+        child.parent, child.label, child.keys = node.parent, node.label, np.concatenate([node.keys, child.keys])
+        node.parent.children[node.label] = child
+        self._drop(node, full, [number for number in (node.end // PAGE,) if number in node.units[full]])
+        child.units[full] |= node.units[full]
+        self._order[full].pop(node, None)
+
+    def _share_first_page(self, leaf: _Node) -> None:
+        """The nodes that end inside it give up their own, less filled copy."""
+        full, number, node = self.components[0], leaf.start // PAGE, leaf.parent
+        while node is not None and number in node.units.get(full, ()):
+            page = leaf.units[full][number]
+            full.pool.cache([page])
+            full.pool.uncache([node.units[full][number]])
+            node.units[full][number], node = page, node.parent
+
     def _give(self, node: _Node, component: Component, units: Units) -> None:
         if new := {number: unit for number, unit in units.items() if number not in node.units[component]}:
             node.units[component] |= new
@@ -175,21 +202,35 @@ class RadixTree:
         return full.pool.is_held(node.units[full][full.span(node.start, node.end)[-1]])
 
     def _evict_part(self, node: _Node, component: Component) -> None:
-        """Evict a component other than the first. A leaf goes whole, while other nodes stay without it."""
-        if not node.children and not self._in_use(node):
+        """Evict a component other than the first, beginning with what the node's end does not need.
+
+        After that a leaf goes whole, while other nodes stay without the component.
+        """
+        unheld = {
+            c: [number for number, unit in node.units[c].items() if not c.pool.is_held(unit)]
+            for c in self.components[self.components.index(component) :]
+        }
+        old = {c: [number for number in numbers if number not in c.needs(node.end)] for c, numbers in unheld.items()}
+        if not old[component] and not node.children and not self._in_use(node):
             return self._remove(node)
-        if not all(map(component.pool.is_held, node.units[component].values())):
-            for other in self.components[self.components.index(component) :]:
-                self._evict(node, other, [n for n, unit in node.units[other].items() if not other.pool.is_held(unit)])
-        if node.units[component]:
+        for other, numbers in (old if old[component] else unheld if unheld[component] else {}).items():
+            self._drop(node, other, numbers)
+        if node.units[component] and not old[component]:
             self._order[component].move_to_end(node)
 
-    def _evict(self, node: _Node, component: Component, numbers: list[int]) -> None:
-        self.evictions[component] += len(numbers)
-        self._drop(node, component, numbers)
+    def _trim(self, leaf: _Node, pages: int) -> None:
+        """Evict a leaf's last pages."""
+        start, end = leaf.start, (cdiv(leaf.end, PAGE) - pages) * PAGE
+        if end <= start:
+            return self._remove(leaf)
+        leaf.keys, leaf.end = leaf.keys[: end - start], end
+        for component, own in leaf.units.items():
+            kept = component.span(start, end)
+            self._drop(leaf, component, [number for number in own if number not in kept])
 
     def _remove(self, leaf: _Node) -> None:
         assert leaf.parent is not None and not leaf.children
         del leaf.parent.children[leaf.label]
         for component, own in leaf.units.items():
-            self._evict(leaf, component, list(own))
+            self._drop(leaf, component, list(own))
+        self._merge(leaf.parent)

@@ -53,7 +53,8 @@ def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, wind
     context = min(shapes.max_positions, pages * PAGE)
     chunk = min(chunk, pages * PAGE)
 
-    row_words, budget = scratch_words(context, shapes.index_topk), settings.indexer.scratch_mb * 10**6 // 4
+    row_words = scratch_words(context, shapes.index_topk, execution.device)
+    budget = settings.indexer.scratch_mb * 10**6 // 4
     if row_words > budget:
         raise DsaError(f"indexer.scratch_mb must be at least {cdiv(4 * row_words, 10**6)} to score {context:,} keys.")
     scratch = min(budget, max(chunk, round_rows) * row_words)

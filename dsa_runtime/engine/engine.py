@@ -118,9 +118,9 @@ class Engine:
         return self._enqueue([self._setup.request(prompt, params, namespace)])[0]
 
     def flush_cache(self) -> None:
-        """Forget all cached prefixes. Running requests go on."""
+        """Forget all cached prefixes. Running requests go on, but leave nothing in the cache."""
         with self._lock:
-            self._scheduler.pages.tree.flush()
+            self._scheduler.pages.flush()
 
     def stats(self) -> dict[str, Any]:
         scheduler, runner, capacity = self._scheduler, self._runner, self._setup.capacity

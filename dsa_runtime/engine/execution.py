@@ -7,12 +7,12 @@ import torch
 
 from dsa_runtime.config import Settings
 from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP
 from dsa_runtime.models.parts import Variant
 from dsa_runtime.shapes import Shapes
-
-TILE_SHARED_BYTES = 227 * 1024  # what Hopper offers, and the kernels' tiles assume
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,10 @@ def resolve(settings: Settings, shapes: Shapes) -> Execution:
     )
     index_path = ["fused" if indexer.fused else "split", f"quant {quant}"]
     index_path += ["Hadamard"] * indexer.hadamard + ["shortcut"] * indexer.shortcut
+    tuned = "tuned, in Triton alone (the GPU is not a Hopper)" if on_gpu and not is_hopper(device) else "tuned"
     summary = {
         "device": f"{torch.cuda.get_device_name(device) if on_gpu else 'cpu'}, {dtype_name}, {cache_name} cache",
-        "kernels": (f"reference ({obstacle})" if obstacle else "tuned") + ", compiled" * settings.compile,
+        "kernels": (f"reference ({obstacle})" if obstacle else tuned) + ", compiled" * settings.compile,
         "graphs": f"uncaptured ({uncaptured})" if uncaptured else "captured",
         "indexer": f"top {shapes.index_topk}, {', '.join(index_path)}",
     }
@@ -83,9 +84,8 @@ def _device(settings: Settings) -> torch.device:
 def _obstacle(device: torch.device, dtype: torch.dtype, s: Shapes) -> str | None:
     """Why the tuned kernels cannot run, if there is a reason."""
     if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties(device)
-        if gpu.major < 9 or gpu.shared_memory_per_multiprocessor < TILE_SHARED_BYTES:
-            return f"the kernels need Hopper's FP8 and shared memory, which the {gpu.name} lacks"
+        if obstacle := device_obstacle(device):
+            return obstacle
     elif os.environ.get("TRITON_INTERPRET") != "1":
         return "the device is a CPU"
     if dtype != torch.bfloat16:

@@ -57,6 +57,7 @@ class Request:
         self.prefill_end = 0
         self.prefilled = 0
         self.published = 0
+        self.flushes = 0  # of the prefix cache, before its admission
         self.keys = keys_of([], looks_ahead=False)
         self.in_flight = 0  # steps
 

@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dsa_runtime.cache.radix import Hit
 from dsa_runtime.engine.pages import Pages
 from dsa_runtime.engine.request import Request
 from dsa_runtime.memory.layout import PAGE, cdiv
@@ -74,8 +75,16 @@ class Scheduler:
         budget = self.chunk_tokens
         for request in self.running:
             budget -= self._prefill(request, budget, plan)
-        while budget and (admitted := self._admit(plan)):
-            budget -= self._prefill(admitted, budget, plan)
+        passed = 0  # requests that wait for another to compute their prefix; each keeps its place and an entry
+        while budget and passed < min(len(self.waiting), len(self.free_entries)):
+            request = self.waiting[passed]
+            prefilling = (r for r in self.running if r.published < r.prefill_end and not r.finish_reason)
+            if (hit := self.pages.match(request, prefilling)) is None:
+                passed += 1
+            elif self._admit(request, hit, plan):
+                budget -= self._prefill(request, budget, plan)
+            else:
+                break
         for request in plan.requests:
             request.in_flight += 1
         return plan
@@ -103,25 +112,18 @@ class Scheduler:
         last = request.limit - 1 + (self.window.reach if self.window.branching > 1 else 0)
         return min(length + self.window.reach, last, self.max_context)
 
-    def _admit(self, plan: Plan) -> Request | None:
-        if not self.waiting or not self.free_entries:
-            return None
-        request = self.waiting[0]
+    def _admit(self, request: Request, hit: Hit, plan: Plan) -> bool:
         # With room for the first round, or it might be preempted as soon as its prefill is done.
-        pages = cdiv(self._round_end(request, 1), PAGE)
-        prefilling = [r for r in self.running if r.published < r.prefill_end and not r.finish_reason]
-        if (grant := self.pages.grant(request, pages, prefilling)) is None:
-            return None
+        if (grant := self.pages.grant(request, hit, cdiv(self._round_end(request, 1), PAGE))) is None:
+            return False
         self.running.append(request)
-        self.waiting.popleft()
+        self.waiting.remove(request)
         request.entry, request.prefill_end = self.free_entries.pop(), len(request.tokens)
-        request.prefilled = request.published = grant.cached
-        if request.cached_tokens is None:
-            request.cached_tokens = grant.cached
+        request.prefilled = request.published = hit.length
         self._map(request, grant.pages, plan)
         plan.copies += grant.copies
         plan.admitted.append(request)
-        return request
+        return True
 
     def _prefill(self, request: Request, budget: int, plan: Plan) -> int:
         count = 0 if request.finish_reason else min(request.prefill_end - request.prefilled, budget)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper import attend as hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
 from dsa_runtime.memory.layout import cdiv, latent_parts
@@ -121,9 +122,12 @@ def _merge_kernel(
 
 def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
     (rows, heads, width), k = queries.shape, selection.shape[1]
+    if hopper.fits(cache, k):
+        return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E)
+    queries, rotated_queries = queries.contiguous(), rotated_queries.contiguous()
     latents, scales, rotated = latent_parts(cache, ROPE.value)
     tile = tiling(rows, heads, k, multiprocessors(cache.device))
-    out = parts = torch.empty_like(queries)
+    out = parts = queries.new_empty(queries.shape)
     log_sums = None
     if tile.splits > 1:
         parts = out.new_empty(rows, heads, tile.splits, width, dtype=torch.float32)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import GROUP
 from dsa_runtime.memory import layout
@@ -113,6 +114,13 @@ def _gemm(
     )  # fmt: skip
 
 
+def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
+    """Its block-scaled GEMM is three times as fast on many rows. It needs CUDA 13, Hopper and aligned scales."""
+    (rows, k), group = x.shape, layout.GROUP
+    aligned = rows % 4 == 0 and k % (4 * group) == 0 and len(weight) % group == 0
+    return rows > 512 and aligned and is_hopper(x.device) and int((torch.version.cuda or "0").split(".")[0]) >= 13
+
+
 def linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
@@ -121,6 +129,8 @@ def linear(
             return x @ weight.T
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
+    elif x_scale is not None and _suits_cublas(x, weight):
+        return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
     out = x.new_empty(len(x), len(weight), dtype=dtype)
     tile = tiling(len(x), len(weight), x.itemsize)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, cdiv(len(x), tile.rows))
@@ -135,6 +145,9 @@ def split_linear(x: Tensor, weight: Tensor) -> Tensor:
     (rows, k), n = x.shape, len(weight)
     tile = tiling(rows, n, x.itemsize)
     row_tiles, steps = cdiv(rows, tile.rows), cdiv(k, layout.GROUP)
+    if rows > 2048 and x.is_cuda and k % 16 == 0:  # as one product, cuBLAS would add a kernel to sum its own splits
+        halves = x.view(rows, 2, -1).transpose(0, 1), weight.view(n, 2, -1).permute(1, 2, 0)
+        return torch.bmm(*halves, out_dtype=torch.float32)
     wanted = min(max(multiprocessors(x.device) // (row_tiles * cdiv(n, tile.outputs)), 1), 16)
     splits = max(count for count in range(1, wanted + 1) if steps % count == 0)
     out = x.new_empty(splits, rows, n, dtype=torch.float32)

@@ -8,6 +8,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+MAX_SHARED = 227 * 1024  # bytes for one block: what Hopper offers, and the kernels' tiles assume
+
+
+@cache
+def device_obstacle(device: torch.device) -> str | None:
+    """Why a GPU cannot run the kernels, if there is a reason."""
+    gpu = torch.cuda.get_device_properties(device)
+    fits = gpu.major >= 9 and gpu.shared_memory_per_multiprocessor >= MAX_SHARED
+    return None if fits else f"the kernels need Hopper's FP8 and shared memory, which the {gpu.name} lacks"
+
 
 @cache
 def multiprocessors(device: torch.device) -> int:
@@ -29,6 +39,11 @@ def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: objec
 def power_of_two(n: int) -> int:
     """The smallest power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def power_of_two_below(n: int) -> int:
+    """The largest power of two that is at most n, or 1."""
+    return 1 << max(n.bit_length() - 1, 0)
 
 
 @triton.jit

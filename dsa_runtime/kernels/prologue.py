@@ -1,4 +1,4 @@
-"""The fused indexer prologue: two GEMMs side by side, then two epilogues side by side."""
+"""The fused indexer prologue: both GEMMs, then both epilogues."""
 
 import torch
 import triton
@@ -7,32 +7,13 @@ from torch import Tensor
 
 from dsa_runtime.graphs.streams import overlap
 from dsa_runtime.kernels.gemm import linear, split_linear
+from dsa_runtime.kernels.hopper import prologue as hopper
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch
 from dsa_runtime.kernels.tiles import PAGE, hadamard, rotate, sum_splits, to_fp8
 from dsa_runtime.memory.layout import index_parts
 
 DIM = tl.constexpr(128)
-
-
-@triton.jit(do_not_specialize=["split_stride"])
-def _query_kernel(
-    raw: tl.tensor, key_gates: tl.tensor, table: tl.tensor, positions: tl.tensor, queries: tl.tensor,
-    gates: tl.tensor, split_stride: tl.tensor, HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
-    INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    begin(PDL)
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at = (row * HEADS + head[:, None]) * DIM + tl.arange(0, DIM)[None, :]
-    gate = sum_splits(key_gates + row * (DIM + HEADS) + DIM + head, split_stride, head < HEADS, SPLITS)
-    query = rotate(tl.load(raw + at).to(tl.float32), table, tl.load(positions + row), INTERLEAVED)
-    if HADAMARD:
-        query = hadamard(query)
-    gate *= (HEADS * DIM) ** -0.5
-    if queries.dtype.element_ty == tl.float8e4nv:
-        query, scale = to_fp8(query, UE8M0)
-        gate *= scale
-    tl.store(queries + at, query)
-    tl.store(gates + row * HEADS + head, gate)
 
 
 @triton.jit
@@ -48,26 +29,45 @@ def _write_key(
             tl.store(scales + page * (page_size // 4) + offset + tl.arange(0, 1), scale)
 
 
-@triton.jit(do_not_specialize=["split_stride"])
-def _key_kernel(
+@triton.jit(do_not_specialize=["rows"])
+def _finish_kernel(
     key_gates: tl.tensor, gain: tl.tensor, bias: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    keys: tl.tensor, scales: tl.tensor, reserved: tl.tensor, split_stride: tl.tensor, WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr, INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
+    keys: tl.tensor, scales: tl.tensor, reserved: tl.tensor, raw: tl.tensor, queries: tl.tensor, gates: tl.tensor,
+    rows: tl.tensor, HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr, HADAMARD: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A row's first program finishes its key, and each of the others a block of its queries."""
     begin(PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :]
-    slot, position = tl.load(slots + row), tl.load(positions + row)
-    key = sum_splits(key_gates + row * WIDTH + column, split_stride, column < DIM, SPLITS)
-    key -= tl.sum(key) / DIM
-    key = key * tl.rsqrt(tl.sum(key * key) / DIM + 1e-6) * tl.load(gain + column) + tl.load(bias + column)
-    key = rotate(key, table, position, INTERLEAVED)
-    if HADAMARD:
-        key = hadamard(key)
-    if scales is None:
-        _write_key(key, None, slot, reserved, keys, None)
-    else:
-        values, scale = to_fp8(key, UE8M0)
-        _write_key(values, scale, slot, reserved, keys, scales)
+    row, column, rows = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :], rows.to(tl.int64)
+    position = tl.load(positions + row)
+    key_gates += row * (DIM + HEADS)
+    if tl.program_id(1) == 0:
+        slot, gains, biases = tl.load(slots + row), tl.load(gain + column), tl.load(bias + column)
+        key = sum_splits(key_gates + column, rows * (DIM + HEADS), column < DIM, SPLITS)
+        key -= tl.sum(key) / DIM
+        key = rotate(key * tl.rsqrt(tl.sum(key * key) / DIM + 1e-6) * gains + biases, table, position, INTERLEAVED)
+        if HADAMARD:
+            key = hadamard(key)
+        if scales is None:
+            _write_key(key, None, slot, reserved, keys, None)
+        else:
+            values, key_scale = to_fp8(key, UE8M0)
+            _write_key(values, key_scale, slot, reserved, keys, scales)
+    elif raw is not None:
+        head = (tl.program_id(1) - 1) * BLOCK + tl.arange(0, BLOCK)
+        at = (row * HEADS + head[:, None]) * DIM + column
+        gate = sum_splits(key_gates + DIM + head, rows * (DIM + HEADS), head < HEADS, SPLITS) * (HEADS * DIM) ** -0.5
+        query = tl.load(raw + at).to(tl.float32)
+        query = rotate(query, table, position, INTERLEAVED)
+        if HADAMARD:
+            query = hadamard(query)
+        if scales is None:
+            tl.store(queries + at, query)
+        else:
+            quantized, scale = to_fp8(query, UE8M0)
+            tl.store(queries + at, quantized)
+            gate *= scale
+        tl.store(gates + row * HEADS + head, gate)
 
 
 @triton.jit
@@ -88,25 +88,35 @@ def store_index(keys: Tensor, scales: Tensor | None, slots: Tensor, cache: Tenso
     launch(_store_kernel, (len(keys),), keys, scales, slots, *index_parts(cache), reserved, num_warps=1)
 
 
-def _finish_keys(
+def _finish(
     key_gates: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-    reserved: int, **form: bool,
+    reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, raw: Tensor | None = None,
+    queries: Tensor | None = None, gates: Tensor | None = None, early: bool = False,
 ) -> None:  # fmt: skip
+    form = {"INTERLEAVED": interleaved, "HADAMARD": hadamard, "UE8M0": ue8m0}
+    if is_hopper(cache.device):
+        return hopper.finish(
+            key_gates, gain, bias, table, positions, slots, cache, reserved, raw, queries, gates, early, **form
+        )
     splits, rows, width = key_gates.shape
+    heads = width - DIM.value
     launch(
-        _key_kernel, (rows,), key_gates, gain, bias, table, positions, slots, *index_parts(cache), reserved,
-        key_gates.stride(0), WIDTH=width, SPLITS=splits, num_warps=1, **form,
+        _finish_kernel, (rows, 1 if raw is None else 1 + heads // 8), key_gates, gain, bias, table, positions, slots,
+        *index_parts(cache), reserved, raw, queries, gates, rows, HEADS=heads, SPLITS=splits, BLOCK=8, **form,
     )  # fmt: skip
+
+
+def _keys_and_gates(x: Tensor, weight: Tensor) -> Tensor:
+    return hopper.project(x, weight)[0] if hopper.fits_keys(x, weight) else split_linear(x, weight)
 
 
 def prologue_keys(
     x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
     cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool,
 ) -> None:  # fmt: skip
-    # The gates are computed too: the same launch as in `prologue` gives the same keys to the bit.
-    key_gates = split_linear(x, key_gate_weight)
-    form = {"INTERLEAVED": interleaved, "HADAMARD": hadamard, "UE8M0": ue8m0}
-    _finish_keys(key_gates, gain, bias, table, positions, slots, cache, reserved, **form)
+    # The gates are computed too: the same tiles as in `prologue` give the same keys to the bit.
+    key_gates = _keys_and_gates(x, key_gate_weight)
+    _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, interleaved, hadamard, ue8m0)
 
 
 def prologue(
@@ -115,21 +125,15 @@ def prologue(
     latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, two_streams: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     rows, heads = len(x), len(query_weight) // DIM.value
-    form = {"INTERLEAVED": interleaved, "HADAMARD": hadamard, "UE8M0": ue8m0}
     queries = x.new_empty(rows, heads, DIM.value, dtype=index_parts(cache)[0].dtype)
     gates = x.new_empty(rows, heads, dtype=torch.float32)
-    raw, key_gates = overlap(
-        lambda: linear(latent, latent_scale, query_weight, query_scale, x.dtype),
-        lambda: split_linear(x, key_gate_weight),
-        two_streams,
-    )
-    block = 8 if rows <= 256 else heads
-    overlap(
-        lambda: launch(
-            _query_kernel, (rows, heads // block), raw, key_gates, table, positions, queries, gates,
-            key_gates.stride(0), HEADS=heads, SPLITS=len(key_gates), BLOCK=block, **form,
-        ),
-        lambda: _finish_keys(key_gates, gain, bias, table, positions, slots, cache, reserved, **form),
-        two_streams,
-    )  # fmt: skip
+    query = latent, latent_scale, query_weight, query_scale
+    if early := hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
+        key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
+    else:
+        raw, key_gates = overlap(
+            lambda: linear(*query, x.dtype), lambda: _keys_and_gates(x, key_gate_weight), two_streams
+        )
+    form = interleaved, hadamard, ue8m0
+    _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)
     return queries, gates

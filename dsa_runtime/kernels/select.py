@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper import select as hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.kernels.topk import extent, topk_into, workspace_words
@@ -58,6 +59,8 @@ def score(
     prefix: Tensor, ancestors: Tensor | None, window: int,
 ) -> None:  # fmt: skip
     """Fill whole pages of `scores` [rows, a multiple of 64]. What lies past a row's extent means nothing."""
+    if hopper.fits_score(queries):
+        return hopper.score(scores, queries, gates, cache, page_table, requests, prefix, ancestors, window)
     rows, heads, _ = queries.shape
     most = max(TILE_COLUMNS // heads, 1)
     tile_rows = cdiv(window, cdiv(window, most))  # equal tiles that end where a full window ends
@@ -70,10 +73,10 @@ def score(
     )  # fmt: skip
 
 
-def scratch_words(context: int, k: int) -> int:
+def scratch_words(context: int, k: int, device: torch.device) -> int:
     """The 4-byte words of scratch that one row takes."""
     width = cdiv(context, layout.PAGE) * layout.PAGE
-    return width + workspace_words(width, k)
+    return width + workspace_words(width, k, device)
 
 
 def select(
@@ -82,9 +85,9 @@ def select(
 ) -> Tensor:  # fmt: skip
     rows, width = len(queries), cdiv(context, layout.PAGE) * layout.PAGE
     out = prefix.new_empty(rows, k)
-    step = len(scratch) // scratch_words(context, k)
-    if step > 16:
-        step -= step % 16  # keeps every slice aligned, so one compiled kernel serves them all
+    step = len(scratch) // scratch_words(context, k, cache.device)
+    if 16 < step < rows:  # equal slices, each aligned, so that one compiled kernel serves them all
+        step = 16 * cdiv(rows, 16 * cdiv(rows, step - step % 16))
     for start in range(0, rows, step):
         part = slice(start, start + step)
         size = len(out[part]) * width

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper import select as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import NAN_KEY, PAGE, from_key, midpoint, to_key
 from dsa_runtime.memory.layout import cdiv
@@ -114,9 +115,9 @@ def _levels(width: int, k: int) -> tuple[int, list[int]]:
     return block, widths
 
 
-def workspace_words(width: int, k: int) -> int:
+def workspace_words(width: int, k: int, device: torch.device) -> int:
     """The int32 words that one row's intermediate levels take: a key and a position for each candidate."""
-    return 2 * sum(_levels(width, k)[1][1:])
+    return 0 if hopper.fits_topk(device, width) else 2 * sum(_levels(width, k)[1][1:])
 
 
 def topk_into(
@@ -125,6 +126,8 @@ def topk_into(
 ) -> None:  # fmt: skip
     """With a page table, `out` gets cache slots instead of positions. Rows of `scores` are contiguous, end to end."""
     (rows, width), k = scores.shape, out.shape[1]
+    if hopper.fits_topk(out.device, width):
+        return hopper.topk_into(out, scores, lengths, ancestors, page_table, requests)
     full, widths = _levels(width, k)
     source, positions = scores, None
     for level, columns in enumerate(widths):
@@ -145,6 +148,9 @@ def topk_into(
 def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
     rows, width = scores.shape
     out = lengths.new_empty(rows, k)
-    workspace = scores.new_empty(rows * workspace_words(width, k), dtype=torch.int32)
-    topk_into(out, scores.contiguous(), lengths.contiguous(), workspace)
+    workspace = scores.new_empty(rows * workspace_words(width, k, scores.device), dtype=torch.int32)
+    if not scores.is_contiguous() or scores.data_ptr() % 16 or (width % 4 and hopper.fits_topk(scores.device, width)):
+        pitch = cdiv(width, 4) * 4 if hopper.fits_topk(scores.device, width) else width
+        scores = scores.new_empty(rows, pitch)[:, :width].copy_(scores)
+    topk_into(out, scores, lengths.contiguous(), workspace)
     return out

@@ -7,7 +7,7 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear
-from dsa_runtime.ops.attend import attend, store_latent
+from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.linear import per_head
 from dsa_runtime.ops.rowwise import rms_norm, rope
 

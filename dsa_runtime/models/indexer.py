@@ -8,10 +8,10 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
+from dsa_runtime.ops.indexer import KEY_NORM_EPS, hadamard_matrix, prologue, prologue_keys, store_index
 from dsa_runtime.ops.linear import linear
-from dsa_runtime.ops.prologue import KEY_NORM_EPS, hadamard_matrix, prologue, prologue_keys, store_index
 from dsa_runtime.ops.rowwise import quantize, rope
-from dsa_runtime.ops.select import select, select_all
+from dsa_runtime.ops.selection import select, select_all
 
 
 class _Prologue(nn.Module):
@@ -28,7 +28,7 @@ class _Prologue(nn.Module):
 
 
 class FusedPrologue(_Prologue):
-    """Four kernels on two streams."""
+    """Two kernels for a few rows. More take up to four, on two streams."""
 
     def __init__(self, build: Build, name: str, table: Tensor) -> None:
         super().__init__(build, name)

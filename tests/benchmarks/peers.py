@@ -4,27 +4,15 @@ Whatever SGLang prepares once for all layers, or might, is prepared here outside
 plans, the padding of queries to 64 heads and, in prefill, the gathering of keys.
 """
 
-import importlib
 from functools import cached_property
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 from dsa_runtime.memory.layout import index_parts
 from tests.benchmarks.workload import GLM
+from tests.releases import find
 from tests.tensors import BF16, FP8, I32
-
-
-def find(peer, *places):
-    """The first of the "module:name" places that exists, since SGLang's releases move their kernels."""
-    for place in places:
-        module, _, name = place.partition(":")
-        try:
-            return getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError):
-            continue
-    pytest.skip(f"{peer} is not installed")
 
 
 def sglang(*places):
@@ -80,13 +68,16 @@ class Peers:
 
     def select(self, layer, queries, gates):
         batch = self.work.batch
-        table, plan = self._topk_inputs
         if self.prefill:
             keys, starts = self._gathered_keys
             scores = deep_gemm("fp8_mqa_logits")(queries, keys[layer], gates, starts, batch.prefix)
         else:
             cache, grouped = self.work.index_caches[layer].view(-1, 64, 1, 132), queries.unflatten(0, (-1, self.group))
             scores = deep_gemm("fp8_paged_mqa_logits")(grouped, cache, gates, *self._scoring_inputs, batch.context)
+        return self.topk(scores)
+
+    def topk(self, scores):
+        batch, (table, plan) = self.work.batch, self._topk_inputs
         if len(scores) == 1:  # its row stride is arbitrary, and the top-k kernel checks it
             scores = scores.as_strided(scores.shape, (batch.context, 1))
         topk = sglang("attention.dsv4.topk:topk_transform_paged_v2", "attention.dsv4.topk:topk_transform_512_v2")

@@ -5,110 +5,178 @@ from functools import partial
 import pytest
 import torch
 
+from dsa_runtime import ops
 from dsa_runtime.engine.runner import context_buckets
+from dsa_runtime.ops.exact_topk import exact_topk
+from tests.benchmarks.checks import checked_attend, checked_prologue, checked_select
 from tests.benchmarks.peers import Peers
-from tests.benchmarks.workload import GLM, Ours, Workload
-from tests.tensors import I32, error, latent_cache
+from tests.benchmarks.report import Cell
+from tests.benchmarks.timing import ceilings
+from tests.benchmarks.workload import GLM, Ours, Workload, chain
+from tests.releases import using
+from tests.tensors import I32, latent_cache
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device", "in_release")]
 
 K = 1024
 COLD_BYTES = 200e6  # four times an H100's L2
-both_arms = pytest.mark.parametrize("arm", ["ours", "peers"])
+HEADLINE = [(1, 1, 32 * K), (1, 6, 32 * K), (16, 6, 32 * K)]
+
+
+@pytest.fixture
+def in_release(request):
+    with using(request.node.callspec.params.get("arm")):
+        yield
 
 
 def sides(arm, work):
     """The arm in each form that is worth timing."""
-    if arm == "peers":
-        return [Peers(work, group) for group in ((1, 2) if work.batch.window == 6 else (1,))]
-    return [Ours(work, fused=arm != "split", shortcut=arm == "ours" and work.batch.context <= GLM.index_topk)]
+    if arm == "ours":
+        return [Ours(work, shortcut=work.batch.context <= GLM.index_topk)]
+    return [Peers(work, group) for group in ((1, 2) if work.batch.window == 6 else (1,))]
 
 
 def label(requests, window, context):
     return f"{requests}\N{MULTIPLICATION SIGN}{window} at {f'{context // K}K' if context < K * K else '1M'}"
 
 
-@pytest.mark.parametrize(("requests", "window", "fp8"), [(1, 1, True), (2, 6, True), (1, 128, False)])
-def test_both_sides_do_the_same_work(requests, window, fp8):
-    work = Workload(requests, window, 32 * K, indexers=1)
-    [cache], ours, peers = work.latent_caches(1, fp8), Ours(work), sides("peers", work)[-1]
-    mine, theirs = (side.select(0, *side.prologue(0)) for side in (ours, peers))
-    # The peers round keys and gates to BF16 on the way, which moves some scores across the cut.
-    assert min(torch.isin(a, b).float().mean() for a, b in zip(mine, theirs, strict=True)) > 0.97
-    assert error(ours.attend(cache, mine), peers.attend(cache, mine)[:, :8]) < 1e-2
-
-
-@pytest.mark.parametrize("arm", ["ours", "split", "peers"])
-@pytest.mark.parametrize(
-    ("requests", "window", "context"), [(1, 1, 32 * K), (1, 6, 32 * K), (16, 6, 32 * K), (1, 6, 33 * K)]
-)
-def test_chain(timed, requests, window, context, arm):
-    # Just past 32K the engine replays its graph for 128K, which the peers are spared.
-    bucket = min(size for size in context_buckets(GLM.index_topk, GLM.max_positions) if size >= context)
-    work = Workload(requests, window, context, bucket=None if arm == "peers" else bucket)
-    caches = work.latent_caches(GLM.layers)
-
-    def chain(side):
-        indexer = 0
-        for cache, owns_indexer in zip(caches, GLM.owns_indexer, strict=True):
-            if owns_indexer:
-                selection = side.select(indexer, *side.prologue(indexer))
-                indexer += 1
-            side.attend(cache, selection)
-
-    timed(("DSA chain", label(requests, window, context)), arm, [partial(chain, side) for side in sides(arm, work)])
-
-
-@pytest.mark.parametrize("arm", ["ours", "split", "peers"])
-@pytest.mark.parametrize("tokens", [1, 6, 32, 96, 4096])
-def test_prologue(timed, tokens, arm):
-    work = Workload(1, tokens, 4096)
-    side, layers = sides(arm, work)[0], range(work.indexers)
-    timed(
-        ("Prologue", f"{tokens:,} token{'s' * (tokens > 1)}"), arm, [lambda: repeat(side.prologue, layers)], len(layers)
-    )
-
-
-SELECT_CELLS = [
-    *((1, 1, context) for context in (K, 8 * K, 32 * K, 128 * K, K * K)),
-    *((1, 6, context) for context in (32 * K, 128 * K)),
-    *((16, 1, 32 * K), (16, 6, 32 * K), (64, 1, 32 * K), (16, 6, K), (128, 1, 8 * K)),
-    *((1, 4096, context) for context in (32 * K, 128 * K)),
-]
-
-
-@pytest.mark.parametrize(
-    ("requests", "window", "context", "arm"),
-    [(*cell, arm) for cell in SELECT_CELLS for arm in ("ours", "peers", "scoring")[: 2 + (cell[2] <= GLM.index_topk)]],
-)
-def test_select(timed, requests, window, context, arm):
-    layers = 2 if window > 64 else min(max(round(COLD_BYTES / (requests * context * 132)), 4), 64)
-    work = Workload(requests, window, context, layers)
-    queries, gates = Ours(work).prologue(0)
-    steps = [partial(side.select, queries=queries, gates=gates) for side in sides(arm, work)]
-    cell = "Select", label(requests, window, context) + ", prefill" * (window > 64)
-    timed(cell, arm, [partial(repeat, step, range(layers)) for step in steps], layers)
-
-
-@both_arms
-@pytest.mark.parametrize(("rows", "heads"), [(1, 8), (6, 8), (32, 8), (96, 8), (128, 8), (6, 64), (96, 64)])
-def test_attend(timed, rows, heads, arm):
-    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)
-    selections = torch.randint(2**21, (96, rows, GLM.index_topk), dtype=I32)
-    cell = f"Attend, {heads} heads", f"{rows} row{'s' * (rows > 1)}"
-    timed(cell, arm, [partial(repeat, partial(side.attend, cache), selections)], len(selections))
-
-
-@both_arms
-@pytest.mark.parametrize("heads", [8, 64])
-def test_attend_prefill(timed, heads, arm):
-    work = Workload(1, 4096, 32 * K, indexers=0, heads=heads)
-    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8=False)
-    selection = torch.rand(4096, 32 * K).topk(GLM.index_topk).indices.sort().values.int()
-    cell = f"Attend, {heads} heads", "4,096 rows, prefill, BF16 cache"
-    timed(cell, arm, [partial(repeat, partial(side.attend, cache), [selection] * 2)], 2)
+def counted(count, noun):
+    return f"{count:,} {noun}{'s' * (count > 1)}"
 
 
 def repeat(step, arguments):
     for argument in arguments:
         step(argument)
+
+
+def prologue_floor(rows):
+    query_weights, key_weights = GLM.index_heads * 128 * GLM.query_rank, (128 + GLM.index_heads) * GLM.hidden
+    row_bytes = 2 * GLM.hidden + GLM.query_rank + (GLM.index_heads + 1) * 132
+    moved = query_weights + 2 * key_weights + rows * row_bytes
+    return ceilings().microseconds(moved, fp8=2 * rows * query_weights, bf16=2 * rows * key_weights)
+
+
+def select_floor(requests, window, context):
+    scored = context > GLM.index_topk
+    pairs = scored * requests * window * (context - window // 2)
+    moved = scored * requests * context * 132 + requests * window * 4 * GLM.index_topk
+    return ceilings().microseconds(moved, fp8=2 * pairs * GLM.index_heads * 128)
+
+
+def attend_floor(cache, selection, heads):
+    moved = len(selection.unique()) * cache[0, 0].nbytes + len(selection) * heads * 2 * (576 + 512)
+    return ceilings().microseconds(moved, bf16=2 * selection.numel() * heads * (576 + 512))
+
+
+@pytest.mark.parametrize(
+    ("shape", "fp8"), [*((shape, fp8) for fp8 in (True, False) for shape in HEADLINE), ((1, 6, 33 * K), True)], ids=str
+)
+def test_chain(timed, shape, fp8, arm):
+    # Just past 32K the engine replays its graph for 128K, which the peers are spared.
+    bucket = min(size for size in context_buckets(GLM.index_topk, GLM.max_positions) if size >= shape[2])
+    work = Workload(*shape, bucket=bucket if arm == "ours" else None)
+    caches, forms = work.latent_caches(GLM.layers, fp8), sides(arm, work)
+    for side in forms:
+        checked_attend(side, caches[0], selection := checked_select(side, *checked_prologue(side)))
+    floor = work.indexers * (prologue_floor(work.rows) + select_floor(*shape))
+    floor += GLM.layers * attend_floor(caches[0], selection, 8)
+    cell = Cell(
+        "DSA chain", label(*shape) + ", BF16 cache" * (not fp8), 1.5 if fp8 and shape in HEADLINE else None, floor
+    )
+    timed(cell, arm, [partial(chain, side, caches) for side in forms])
+
+
+@pytest.mark.parametrize("shape", HEADLINE, ids=str)
+def test_chain_with_the_split_prologue(timed, shape):
+    work = Workload(*shape)
+    run = partial(chain, Ours(work, fused=False), work.latent_caches(GLM.layers))
+    timed(Cell("DSA chain", label(*shape)), "split", [run])
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 32, 96, 4096])
+def test_prologue(timed, tokens, arm):
+    work = Workload(1, tokens, 4096)
+    side, layers = sides(arm, work)[0], range(work.indexers)
+    checked_prologue(side)
+    cell = Cell("Prologue", counted(tokens, "token"), 1.6 if tokens <= 32 else 1.0, prologue_floor(tokens))
+    timed(cell, arm, [partial(repeat, side.prologue, layers)], len(layers))
+
+
+def time_select(timed, shape, arm, make_sides):
+    requests, window, context = shape
+    layers = 2 if window > 64 else min(max(round(COLD_BYTES / (requests * context * 132)), 4), 64)
+    work = Workload(*shape, layers)
+    (queries, gates), forms = Ours(work).prologue(0), make_sides(work)
+    for side in forms:
+        checked_select(side, queries, gates)
+    target = 1.3 if shape in HEADLINE else 2.0 if context <= GLM.index_topk else 0.9 if window > 64 else 1.0
+    cell = Cell("Select", label(*shape) + ", prefill" * (window > 64), target, select_floor(*shape))
+    steps = [partial(side.select, queries=queries, gates=gates) for side in forms]
+    timed(cell, arm, [partial(repeat, step, range(layers)) for step in steps], layers)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *((1, 1, context) for context in (K, 8 * K, 32 * K, 128 * K, K * K)),
+        *((1, 6, context) for context in (32 * K, 128 * K)),
+        *((16, 1, 32 * K), (16, 6, 32 * K), (64, 1, 32 * K), (16, 6, K), (128, 1, 8 * K)),
+        *((1, 4096, context) for context in (32 * K, 128 * K)),
+    ],
+    ids=str,
+)
+def test_select(timed, shape, arm):
+    time_select(timed, shape, arm, partial(sides, arm))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, K), (16, 6, K)], ids=str)
+def test_select_without_the_shortcut(timed, shape):
+    time_select(timed, shape, "scoring", lambda work: [Ours(work)])
+
+
+@pytest.mark.parametrize("rows", [1, 6, 32, 96, 128])
+@pytest.mark.parametrize("heads", [8, 64])
+def test_attend(timed, rows, heads, arm):
+    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)
+    selections = torch.randint(2**21, (96, rows, GLM.index_topk), dtype=I32)
+    checked_attend(side, cache, selections[0])
+    floor = attend_floor(cache, selections[0], heads)
+    cell = Cell(f"Attend, {heads} heads", counted(rows, "row"), 1.6 if heads == 8 else 0.7, floor)
+    timed(cell, arm, [partial(repeat, partial(side.attend, cache), selections)], len(selections))
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_attend_prefill(timed, heads, arm):
+    work = Workload(1, 4096, 32 * K, indexers=0, heads=heads)
+    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8=False)
+    selection = torch.rand(4096, 32 * K).topk(GLM.index_topk).indices.sort().values.int()
+    checked_attend(side, cache, selection)
+    name, floor = "4,096 rows, prefill, BF16 cache", attend_floor(cache, selection, heads)
+    cell = Cell(f"Attend, {heads} heads", name, 1.0 if heads == 8 else 0.7, floor)
+    timed(cell, arm, [partial(repeat, partial(side.attend, cache), [selection] * 2)], 2)
+
+
+SCORES = {
+    "normal": lambda shape: torch.randn(shape),
+    "within 0.1%": lambda shape: 1 + 1e-3 * torch.rand(shape),
+    "all equal": lambda shape: torch.ones(shape),
+    "all zero": lambda shape: torch.zeros(shape),
+    "half NaN": lambda shape: torch.randn(shape).where(torch.rand(shape) < 0.5, torch.nan),
+    "all NaN": lambda shape: torch.full(shape, torch.nan),
+}
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("shape", [(1, 1, 128 * K), (16, 6, 32 * K)], ids=str)
+def test_topk(timed, shape, kind, arm):
+    """The scores are in L2, as they are after scoring. The peers promise no order, and nothing for NaN."""
+    work = Workload(*shape, indexers=0)
+    scores, lengths = SCORES[kind]((work.rows, shape[2])), work.batch.prefix
+    if arm == "ours":
+        step = partial(ops.topk, lengths=lengths, k=GLM.index_topk)
+        assert torch.equal(step(scores), exact_topk.reference(scores, lengths, GLM.index_topk))
+    else:
+        step = None if "NaN" in kind else Peers(work).topk
+    if step:
+        cell = Cell("Top-k alone", f"{label(*shape)}, {kind}")
+        timed(cell, arm, [partial(repeat, step, [scores] * 20)], 20)

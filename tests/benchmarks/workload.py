@@ -6,15 +6,16 @@ import torch
 
 from dsa_runtime import presets
 from dsa_runtime.batch import Batch
+from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.checkpoint import RandomTensors
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.rope import rope_table
 from dsa_runtime.models.weights import Weights
-from dsa_runtime.ops.attend import attend
+from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.rowwise import quantize
-from dsa_runtime.ops.select import select, select_all
+from dsa_runtime.ops.selection import select, select_all
 from dsa_runtime.shapes import parse_shapes
 from tests.tensors import BF16, I32, index_cache, latent_cache
 
@@ -48,6 +49,11 @@ class Workload:
     def index_caches(self):
         return [index_cache(self.pages) for _ in range(self.indexers)]
 
+    def index_keys(self, cache):
+        """The rows' own, as float32."""
+        (keys, scales), at = index_parts(cache), (self.batch.slots // 64, self.batch.slots % 64)
+        return keys[at].float() * scales[at][:, None]
+
     def latent_caches(self, layers, fp8=True):
         first = latent_cache(self.pages, fp8)
         return [first, *(first.clone() for _ in range(layers - 1))]
@@ -64,13 +70,14 @@ class Ours:
     """The engine's own modules and ops, with every kernel that it launches for them."""
 
     def __init__(self, work, fused=True, shortcut=False):
-        self.work, self.indexers, self.shortcut = work, work.build_indexers(fused), shortcut
+        self.work, self.shortcut = work, shortcut
+        self.weights = [indexer.prologue for indexer in work.build_indexers(fused)]
         self.scratch = torch.empty(SCRATCH_BYTES // 4)
         self.queries = work.queries[..., :512].contiguous(), work.queries[..., 512:].contiguous()
 
     def prologue(self, layer):
         work = self.work
-        return self.indexers[layer].prologue(work.x, work.latent, work.batch, work.index_caches[layer])
+        return self.weights[layer](work.x, work.latent, work.batch, work.index_caches[layer])
 
     def select(self, layer, queries, gates):
         batch, cache, k = self.work.batch, self.work.index_caches[layer], GLM.index_topk
@@ -81,3 +88,12 @@ class Ours:
 
     def attend(self, cache, selection):
         return attend.tuned(*self.queries, cache, selection, GLM.softmax_scale)
+
+
+def chain(side, caches, owns_indexer=GLM.owns_indexer):
+    indexer = 0
+    for cache, owns in zip(caches, owns_indexer, strict=True):
+        if owns:
+            selection = side.select(indexer, *side.prologue(indexer))
+            indexer += 1
+        side.attend(cache, selection)

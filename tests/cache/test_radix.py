@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.cache.components import Full, RecurrentState, SlidingWindow
@@ -44,9 +45,54 @@ def test_old_window_rows_go_while_their_node_stays_and_take_its_state_along():
     tree, text = RadixTree([full, window, state]), list(range(256))
     publish(tree, text[:128], [128])
     publish(tree, text, [256])
-    tree.take(window, window.pool.free + 1)
+    tree.take(window, window.pool.free + 2)
     assert (full.pool.cached, window.pool.cached, state.pool.cached) == (4, 2, 1)
     assert (matched(tree, text), matched(tree, text[:255])) == (256, 0)
+
+
+def test_a_leaf_loses_only_the_pages_that_are_needed():
+    tree, text = RadixTree([full := Full(PageAllocator(16))]), list(range(1000))
+    publish(tree, text)
+    tree.take(full, 2)
+    assert (matched(tree, text), tree.evictions[full]) == (14 * 64, 2)
+
+
+def test_a_leaf_keeps_its_trailing_window_and_goes_whole_without_it():
+    full, window = Full(PageAllocator(16)), SlidingWindow(PageAllocator(16), 127)
+    tree, text = RadixTree([full, window]), list(range(1024))
+    publish(tree, text)
+    tree.take(window, 14)
+    assert matched(tree, text) == 1024
+    tree.take(window, 1)
+    assert full.pool.cached == 0
+
+
+def test_a_hit_makes_its_checkpoint_the_most_recently_used():
+    tree = RadixTree([Full(PageAllocator(9)), state := RecurrentState(PageAllocator(2))])
+    first, second = [1] * 10, [2] * 10
+    publish(tree, first, [10]), publish(tree, second, [10])
+    matched(tree, first)
+    tree.take(state, 1)
+    assert (matched(tree, first), matched(tree, second)) == (10, 0)
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_turns_of_a_conversation_leave_no_page_behind(hybrid):
+    full, state = Full(PageAllocator(60)), RecurrentState(PageAllocator(40))
+    tree = RadixTree([full, state][: 1 + hybrid])
+    for length in range(16, 641, 16):
+        publish(tree, list(range(length)), [length])
+    assert (full.pool.cached, len(tree._order[full])) == (10, 40 if hybrid else 1)
+
+
+def test_a_path_closes_again_behind_evicted_branches():
+    tree, text = RadixTree([full := Full(PageAllocator(200))]), list(range(640))
+    publish(tree, text)
+    for length in range(5, 640, 20):
+        publish(tree, [*text[:length], -1])
+    matched(tree, text)
+    tree.take(full, 190)
+    assert (matched(tree, text), len(tree._order[full])) == (640, 1)
 
 
 def test_a_window_page_serves_only_as_far_as_its_own_node_filled_it():

@@ -68,6 +68,33 @@ def test_a_burst_computes_its_prefix_once(model):
         assert engine.stats()["prefill_tokens"] == 6 * 202 - sum(output.cached_tokens for output in outputs) < 2 * 202
 
 
+@pytest.mark.parametrize(("namespace", "admitted"), [(None, [0, 2]), ("other", [0, 1, 2])])
+def test_only_a_request_that_can_share_waits_and_it_holds_up_no_other(model, namespace, admitted):
+    with model.engine() as engine:
+        jobs = (BASE, None), (BASE, namespace), (BASE[::-1], None)
+        requests = [engine.submit(prompt, PARAMS, namespace=name)._request for prompt, name in jobs]
+        engine._step()
+        assert engine._scheduler.running == [requests[i] for i in admitted]
+
+
+def test_a_preempted_request_resumes_from_what_is_still_cached(model):
+    """The short one takes the long one's last page, which holds rows 192 to 203, and no more."""
+    prompts, params = [BASE[::-1][:50], BASE[:190]], replace(PARAMS, max_tokens=30, ignore_eos=True)
+    with model.engine("cache.tokens=320", "spec=none") as engine:
+        outputs, stats = engine.generate(prompts, params), engine.stats()
+    assert stats["preemptions"] == 1 and stats["prefill_tokens"] == 50 + 190 + (205 - 192)
+    assert [output.cached_tokens for output in outputs] == [0, 0] and stats["prefix_cache"]["hits"] == 0
+
+
+def test_a_request_that_runs_across_a_flush_does_not_undo_it(model):
+    with model.engine() as engine:
+        generation = engine.submit(BASE, PARAMS)
+        next(iter(generation))
+        engine.flush_cache()
+        generation.result()
+        assert [engine.generate([BASE], PARAMS)[0].cached_tokens for _ in range(2)] == [0, 199]
+
+
 def test_prompt_logprobs_cover_a_cached_prompt(model):
     with model.engine() as engine:
         cold, warm = (engine.generate([BASE], replace(PARAMS, prompt_logprobs=True))[0] for _ in range(2))
@@ -103,7 +130,7 @@ def test_an_abort_keeps_what_was_published_while_the_pages_are_reused(model):
     assert output.cached_tokens == 50
 
 
-@pytest.mark.parametrize(("spec", "count", "longest"), [("none", 2000, 8), ("tree", 60, 70)])
+@pytest.mark.parametrize(("spec", "count", "longest"), [("none", 2000, 8), ("tree", 60, 100)])
 def test_random_requests_on_a_small_pool(model, spec, count, longest):
     chance, stems, live, sample = random.Random(0), random_prompts(130, 70, 64, 62, 20), [], []
     common = [f"spec={spec}", "model.layers=1"]

@@ -46,9 +46,19 @@ def test_held_out_loss(cache, monkeypatch, record_property):
     ["spec=none", "spec=mtp", "spec=tree", "spec=tree compile=true", "spec=tree cache.dtype=fp8 indexer.fused=false"],
 )
 def test_replayed_steps_agree_with_float32(overrides):
+    check_against_float32(overrides)
+
+
+def test_so_do_the_kernels_for_other_gpus(triton_alone):
+    triton_alone()
+    assert "Triton alone" in check_against_float32("spec=tree cache.dtype=fp8")
+
+
+def check_against_float32(overrides):
     with demo(*overrides.split()) as engine:
         prompts = [engine._setup.intake.tokenizer.encode(prompt) for prompt in PROMPTS]
         outputs = engine.generate(prompts, PARAMS)
+        kernels = engine.stats()["path"]["kernels"]
         assert engine.stats()["launches_per_round"] == 1
         assert overrides == "spec=none" or engine.stats()["tokens_per_round"] > 2
     with demo("model.dtype=float32") as engine:
@@ -56,6 +66,7 @@ def test_replayed_steps_agree_with_float32(overrides):
             [exact] = engine.generate([prompt + output.token_ids], SamplingParams(max_tokens=1, prompt_logprobs=True))
             errors = torch.tensor(exact.prompt_logprobs[len(prompt) - 1 :]) - torch.tensor(output.logprobs)
             assert errors.abs().mean() < 0.1
+    return kernels
 
 
 @every_drafter

@@ -75,7 +75,7 @@ def test_the_count_leaves_a_running_profiler_alone(tmp_path):
     with torch.profiler.profile(acc_events=True) as profiler, narrow_model(tmp_path, 2) as engine:
         engine.generate([list(range(200))], SamplingParams(max_tokens=2))
         assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
-    assert "_attend_kernel" in {event.name for event in profiler.events()}
+    assert "attend_kernel" in {event.name for event in profiler.events()}
 
 
 THREE_REPLAYS = """

@@ -32,7 +32,9 @@ def test_logprobs_match_batched_and_alone(checkpoint, shape, fp8, chunk, fused):
 
 def test_the_comparison_would_notice_a_wrong_selection(checkpoint, monkeypatch):
     model, [prompt] = checkpoint(), random_prompts(100)
-    monkeypatch.setattr("dsa_runtime.ops.select.best_positions", lambda scores, *rest: best_positions(-scores, *rest))
+    monkeypatch.setattr(
+        "dsa_runtime.ops.selection.best_positions", lambda scores, *rest: best_positions(-scores, *rest)
+    )
     with model.engine() as engine:
         errors = distances(model, prompt, engine.generate([prompt], SCORED)[0])
     assert errors[:19].max() < 1e-3 < 0.1 < errors[19:].max()

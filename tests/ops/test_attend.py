@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from dsa_runtime.ops.attend import attend, store_latent
+from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.rowwise import rope
 from tests.tensors import BF16, FP8, I32, angle_table, both_paths, error, ints, latent_cache, on_gpu, poisoned
 
 pytestmark = pytest.mark.usefixtures("on_device")
+LARGE = [(1, 8), (96, 8), (200, 8), (3, 16), (6, 64), (70, 40), (600, 128)]
 both_caches = pytest.mark.parametrize("fp8", [True, False], ids=["fp8", "bf16"])
 
 
@@ -35,7 +36,7 @@ def check(out, queries, cache, selection):
 @both_caches
 @pytest.mark.parametrize(
     ("rows", "heads", "k"),
-    [(2, 8, 200), (1, 20, 48), (1, 128, 64), *(on_gpu(r, h, 2048) for r, h in [(1, 8), (96, 8), (6, 64), (600, 128)])],
+    [(2, 8, 200), (1, 20, 48), (1, 128, 64), *(on_gpu(r, h, 2048) for r, h in LARGE)],
 )
 def test_attend(tuned, fp8, rows, heads, k):
     cache, queries = latent_cache(64, fp8), torch.randn(rows, heads, 576, dtype=BF16)
@@ -46,9 +47,11 @@ def test_attend(tuned, fp8, rows, heads, k):
 @both_paths
 @both_caches
 @pytest.mark.parametrize("sms", [132, 1], ids=["split", "whole"])
-def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, monkeypatch):
-    monkeypatch.setattr("dsa_runtime.kernels.attend.multiprocessors", lambda device: sms)
-    cache, queries = latent_cache(4, fp8), torch.randn(4, 8, 576, dtype=BF16)
+@pytest.mark.parametrize("heads", [8, on_gpu(12), on_gpu(20)])
+def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, heads, monkeypatch):
+    for module in ("attend", "hopper.attend"):
+        monkeypatch.setattr(f"dsa_runtime.kernels.{module}.multiprocessors", lambda device: sms)
+    cache, queries = latent_cache(4, fp8), torch.randn(4, heads, 576, dtype=BF16)
     cache[0], cache[3] = poisoned((2, *cache.shape[1:]), cache.dtype)
     selection = torch.randint(64, 192, (4, 384), dtype=I32)
     selection[0, :130] = selection[1] = selection[2, 1:] = selection[3, ::2] = -1

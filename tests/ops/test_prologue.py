@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dsa_runtime.graphs.streams import trace
-from dsa_runtime.ops.prologue import hadamard_matrix, prologue, prologue_keys, store_index
+from dsa_runtime.ops.indexer import hadamard_matrix, prologue, prologue_keys, store_index
 from dsa_runtime.ops.rowwise import quantize
 from tests.tensors import (
     BF16,
@@ -64,7 +64,8 @@ class Case:
         {"interleaved": False, "hadamard": True, "quant": "ue8m0", "heads": 64},
         {"hadamard": True, "quant": "none"},
         {"interleaved": False, "rows": 35, "hidden": 208, "heads": 8},
-        *(on_gpu({"rows": rows, "hidden": 6144, "rank": 2048}) for rows in (1, 96, 4096)),
+        *(on_gpu({"rows": rows, "hidden": 6144, "rank": 2048}) for rows in (1, 13, 32, 96, 4096)),
+        on_gpu({"rows": 20, "hidden": 7168, "rank": 1536, "heads": 64, "interleaved": False}),
         on_gpu({"rows": 300, "hidden": 7168, "rank": 1536, "heads": 64, "interleaved": False}),
     ],
     ids=str,
@@ -115,8 +116,8 @@ def test_pages_beyond_32_bit_offsets():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 4096])
-def test_it_takes_four_kernels(rows):
+@pytest.mark.parametrize(("rows", "count"), [(1, 2), (4096, 4)])
+def test_it_takes_few_kernels(rows, count):
     case = Case(rows, hidden=6144, rank=2048, hadamard=True)
     case.run(True, case.cache)
-    assert sum(event.get("cat") == "kernel" for event in trace(lambda: case.run(True, case.cache))) == 4
+    assert sum(event.get("cat") == "kernel" for event in trace(lambda: case.run(True, case.cache))) == count

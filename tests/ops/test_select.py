@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dsa_runtime.kernels.select import scratch_words
-from dsa_runtime.ops.select import select, select_all
+from dsa_runtime.ops.selection import select, select_all
 from tests.tensors import BF16, FP8, I32, both_paths, index_cache, ints, on_gpu, poisoned
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -31,7 +31,7 @@ class Case:
         return self.table[request, positions // 64] * 64 + positions % 64
 
     def select(self, tuned, k, scratch_rows=None):
-        words = (scratch_rows or len(self.prefix)) * scratch_words(self.context, k)
+        words = (scratch_rows or len(self.prefix)) * scratch_words(self.context, k, self.cache.device)
         fence = poisoned((words + 64,), torch.float32)
         sight = self.table, self.requests, self.prefix, self.ancestors
         out = select.pick(tuned)(
@@ -64,6 +64,8 @@ class Case:
         ([(6, 200), (6, 70)], 32, False, 48),
         ([(9, 9), (1, 190), (3, 65), (2, 128)], 64, True, 48),
         ([(1, 8300)], 32, True, 2048),
+        on_gpu([(4, 300 * n) for n in range(1, 40)] + [(4, 70000)], 32, True, 2048),
+        on_gpu([(1, 50 * n) for n in range(200)], 64, True, 2048),
         on_gpu([(6, 32768)] * 16, 32, True, 2048),
         on_gpu([(700, 40000), (1, 131072), (300, 2100)], 64, True, 2048),
         on_gpu([(1, 2**20), (1, 5)], 32, True, 2048),
@@ -88,7 +90,7 @@ def test_long_prefills_take_no_memory_beyond_the_scratch():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = case.select(True, 2048, scratch_rows=64)
-    assert torch.cuda.max_memory_allocated() - before < out.nbytes + 4 * 64 * scratch_words(131072, 2048) + 2**22
+    assert torch.cuda.max_memory_allocated() - before < out.nbytes + 4 * 64 * 131072 + 2**22
     case.check(out, 2048)
 
 
@@ -103,6 +105,15 @@ def tree():
 def test_rows_that_are_not_ancestors_are_never_picked(tuned):
     case = tree()
     case.check(case.select(tuned, 60), 60)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefix", [2040, 2047, 16350, 32704])
+def test_ancestors_across_the_slices_of_a_cluster(prefix):
+    case = Case([(5, 32768)])
+    case.prefix.fill_(prefix)
+    case.ancestors = torch.tensor([0b1, -1, 0b101, 0x5555 << 30, -(2**63) + 1])
+    case.check(case.select(True, 2048), 2048)
 
 
 @both_paths

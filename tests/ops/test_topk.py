@@ -62,6 +62,22 @@ def test_nan_infinity_and_subnormals(tuned, width):
     check(tuned, scores, width // 4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(1, 8192), (3, 32768), (2, 131072), (1, 2**20), (60, 32768), (300, 40000)])
+def test_scores_that_mislead_the_first_guess(rows, width):
+    """Against the reference, which the cases above hold to the oracle, since these are too many for Python."""
+    normal, column = torch.randn(rows, width), torch.arange(width)
+    for scores in (
+        *(normal * size + shift for size, shift in ((1, 0), (1e-30, 0), (1e30, 0), (1e-4, -5), (0, 0), (0, 7))),
+        *(normal.mul(8).exp(), -normal.mul(8).exp(), normal.round(), normal.mul(200).round(), normal.relu() * 1e-42),
+        *(normal.sort().values, -normal.sort().values, normal + 1e3 * (column % (width // 32) < 100)),
+        *(normal.masked_fill(normal < cut, bad) for cut in (1, 3) for bad in (torch.nan, -torch.inf, torch.inf)),
+        torch.randint(-(2**31), 2**31, (rows, width), dtype=I32).view(torch.float32),
+    ):
+        for lengths in (torch.full((rows,), width, dtype=I32), torch.randint(1500, width, (rows,), dtype=I32)):
+            assert torch.equal(ops.topk(scores, lengths, 2048), exact_topk.reference(scores, lengths, 2048))
+
+
 @pytest.mark.parametrize("rows", [on_gpu(2049)])
 def test_offsets_beyond_32_bits(rows):
     scores = torch.zeros(rows, 2**20)

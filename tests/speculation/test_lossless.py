@@ -124,7 +124,7 @@ def test_stats_agree_with_the_rounds_that_ran(model, monkeypatch):
     assert sum(output.rounds for output in outputs) == len(yields)
     assert stats["tokens_per_round"] == sum(yields) / len(yields) == 5 * 69 / len(yields)
     assert stats["acceptance_by_position"] == [sum(count > at for count in yields) / len(yields) for at in (1, 2, 3)]
-    assert (stats["generated_tokens"], stats["streams"]) == (5 * 70, {"round": "not measured"})
+    assert (stats["generated_tokens"], stats["streams"]["round"]) == (5 * 70, "not measured")
 
 
 @pytest.mark.parametrize("overrides", ["spec=mtp", "spec=tree", "spec.steps=2"])

@@ -9,15 +9,16 @@ from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import dequantize, quantize, rms_norm, rope
 
 
-@op("attend", tuned=kernels.attend, fake=lambda queries, *_: torch.empty_like(queries))
+@op("attend", tuned=kernels.attend, fake=lambda queries, *_: queries.new_empty(queries.shape))
 def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
     """Each head's softmax-weighted mean of the selected latents: [rows, heads, latent].
 
     queries [rows, heads, latent] meet the cached latents and rotated_queries [rows, heads, rope] the rotated keys.
+    Both may have any row and head stride that is a multiple of 16 bytes.
     `selection` is int32 [rows, k] of slots, with -1 anywhere for none. A row that selects nothing gives zeros.
     """
     latents, scales, rotated = latent_parts(cache, rotated_queries.shape[2])
-    out = torch.empty_like(queries)
+    out = queries.new_empty(queries.shape)
     step = max(2**22 // (selection.shape[1] * queries.shape[2]), 1)
     for start in range(0, len(queries), step):
         part = slice(start, start + step)

@@ -33,7 +33,7 @@ def select(
     """The slots of each row's k best visible keys: int32 [rows, k], in the order and with the ties of `topk`.
 
     A key scores sum_h gate_h * relu(query_h . key). `queries` and `gates` come from `prologue`; the arguments from
-    `page_table` to `window` are a `Batch`'s. `scratch` is float32, holds at least `scratch_words(context, k)`, and
+    `page_table` to `window` are a `Batch`'s. `scratch` is float32, holds at least `scratch_words`, and
     bounds how many rows are scored at once.
     """
     cached_keys, cached_scales = index_parts(cache)

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for sm_90, compiled on first use by NVRTC. Other GPUs and shapes run the Triton kernels."""

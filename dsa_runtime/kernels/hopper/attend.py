@@ -1,0 +1,34 @@
+"""Launches `attend.cu` and `attend_wide.cu`."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels.hopper.nvrtc import MAX_CLUSTER, is_hopper, kernel
+from dsa_runtime.kernels.launch import multiprocessors, power_of_two_below
+from dsa_runtime.memory.layout import cdiv
+
+MAX_K = 8192  # a block keeps its slots in shared memory
+
+
+def fits(cache: Tensor, k: int) -> bool:
+    return is_hopper(cache.device) and k <= MAX_K
+
+
+def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
+    """`scale` gives scores in base 2."""
+    (rows, heads, _), k, fp8 = queries.shape, selection.shape[1], cache.dtype == torch.uint8
+    out, sms = queries.new_empty(queries.shape), multiprocessors(cache.device)
+    sides = (value for side in (queries, rotated_queries) for value in (side, *side.stride()[:2]))
+    arguments = *sides, cache, selection, out, heads, k, scale
+    # The wide kernel cannot split a row, so it needs enough of them.
+    if heads > 16 and rows * cdiv(heads, 64) >= sms // 2:
+        kernel("attend_wide", FP8=fp8)(rows * cdiv(heads, 64), 256, arguments)
+        return out
+    octets, keys = 1 if heads <= 8 else 2, 64 if fp8 else 32
+    blocks = rows * cdiv(heads, 8 * octets)
+    most = 3 * sms // 2 if octets == 1 else sms  # two of the smaller blocks share a multiprocessor
+    splits = power_of_two_below(min(most // blocks, cdiv(k, keys), MAX_CLUSTER))
+    slot_bytes = 4 * keys * cdiv(k, keys * splits)
+    launch = kernel("attend", FP8=fp8, OCTETS=octets, KEYS=keys, SPLIT=splits > 1)
+    launch(blocks * splits, 256, arguments, slot_bytes, splits)
+    return out

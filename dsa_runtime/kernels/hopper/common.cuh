@@ -1,0 +1,101 @@
+// Names for the PTX that the kernels share. NVRTC comes without CUDA's headers.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF __int_as_float(0x7F800000)
+
+constexpr u32 WARP = 0xFFFFFFFF;
+constexpr int PAGE = 64;
+
+INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
+
+// Wait for the previous kernel's results, then let the next kernel's launch overlap this one's work.
+INLINE void begin() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Starts bytes on their way to L2. It reads nothing, so it may come before `begin`.
+INLINE void prefetch(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// One past the last cache entry that a row sees.
+INLINE int extent(int prefix, u64 ancestors) { return prefix + 64 - __clzll(ancestors); }
+
+// Over the lanes up to and including this one.
+INLINE int running_sum(int x) {
+  UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+    const int other = __shfl_up_sync(WARP, x, distance);
+    if (threadIdx.x % 32 >= distance) x += other;
+  }
+  return x;
+}
+
+// True in one lane of a warp. The compiler knows that, and so issues that lane's bulk copies without a loop around each.
+INLINE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+INLINE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+INLINE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
+
+INLINE float2 unpack_f16(u32 pair) {
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
+}
+
+INLINE u32 word(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// Shared memory.
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The launcher reads the size of a kernel's `Shared` off this one's mangled name.
+template <int BYTES>
+__global__ void size_of() {}
+
+// Dynamic shared memory. The shuffle keeps its address in a register, which the compiler would otherwise rebuild from
+// a slow special register before many an access.
+template <class Layout>
+INLINE Layout& shared_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *static_cast<Layout*>(__cvta_shared_to_generic(__shfl_sync(WARP, shared_address(memory), 0)));
+}
+
+// 16 bytes from global memory, or zeros without touching the source.
+INLINE void copy_async(void* target, const void* source, bool wanted) {
+  asm volatile("{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
+               ::"r"(shared_address(target)), "l"(source), "r"(int(wanted)));
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

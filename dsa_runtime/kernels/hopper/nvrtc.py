@@ -1,0 +1,132 @@
+"""Compiles and launches a kernel.
+
+`NAME.cu` holds one, called `NAME_kernel`. It takes its constants as macros, and lays out its shared memory as `Shared`.
+"""
+
+import ctypes
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver, nvrtc
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import MAX_SHARED
+
+MAX_CLUSTER = 16
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    shared: int  # bytes
+    report: str
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA failed with {status.name}.")
+    return values[0] if values else None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    constants: tuple[tuple[str, int], ...]
+
+    def __call__(
+        self, blocks: int, threads: int, arguments: Sequence[object], extra: int = 0, cluster: int = 1
+    ) -> None:
+        """Launch on the current stream of the first argument's device. The kernel must call `begin()`.
+
+        A tensor or None is passed as a pointer, an int as `i64` and a float as `float`. `extra` bytes of shared
+        memory follow `Shared`.
+        """
+        assert isinstance(arguments[0], Tensor)
+        device, config = arguments[0].device, driver.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, compile_kernel(self).shared + extra
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+        config.attrs = attributes = _attributes(cluster)
+        config.numAttrs = len(attributes)
+        values = tuple(
+            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value for value in arguments
+        )
+        types = tuple(ctypes.c_float if isinstance(value, float) else ctypes.c_int64 for value in arguments)
+        with _current(device):
+            _checked(driver.cuLaunchKernelEx(config, _load(self, device), (values, types), 0))
+
+
+def kernel(name: str, **constants: int) -> Kernel:
+    return Kernel(name, tuple(constants.items()))
+
+
+@cache
+def compile_kernel(kernel: Kernel) -> Compiled:
+    """It needs no GPU. The driver keeps what NVRTC has compiled in its own cache on disk."""
+    folder, name = files(__package__), f"{kernel.name}.cu"
+    headers = [path for path in folder.iterdir() if path.name.endswith(".cuh")]
+    texts, names = [path.read_bytes() for path in headers], [path.name.encode() for path in headers]
+    program = _checked(nvrtc.nvrtcCreateProgram((folder / name).read_bytes(), name.encode(), len(names), texts, names))
+    options = ["--gpu-architecture=sm_90a", "--std=c++20", "--generate-line-info", "--ptxas-options=--verbose"]
+    options += [f"-D{key}={int(value)}" for key, value in kernel.constants]
+    size = b"size_of<sizeof(Shared)>"
+    try:
+        _checked(nvrtc.nvrtcAddNameExpression(program, size))
+        [failed] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        if failed:
+            raise RuntimeError(f"NVRTC could not compile {kernel}:\n{log[:-1].decode()}")
+        cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        [shared] = re.findall(rb"Li(\d+)E", _checked(nvrtc.nvrtcGetLoweredName(program, size)))
+        return Compiled(cubin, int(shared), log[:-1].decode())
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _load(kernel: Kernel, device: torch.device) -> Any:
+    module = _checked(driver.cuModuleLoadData(compile_kernel(kernel).cubin))
+    function = _checked(driver.cuModuleGetFunction(module, f"{kernel.name}_kernel".encode()))
+    key = driver.CUfunction_attribute
+    _checked(driver.cuFuncSetAttribute(function, key.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, MAX_SHARED))
+    _checked(driver.cuFuncSetAttribute(function, key.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
+    return function
+
+
+@cache
+def _attributes(cluster: int) -> list[Any]:
+    early, grouped = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    grouped.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = grouped.value.clusterDim
+    size.x, size.y, size.z = cluster, 1, 1
+    return [early, grouped] if cluster > 1 else [early]
+
+
+@cache
+def _context(device: torch.device) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+
+
+@contextmanager
+def _current(device: torch.device) -> Iterator[None]:
+    """A thread has no context until torch needs one, and it may have another device's."""
+    _checked(driver.cuCtxPushCurrent(_context(device)))
+    try:
+        yield
+    finally:
+        _checked(driver.cuCtxPopCurrent())

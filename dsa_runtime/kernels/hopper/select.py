@@ -1,0 +1,64 @@
+"""Launches `score.cu` and `topk.cu`."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels.hopper.nvrtc import MAX_CLUSTER, is_hopper, kernel
+from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
+from dsa_runtime.memory.layout import FP8, PAGE, cdiv
+
+TILE_HEADS = 192  # rows times heads that one read of a page serves; more would spill
+BALANCED_TILES = 128  # up to here the kernel deals out one wave of blocks by real lengths
+WAVES = 8  # beyond that, enough of them to even out
+MAX_SLICE = 2**18  # columns of one block, whose marks lie in shared memory
+
+
+def fits_score(queries: Tensor) -> bool:
+    return is_hopper(queries.device) and queries.dtype == FP8 and queries.shape[1] in (32, 64)
+
+
+def score(
+    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
+    prefix: Tensor, ancestors: Tensor | None, window: int,
+) -> None:  # fmt: skip
+    (rows, heads, _), width = queries.shape, scores.shape[1]
+    tile_rows = cdiv(window, cdiv(window, TILE_HEADS // heads))  # equal tiles that end where a full window ends
+    tiles, chunks = cdiv(rows, tile_rows), cdiv(tile_rows * heads, 64)
+    resident = 4 if chunks == 1 else 3
+    wave = resident * multiprocessors(cache.device)
+    blocks = max(wave, 2 * tiles) if tiles <= BALANCED_TILES else tiles * cdiv(WAVES * wave, tiles)
+    blocks = min(blocks, tiles * (width // PAGE + (tiles > 1)))
+    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == window)
+    sight = page_table, page_table.stride(0), requests, prefix, ancestors
+    sizes = width, rows, tile_rows, tiles, len(page_table), len(cache)
+    launch(blocks, 128, (queries, gates, cache, *sight, scores, *sizes))
+
+
+def fits_topk(device: torch.device, width: int) -> bool:
+    return is_hopper(device) and width <= MAX_CLUSTER * MAX_SLICE
+
+
+def _topk_tiling(rows: int, width: int, sms: int) -> tuple[int, int, int]:
+    """Blocks in a cluster, their threads, and the vectors that each thread loads at once."""
+    most = 2 * sms if width <= 8192 else sms  # two of the smallest blocks share a multiprocessor
+    wanted = min(most // rows, width // 1024, 8 if width <= 32768 else MAX_CLUSTER)
+    cluster = max(power_of_two_below(wanted), power_of_two(cdiv(width, MAX_SLICE)))
+    columns = cdiv(width, cluster)
+    if columns <= 4096:
+        return cluster, 256, 4
+    if rows * cluster > sms:
+        return cluster, 512, 4
+    return cluster, 512 if columns <= 16384 else 1024, 2
+
+
+def topk_into(
+    out: Tensor, scores: Tensor, lengths: Tensor, ancestors: Tensor | None, page_table: Tensor | None,
+    requests: Tensor | None,
+) -> None:  # fmt: skip
+    """Rows of `scores` begin at multiples of 16 bytes. With a page table, the previous launch must be `score`."""
+    (rows, width), k = scores.shape, out.shape[1]
+    cluster, threads, batch = _topk_tiling(rows, width, multiprocessors(out.device))
+    table = page_table, 0 if page_table is None else page_table.stride(0), requests
+    arguments = scores, scores.stride(0), width, lengths, ancestors, *table, out, k
+    launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch)
+    launch(rows * cluster, threads, arguments, 4 * cdiv(width, 16 * cluster), cluster)

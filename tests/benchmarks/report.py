@@ -1,0 +1,60 @@
+"""The tables and the chart. `medians` has microseconds by cell, then by arm."""
+
+from dataclasses import dataclass, field
+
+from tests.benchmarks.timing import ceilings
+from tests.releases import releases
+
+
+@dataclass(frozen=True)
+class Cell:
+    stage: str
+    name: str
+    target: float | None = field(default=None, compare=False)  # of the ratio
+    floor: float | None = field(default=None, compare=False)  # microseconds
+
+
+def ratio(arms):
+    """Our speed over the fastest peer's."""
+    peers = [arms[name] for name in releases() if name in arms]
+    return min(peers) / arms["ours"] if peers and "ours" in arms else None
+
+
+def number(value, digits=1):
+    return "" if value is None else f"{value:,.{digits}f}"
+
+
+def kernel_tables(medians):
+    rows, most = [], ceilings()
+    for cell, arms in medians.items():
+        found, controls = ratio(arms), (arm for arm in arms if arm not in ("ours", *releases()))
+        missed = ", missed" if found and cell.target and found < cell.target else ""
+        row = {"Stage": cell.stage, "Cell": cell.name, "Ours": number(arms.get("ours"))}
+        row |= {name: number(arms.get(name)) for name in releases()}
+        row |= {"Ratio": number(found, 2), "Target": number(cell.target) + missed, "Floor": number(cell.floor)}
+        rows.append(row | {"Our control": ", ".join(f"{arm} {number(arms[arm])}" for arm in controls)})
+    card = {"Copy, TB/s": number(most.bytes / 1e12, 2), "FP8, TFLOP/s": number(most.fp8 / 1e12, 0)}
+    return {"Microseconds": rows, "The card's ceilings": [card | {"BF16, TFLOP/s": number(most.bf16 / 1e12, 0)}]}
+
+
+def markdown(title, rows):
+    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def chart(medians, device, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    cells = {cell: ratio(arms) for cell, arms in medians.items() if cell.target and ratio(arms)}
+    places, figure = range(len(cells)), Figure(figsize=(9, 1.2 + 0.22 * len(cells)), layout="constrained")
+    axes = figure.subplots()
+    colors = ["tab:blue" if found >= cell.target else "tab:orange" for cell, found in cells.items()]
+    axes.bar_label(axes.barh(places, list(cells.values()), color=colors), fmt="%.2f", padding=3, fontsize=8)
+    axes.scatter([cell.target for cell in cells], places, marker="|", color="black", label="target", zorder=3)
+    axes.axvline(1, color="grey", linewidth=0.5)
+    axes.set_yticks(places, [f"{cell.stage}: {cell.name}" for cell in cells], fontsize=8)
+    axes.set(xlabel=f"Our speed over the faster peer's, on an {device}", ylim=(len(cells), -1))
+    axes.legend(loc="lower right")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

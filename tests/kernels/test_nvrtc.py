@@ -1,0 +1,47 @@
+"""The CUDA kernels compile, as their launchers would have them, without a GPU."""
+
+from importlib.resources import files
+
+import pytest
+import torch
+
+from dsa_runtime.kernels.hopper import attend, nvrtc, prologue, select
+from dsa_runtime.kernels.launch import MAX_SHARED
+from tests.tensors import BF16, FP8, I32
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def launch_everything():
+    """Between them, the calls take both sides of every compile-time branch."""
+    for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (96, 64, torch.uint8), (96, 64, BF16)):
+        attend.attend(empty(rows, heads, 512), empty(rows, heads, 64), empty(1, dtype=dtype), empty(rows, 8192), 1.0)
+    for rows, heads, width in ((6, 32, 32768), (600, 64, 2**22)):
+        scores, each, table = empty(rows, width), empty(rows, dtype=I32), empty(1, 1)
+        select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows)
+    for rows, width in ((6, 2**22), (600, 32768)):
+        select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None)
+    key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
+    for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):
+        prologue.finish(
+            key_gates, *[each] * 5, cache, 0, each, each, each, on, INTERLEAVED=on, HADAMARD=not on, UE8M0=on
+        )
+
+
+def test_every_kernel_compiles_and_fits(monkeypatch):
+    launches = []
+    monkeypatch.setattr(nvrtc.Kernel, "__call__", lambda self, *sizes: launches.append((self, (*sizes[3:], 0)[0])))
+    launch_everything()
+    sources = {path.name for path in files(nvrtc.__package__).iterdir() if path.name.endswith(".cu")}
+    assert {f"{kernel.name}.cu" for kernel, _ in launches} == sources
+    for kernel, extra in launches:
+        compiled = nvrtc.compile_kernel(kernel)
+        assert 0 < compiled.shared <= MAX_SHARED - extra, kernel
+        assert "serialized" not in compiled.report and "warning" not in compiled.report, compiled.report
+
+
+def test_a_compile_error_carries_the_compilers_words():
+    with pytest.raises(RuntimeError, match='identifier "OCTETS" is undefined'):
+        nvrtc.compile_kernel(nvrtc.kernel("project"))
