@@ -169,14 +169,14 @@ SCORES = {
 @pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize("shape", [(1, 1, 128 * K), (16, 6, 32 * K)], ids=str)
 def test_topk(timed, shape, kind, arm):
-    """The scores are in L2, as they are after scoring. The peers promise no order, and nothing for NaN."""
+    """The scores are in L2, as they are after scoring."""
     work = Workload(*shape, indexers=0)
     scores, lengths = SCORES[kind]((work.rows, shape[2])), work.batch.prefix
     if arm == "ours":
         step = partial(ops.topk, lengths=lengths, k=GLM.index_topk)
         assert torch.equal(step(scores), exact_topk.reference(scores, lengths, GLM.index_topk))
+    elif "NaN" in kind:
+        pytest.skip("the peers promise nothing for NaN")
     else:
-        step = None if "NaN" in kind else Peers(work).topk
-    if step:
-        cell = Cell("Top-k alone", f"{label(*shape)}, {kind}")
-        timed(cell, arm, [partial(repeat, step, [scores] * 20)], 20)
+        step = Peers(work).topk
+    timed(Cell("Top-k alone", f"{label(*shape)}, {kind}"), arm, [partial(repeat, step, [scores] * 20)], 20)

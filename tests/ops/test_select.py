@@ -94,6 +94,15 @@ def test_long_prefills_take_no_memory_beyond_the_scratch():
     case.check(out, 2048)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [[(1992, 4000)], [(6, 32768)] * 16], ids=["prefill", "verify"])
+def test_every_run_selects_the_same(shape):
+    """Without a fence, a page's successor overwrites it in shared memory in about one such prefill in three."""
+    case = Case(shape)
+    first = case.select(True, 2048)
+    assert all(torch.equal(case.select(True, 2048), first) for _ in range(300))
+
+
 def tree():
     case = Case([(5, 126)])
     case.prefix.fill_(62)

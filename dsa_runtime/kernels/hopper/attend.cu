@@ -22,7 +22,7 @@ struct Inbox {
 struct alignas(16) Shared {
   u8 keys[STAGES][KEYS][PITCH];
   float4 scores[4][SLABS][OCTETS][32];  // each warp's share
-  int2 ends[THREADS / 32];  // one past a warp's last key, and one of its slots
+  int2 ends[THREADS / 32];              // one past a warp's last key, and one of its slots
   Mailbox tiles[STAGES], results;
 #if SPLIT
   Inbox inbox;
@@ -95,6 +95,9 @@ struct Softmax {
   }
 };
 
+INLINE void await_scores() { asm volatile("bar.sync 1, 128;" ::: "memory"); }      // the four warps that compute
+INLINE void await_free_stage() { asm volatile("bar.sync 2, 256;" ::: "memory"); }  // all eight, from two places
+
 // A quarter of a tile. An empty place gets a key that the row has anyway, since a weight of zero would keep a NaN.
 INLINE void request(Shared& shared, int stage, int quarter, const u8* cache, const int* slots, int filler) {
   if (quarter == 0) shared.tiles[stage].expect(KEYS * SLOT_BYTES);
@@ -162,11 +165,11 @@ INLINE void merge(const Softmax (&own)[OCTETS], Mailbox& mailbox, Inbox& inbox, 
     const int octet = job % OCTETS, unit = job / OCTETS;
     float2 best = {-INF, -INF}, mass = {};
     float4 total = {};
-    _Pragma("unroll 4") for (int from = 0; from < splits; ++from) {
+    UNROLL_4 for (int from = 0; from < splits; ++from) {
       const float4 norm = inbox.norms[octet][unit * splits + from][lane % 4];
       best = {fmaxf(best.x, norm.x), fmaxf(best.y, norm.y)};
     }
-    _Pragma("unroll 4") for (int from = 0; from < splits; ++from) {
+    UNROLL_4 for (int from = 0; from < splits; ++from) {
       const float4 norm = inbox.norms[octet][unit * splits + from][lane % 4];
       const float4 d = inbox.totals[octet][unit * splits + from][lane];
       const float a = fast_exp2(norm.x - best.x), b = fast_exp2(norm.y - best.y);
@@ -177,9 +180,10 @@ INLINE void merge(const Softmax (&own)[OCTETS], Mailbox& mailbox, Inbox& inbox, 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1) attend_kernel(
-    const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries, i64 rotated_row_stride,
-    i64 rotated_head_stride, const u8* cache, const int* selection, u16* out, i64 heads, i64 k, float scale) {
+extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
+    attend_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
+                  i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
+                  i64 heads, i64 k, float scale) {
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4;
   const int splits = SPLIT ? cluster_size() : 1, rank = SPLIT ? cluster_rank() : 0, job = blockIdx.x / splits;
   const int head_blocks = cdiv(heads, 8 * OCTETS), first_head = job % head_blocks * 8 * OCTETS;
@@ -196,7 +200,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1) atten
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     const int head = first_head + 8 * octet + g;
     query[octet].load(queries + row * row_stride + head * head_stride,
-                      rotated_queries + row * rotated_row_stride + head * rotated_head_stride, warp < 4 && head < heads);
+                      rotated_queries + row * rotated_row_stride + head * rotated_head_stride,
+                      warp < 4 && head < heads);
   }
   int2 end = {};
   for (int start = threadIdx.x; start < span; start += 4 * THREADS) {
@@ -219,7 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1) atten
 
   if (warp >= 4) {
     for (int tile = 0; tile < tiles + STAGES; ++tile) {
-      if (tile >= STAGES) __syncthreads();  // the others are done with this stage
+      if (tile >= STAGES) await_free_stage();
       if (tile < tiles && is_elected()) request(shared, tile % STAGES, warp - 4, cache, slots + tile * KEYS, end.y);
     }
     if (SPLIT) cluster_wait();
@@ -250,14 +255,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1) atten
         const float4 d = dots[octet];
         float4 r = {};
         mma_bf16(r, rotated, query[octet].rope);
-        shares[slab][octet] = {(d.x * unit.x * s.x + r.x) * scale + floor.x, (d.y * unit.y * s.x + r.y) * scale + floor.x,
-                               (d.z * unit.x * s.y + r.z) * scale + floor.y, (d.w * unit.y * s.y + r.w) * scale + floor.y};
+        shares[slab][octet] = {
+            (d.x * unit.x * s.x + r.x) * scale + floor.x, (d.y * unit.y * s.x + r.y) * scale + floor.x,
+            (d.z * unit.x * s.y + r.z) * scale + floor.y, (d.w * unit.y * s.y + r.w) * scale + floor.y};
       }
     }
     UNROLL for (int i = 0; i < SLABS * OCTETS; ++i) {
       shared.scores[warp][i / OCTETS][i % OCTETS][lane] = shares[i / OCTETS][i % OCTETS];
     }
-    asm volatile("bar.sync 1, 128;" ::: "memory");  // these four warps alone
+    await_scores();
 
     uint2 weights[OCTETS][SLABS];
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
@@ -273,10 +279,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1) atten
     }
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       read_values<true>(matrix_row(slab), [&](int step, uint4 a) {
-        UNROLL for (int octet = 0; octet < OCTETS; ++octet) multiply(softmax[octet].total[step], a, weights[octet][slab]);
+        UNROLL for (int octet = 0; octet < OCTETS; ++octet)
+            multiply(softmax[octet].total[step], a, weights[octet][slab]);
       });
     }
-    __syncthreads();
+    fence_async();
+    await_free_stage();
   }
 
   out += (row * heads + first_head) * LATENT;

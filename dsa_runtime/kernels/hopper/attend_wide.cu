@@ -30,7 +30,9 @@ struct Part {
 
   INLINE void store(u8 (&panels)[PANELS][PANEL_BYTES], int key) const {
     const int eighth = threadIdx.x % 8, upper = eighth / 4;
-    auto at = [&](int panel, int chunk) -> uint4& { return reinterpret_cast<uint4&>(panels[panel][swizzle(key, chunk)]); };
+    auto at = [&](int panel, int chunk) -> uint4& {
+      return reinterpret_cast<uint4&>(panels[panel][swizzle(key, chunk)]);
+    };
     UNROLL for (int i = 0; i < 8; ++i) {
       // Lanes that write to different panels take their halves in opposite order, which keeps them in different banks.
       const int group = i / 2, second = i % 2 ^ upper;
@@ -56,9 +58,10 @@ INLINE float2 reduce(Shared& shared, float2 x, Combine combine) {
   return {combine(x.x, other.x), combine(x.y, other.y)};
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) attend_wide_kernel(
-    const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries, i64 rotated_row_stride,
-    i64 rotated_head_stride, const u8* cache, const int* selection, u16* out, i64 heads, i64 k, float scale) {
+extern "C" __global__ void __launch_bounds__(256, 1)
+    attend_wide_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
+                       i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
+                       i64 heads, i64 k, float scale) {
   Shared& shared = shared_memory<Shared>();
   const int half = __shfl_sync(WARP, threadIdx.x / 128, 0), warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const int head_blocks = cdiv(heads, HEADS), first_head = blockIdx.x % head_blocks * HEADS;
@@ -76,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) attend_wide_kernel(
     }
   }
   int end = 0;  // a short context leaves most of its selection empty
-  _Pragma("unroll 8") for (int place = threadIdx.x; place < k; place += 256) end = slot_at(place) < 0 ? end : place + 1;
+  UNROLL_4 for (int place = threadIdx.x; place < k; place += 256) end = slot_at(place) < 0 ? end : place + 1;
   int* ends = reinterpret_cast<int*>(shared.weights);
   end = __reduce_max_sync(WARP, end);
   if (lane == 0) ends[threadIdx.x / 32] = end;
@@ -101,8 +104,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) attend_wide_kernel(
   auto store = [&](int tile) {
     UNROLL for (int i = 0; i < 2; ++i) parts[i].store(shared.keys[tile % 2], 32 * i + threadIdx.x / 8);
   };
-  if (FP8) commit_copies(), load(slots_of(0)), store(0), load(slots_of(1));
-  else copy(0, slots_of(0)), copy(1, slots_of(1));
+  if (FP8)
+    commit_copies(), load(slots_of(0)), store(0), load(slots_of(1));
+  else
+    copy(0, slots_of(0)), copy(1, slots_of(1));
 
   float2 best = {-1e30f, -1e30f}, mass = {};  // finite, so that a tile without keys never computes inf - inf
   float4 total[4][8] = {};
@@ -110,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) attend_wide_kernel(
     const int2 coming = slots_of(tile + 2);
     const int own_slot = slot_at(tile * KEYS + 32 * half + lane);
     await_copies<FP8 ? 0 : 1>();
-    publish_operands();
+    fence_async();
     __syncthreads();
 
     float4 scores[4];

@@ -29,8 +29,9 @@ struct Mailbox {
   u64 barrier;
 
   INLINE void open() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
-                 ::"r"(shared_address(this)) : "memory");
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this))
+        : "memory");
   }
 
   INLINE void expect(int bytes) {
@@ -40,48 +41,64 @@ struct Mailbox {
 
   // From global memory. The copy engine keeps far more bytes in flight than a multiprocessor's own loads can.
   INLINE void fetch(void* target, const void* source, int bytes) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(this)) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(target)),
+                 "l"(source), "r"(bytes), "r"(shared_address(this))
+                 : "memory");
   }
 
   // The same for data that is read once, and should not push anything else out of L2.
   INLINE void stream(void* target, const void* source, int bytes) {
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1], %2, [%3], policy; }"
-                 ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(this)) : "memory");
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(target)),
+        "l"(source), "r"(bytes), "r"(shared_address(this))
+        : "memory");
   }
 
   // To the variable, and through the mailbox, of that name in another block.
   INLINE void send(int rank, const float4& variable, float4 value) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(in_block(&variable, rank)), "r"(in_block(this, rank)),
-                 "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+            in_block(&variable, rank)),
+        "r"(in_block(this, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
   }
 
   INLINE void send(int rank, const i64& variable, i64 value) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %2, [%1];"
-                 ::"r"(in_block(&variable, rank)), "r"(in_block(this, rank)), "l"(value));
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %2, [%1];" ::"r"(
+                     in_block(&variable, rank)),
+                 "r"(in_block(this, rank)), "l"(value));
   }
 
   INLINE void send(int rank, const int& variable, int value) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];"
-                 ::"r"(in_block(&variable, rank)), "r"(in_block(this, rank)), "r"(value) : "memory");
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(
+                     in_block(&variable, rank)),
+                 "r"(in_block(this, rank)), "r"(value)
+                 : "memory");
   }
 
   // For the n-th delivery of what was fetched.
   INLINE void await(u32 n) {
     for (int done = 0; !done;) {
-      asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; "
-                   "selp.b32 %0, 1, 0, done; }" : "=r"(done) : "r"(shared_address(this)), "r"(n % 2) : "memory");
+      asm volatile(
+          "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; "
+          "selp.b32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(n % 2)
+          : "memory");
     }
   }
 
   // For the one delivery of what was sent.
   INLINE void await_cluster() {
     for (int done = 0; !done;) {
-      asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], 0; "
-                   "selp.b32 %0, 1, 0, done; }" : "=r"(done) : "r"(shared_address(this)) : "memory");
+      asm volatile(
+          "{ .reg .pred done; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], 0; "
+          "selp.b32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(this))
+          : "memory");
     }
   }
 };

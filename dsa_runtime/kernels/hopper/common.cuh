@@ -9,6 +9,8 @@ using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_4 _Pragma("unroll 4")
+#define ROLLED _Pragma("unroll 1")
 #define INF __int_as_float(0x7F800000)
 
 constexpr u32 WARP = 0xFFFFFFFF;
@@ -36,7 +38,8 @@ INLINE int running_sum(int x) {
   return x;
 }
 
-// True in one lane of a warp. The compiler knows that, and so issues that lane's bulk copies without a loop around each.
+// True in one lane of a warp. The compiler knows that, and so issues that lane's bulk copies without a loop around
+// each.
 INLINE bool is_elected() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
@@ -65,7 +68,8 @@ INLINE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uin
 INLINE float2 unpack_f16(u32 pair) {
   float2 values;
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
   return values;
 }
 
@@ -89,9 +93,14 @@ INLINE Layout& shared_memory() {
 
 // 16 bytes from global memory, or zeros without touching the source.
 INLINE void copy_async(void* target, const void* source, bool wanted) {
-  asm volatile("{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }"
-               ::"r"(shared_address(target)), "l"(source), "r"(int(wanted)));
+  asm volatile("{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(
+                   shared_address(target)),
+               "l"(source), "r"(int(wanted)));
 }
+
+// wgmma and bulk copies bypass the queue of ordinary accesses to shared memory, so a barrier alone does not order them
+// after those. That holds for reads too: a copy can overwrite what a load before the barrier has yet to read.
+INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -11,8 +11,10 @@ struct Shared {
   float key[DIM];
 };
 
+// Lane 0 gets the sum of the first COUNT, if the others hold zeros. All sixteen get that of all.
+template <int COUNT = 16>
 INLINE float sum_lanes(float x) {
-  UNROLL for (int lanes = 1; lanes < 16; lanes *= 2) x += __shfl_xor_sync(WARP, x, lanes);
+  UNROLL for (int lanes = 1; lanes < COUNT; lanes *= 2) x += __shfl_xor_sync(WARP, x, lanes);
   return x;
 }
 
@@ -89,16 +91,19 @@ INLINE float encode(Piece x, u8* vector, bool wanted) {
   UNROLL for (int i = 0; i < 4; ++i) {
     u16 pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
-        : "=h"(pair) : "f"(divide(x.v[2 * i], scale, inverse)), "f"(divide(x.v[2 * i + 1], scale, inverse)));
+        : "=h"(pair)
+        : "f"(divide(x.v[2 * i], scale, inverse)), "f"(divide(x.v[2 * i + 1], scale, inverse)));
     pairs[i] = pair;
   }
-  if (wanted) reinterpret_cast<uint2*>(vector)[threadIdx.x % 16] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+  if (wanted)
+    reinterpret_cast<uint2*>(vector)[threadIdx.x % 16] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
   return scale;
 }
 
-extern "C" __global__ void __launch_bounds__(16 * VECTORS, 8) finish_kernel(
-    const float* key_gates, const float* gain, const float* bias, const float* table, const int* positions,
-    const int* slots, u8* cache, i64 reserved, const uint4* raw, u8* queries, float* gates, i64 rows, float gate_scale) {
+extern "C" __global__ void __launch_bounds__(16 * VECTORS, 8)
+    finish_kernel(const float* key_gates, const float* gain, const float* bias, const float* table,
+                  const int* positions, const int* slots, u8* cache, i64 reserved, const uint4* raw, u8* queries,
+                  float* gates, i64 rows, float gate_scale) {
   constexpr int VECTOR_BYTES = FP8 ? DIM : 2 * DIM, PAGE_BYTES = PAGE * (VECTOR_BYTES + 4 * FP8);
   const int lane = threadIdx.x % 16, block = blockIdx.x - rows;
   constexpr int ROW_BLOCKS = HEADS / VECTORS / BATCH;
@@ -112,7 +117,8 @@ extern "C" __global__ void __launch_bounds__(16 * VECTORS, 8) finish_kernel(
     const Piece gains = Piece::load(gain + 8 * lane), biases = Piece::load(bias + 8 * lane);
     if (EARLY) begin();
     float parts[SPLITS], total = 0;
-    UNROLL for (int split = 0; split < SPLITS; ++split) parts[split] = key_gates[(split * rows + row) * WIDTH + threadIdx.x];
+    UNROLL for (int split = 0; split < SPLITS; ++split) parts[split] =
+        key_gates[(split * rows + row) * WIDTH + threadIdx.x];
     UNROLL for (float part : parts) total += part;
     whole[threadIdx.x] = total;
     __syncthreads();
@@ -142,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(16 * VECTORS, 8) finish_kernel(
   }
   UNROLL for (int n = 0; n < BATCH; ++n) {
     const i64 vector = row * HEADS + first_head + n * VECTORS;
-    const float total = SPLITS > 1 ? sum_lanes(gate[n]) : gate[n];
+    const float total = sum_lanes<SPLITS>(gate[n]);
     const float scale = encode(rotate(Piece::from_bf16(rounded[n])), queries + vector * VECTOR_BYTES, true);
     if (lane == 0) gates[vector] = total * gate_scale * scale;
   }

@@ -35,12 +35,13 @@ INLINE uint2 widen(u32 bytes) {
 }
 
 // One warp: total [16, 8] += a [16, 16] b [16, 8].
-#define WARP_MMA(name, type)                                                               \
-  INLINE void name(float4& total, uint4 a, uint2 b) {                                      \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                     \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-        : "+f"(total.x), "+f"(total.y), "+f"(total.z), "+f"(total.w)                       \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));                     \
+#define WARP_MMA(name, type)                                              \
+  INLINE void name(float4& total, uint4 a, uint2 b) {                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+        ".f32 "                                                           \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(total.x), "+f"(total.y), "+f"(total.z), "+f"(total.w)      \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));    \
   }
 WARP_MMA(mma_f16, "f16")
 WARP_MMA(mma_bf16, "bf16")
@@ -55,9 +56,6 @@ INLINE u64 describe(const void* operand) {
   constexpr u64 EIGHT_ROWS = 1024 / 16, SWIZZLED = 1ull << 62;
   return shared_address(operand) % (1 << 18) / 16 | EIGHT_ROWS << 16 | EIGHT_ROWS << 32 | SWIZZLED;
 }
-
-// Before the barrier after which the tensor cores read what this thread has put into shared memory.
-INLINE void publish_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -77,21 +75,22 @@ INLINE void pin(float4 (&total)[N]) {
 #define SIXTEEN "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 
 // total [64, 64] = a b, or += with `add`, for an `a` of 32 bytes a row in registers.
-#define GROUP_MMA(name, form, flags)                                                                            \
-  INLINE void name(float4 (&d)[8], uint4 a, u64 b, bool add) {                                                  \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned." form " {" SIXTEEN   \
-                 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "          \
-                 "{%32, %33, %34, %35}, %36, add, " flags "; }"                                                 \
+#define GROUP_MMA(name, form, flags)                                                                              \
+  INLINE void name(float4(&d)[8], uint4 a, u64 b, bool add) {                                                     \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned." form " {" SIXTEEN     \
+                 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "            \
+                 "{%32, %33, %34, %35}, %36, add, " flags "; }"                                                   \
                  : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3]), FOUR(d[4]), FOUR(d[5]), FOUR(d[6]), FOUR(d[7]) \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                              \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                                \
   }
 GROUP_MMA(wgmma_e4m3, "m64n64k32.f32.e4m3.e4m3", "1, 1")     // b has a row for each column of the result
 GROUP_MMA(wgmma_bf16, "m64n64k16.f32.bf16.bf16", "1, 1, 1")  // b has a row for each column of a
 
 // total [64, 32] = a b^T, or += with `add`, for 16 columns of both in shared memory.
 INLINE void wgmma_bf16(float4 (&d)[4], u64 a, u64 b, bool add) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-               "{" SIXTEEN "}, %16, %17, add, 1, 1, 0, 0; }"
-               : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3])
-               : "l"(a), "l"(b), "r"(int(add)));
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+      "{" SIXTEEN "}, %16, %17, add, 1, 1, 0, 0; }"
+      : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3])
+      : "l"(a), "l"(b), "r"(int(add)));
 }

@@ -1,6 +1,6 @@
 // Both of the prologue's GEMMs for a few rows, where all that counts is how soon the operands arrive.
 //
-// Every load is issued before the first use. A block takes 32 outputs of the FP8 query matrix, of which each warp sums
+// A block takes 32 outputs of the FP8 query matrix, of which each warp sums
 // a group of inputs, and 16 outputs by 512 inputs of the BF16 key and gate matrix. Both operands of an MMA take their
 // inputs in the order in which a lane loads them.
 //
@@ -42,17 +42,18 @@ struct Operands {
     }
     UNROLL for (int i = 0; i < 2 * OCTETS; ++i) {
       auto scale_of = [&](int row) { return __shfl_sync(WARP, latent_scale * weight_scale, row); };
-      const float left = scale_of(i / 2 * 8 + threadIdx.x % 4 * 2), right = scale_of(i / 2 * 8 + threadIdx.x % 4 * 2 + 1);
+      const float left = scale_of(i / 2 * 8 + threadIdx.x % 4 * 2),
+                  right = scale_of(i / 2 * 8 + threadIdx.x % 4 * 2 + 1);
       float4& d = sums[i % 2][i / 2];
       d = {d.x * left, d.y * right, d.z * left, d.w * right};
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) project_kernel(
-    const u16* x, const u16* key_weight, float* key_gates, i64 rows, i64 hidden, i64 key_outputs, const u8* latent,
-    const float* latent_scales, const u8* query_weight, const float* weight_scales, u16* raw, i64 rank,
-    i64 query_outputs) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+    project_kernel(const u16* x, const u16* key_weight, float* key_gates, i64 rows, i64 hidden, i64 key_outputs,
+                   const u8* latent, const float* latent_scales, const u8* query_weight, const float* weight_scales,
+                   u16* raw, i64 rank, i64 query_outputs) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, last = rows - 1;
   const int groups = rank / GROUP, key_tiles = key_outputs / 16;
@@ -64,18 +65,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) project_kernel(
   begin();
 
   Operands own;
+  UNROLL for (int i = 0; i < 2; ++i) own.key_weight[i] = load(key_weight + (g + 8 * i) * hidden, t, has_keys);
   UNROLL for (int i = 0; i < 8; ++i) {
     own.query_weight[i % 2][i / 2] = load(query_weight + (g + i / 2 * 8) * rank, i % 2 * 4 + t, has_group);
   }
-  UNROLL for (int i = 0; i < 2; ++i) own.key_weight[i] = load(key_weight + (g + 8 * i) * hidden, t, has_keys);
   own.weight_scale = has_group ? weight_scales[first_query / GROUP * groups + warp] : 0;
   own.latent_scale = has_group && lane <= last ? latent_scales[lane * groups + warp] : 0;
+  UNROLL for (int n = 0; n < OCTETS; ++n) own.x[n] = load(x + (8 * n + g) * hidden, t, has_keys && 8 * n + g <= last);
   UNROLL for (int n = 0; n < OCTETS; ++n) {
     const int row = 8 * n + g;
-    own.x[n] = load(x + row * hidden, t, has_keys && row <= last);
-    UNROLL for (int i = 0; i < 2; ++i) own.latent[i][n] = load(latent + row * rank, 4 * i + t, has_group && row <= last);
+    UNROLL for (int i = 0; i < 2; ++i) own.latent[i][n] =
+        load(latent + row * rank, 4 * i + t, has_group && row <= last);
   }
-  if (__all_sync(WARP, last < 0)) return;  // never, but it keeps the compiler from holding loads back behind MMAs
 
   float4 sums[3][OCTETS] = {};
   own.multiply(sums);
@@ -91,8 +92,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) project_kernel(
   }
   auto write = [&](int row, int output, float value) {
     if (row > last) return;
-    if (tile < 2) raw[row * query_outputs + first_query + 16 * tile + output] = pack_bf16(value, 0);
-    else key_gates[(split * rows + row) * key_outputs + first_key + output] = value;
+    if (tile < 2)
+      raw[row * query_outputs + first_query + 16 * tile + output] = pack_bf16(value, 0);
+    else
+      key_gates[(split * rows + row) * key_outputs + first_key + output] = value;
   };
   write(8 * n + 2 * t, g, total.x), write(8 * n + 2 * t + 1, g, total.y);
   write(8 * n + 2 * t, g + 8, total.z), write(8 * n + 2 * t + 1, g + 8, total.w);

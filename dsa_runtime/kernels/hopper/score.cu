@@ -22,7 +22,8 @@ INLINE void read_keys(uint4 (&operands)[4], const u8* page) {
   const int key = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, odd = key % 2;
   const uint4* chunks = reinterpret_cast<const uint4*>(page + key * DIM) + threadIdx.x % 4;
   // Adjacent keys take their halves in opposite order, which keeps them in different banks.
-  const uint4 upper[2] = {chunks[4 * odd], chunks[4 - 4 * odd]}, lower[2] = {chunks[64 + 4 * odd], chunks[68 - 4 * odd]};
+  const uint4 upper[2] = {chunks[4 * odd], chunks[4 - 4 * odd]},
+              lower[2] = {chunks[64 + 4 * odd], chunks[68 - 4 * odd]};
   UNROLL for (int half = 0; half < 2; ++half) {
     const uint4 a = odd ? upper[1 - half] : upper[half], b = odd ? lower[1 - half] : lower[half];
     operands[2 * half] = {a.x, b.x, a.y, b.y}, operands[2 * half + 1] = {a.z, b.z, a.w, b.w};
@@ -72,22 +73,25 @@ INLINE Share balance(Shared& shared, int tiles, int own_pages) {
   UNROLL for (int i = 0; i < 4; ++i) own += blocks[i] = min(int(pages[i] * per_page) + 1, pages[i]);
   Share found = {-1, 0, 0};
   int split = blockIdx.x - (running_sum(own) - own);
-  UNROLL for (int i = 0; i < 4; split -= blocks[i++]) if (0 <= split && split < blocks[i]) found = {first + i, split, blocks[i]};
-  return {__reduce_max_sync(WARP, found.tile), __reduce_max_sync(WARP, found.split), __reduce_max_sync(WARP, found.splits)};
+  UNROLL for (int i = 0; i < 4; split -= blocks[i++]) if (0 <= split && split < blocks[i])
+      found = {first + i, split, blocks[i]};
+  return {__reduce_max_sync(WARP, found.tile), __reduce_max_sync(WARP, found.split),
+          __reduce_max_sync(WARP, found.splits)};
 }
 
-extern "C" __global__ void __launch_bounds__(128, BLOCKS) score_kernel(
-    const u8* queries, const float* all_gates, const u8* cache, const int* page_table, i64 table_stride,
-    const int* requests, const int* prefix, const u64* ancestors, float* scores, i64 width, i64 rows, i64 tile_rows,
-    i64 tile_count, i64 table_rows, i64 cache_pages) {
+extern "C" __global__ void __launch_bounds__(128, BLOCKS)
+    score_kernel(const u8* queries, const float* all_gates, const u8* cache, const int* page_table, i64 table_stride,
+                 const int* requests, const int* prefix, const u64* ancestors, float* scores, i64 width, i64 rows,
+                 i64 tile_rows, i64 tile_count, i64 table_rows, i64 cache_pages) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, t = lane % 4, own_key = 16 * warp + lane / 4 + t % 2 * 8;
   const int tiles = tile_count, own_row = HEADS == 32 ? t / 2 : 0;
   Share share = {int(blockIdx.x % tiles), int(blockIdx.x / tiles), int(gridDim.x / tiles)};
   if (threadIdx.x < STAGES) shared.mailboxes[threadIdx.x].open();
-  // Prefetch the first pages while the previous kernel runs. That may yet write what is read here, so no value is trusted.
+  // Prefetch the first pages while the previous kernel runs. It may yet write what is read here, so none is trusted.
   if (const int index = share.split + threadIdx.x * share.splits; threadIdx.x < 2) {
-    const u32 request = __ldcg(requests + share.tile * tile_rows), length = min(__ldcg(prefix + share.tile * tile_rows), int(width));
+    const u32 request = __ldcg(requests + share.tile * tile_rows),
+              length = min(__ldcg(prefix + share.tile * tile_rows), int(width));
     if (request < table_rows && index < table_stride && index * PAGE < length) {
       const u32 page = __ldcg(page_table + request * table_stride + index);
       if (page < cache_pages) prefetch(cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
@@ -121,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS) score_kernel(
     }
     stage(shared.queries[chunk], queries + (first * HEADS + 64 * chunk) * DIM, count * HEADS - 64 * chunk);
   }
-  publish_operands();
+  fence_async();
   __syncthreads();
 
   u32 done = 0;  // pages
@@ -138,8 +142,10 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS) score_kernel(
         if (warp > 0 || lane >= steps) return;
         Mailbox& mailbox = shared.mailboxes[turn % STAGES];
         mailbox.expect(PAGE_BYTES);
-        if (ONCE) mailbox.stream(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
-        else mailbox.fetch(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
+        if (ONCE)
+          mailbox.stream(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
+        else
+          mailbox.fetch(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
       };
       if (lane < STAGES) fetch(done + lane);
       float* out = scores + (first + own_row) * width + start * PAGE + own_key;
@@ -148,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS) score_kernel(
         uint4 keys[4];
         read_keys(keys, shared.pages[done % STAGES]);
         const float scale = 0.5f * reinterpret_cast<const float*>(shared.pages[done % STAGES] + PAGE * DIM)[own_key];
+        fence_async();
         __syncthreads();
         if (lane == step + STAGES) fetch(done);
 
@@ -161,8 +168,10 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS) score_kernel(
         };
         multiply(0);
         UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-          if (chunk + 1 < CHUNKS) multiply(chunk + 1), await_wgmma<1>();
-          else await_wgmma<0>();
+          if (chunk + 1 < CHUNKS)
+            multiply(chunk + 1), await_wgmma<1>();
+          else
+            await_wgmma<0>();
           pin(dots[chunk % 2]);
           const float score = sum_heads(dots[chunk % 2], gates[chunk]) * scale;
           if (written >> chunk * CHUNK_ROWS & 1) out[chunk * CHUNK_ROWS * width] = score;

@@ -73,8 +73,10 @@ struct alignas(16) Histogram {
       __syncwarp();
       UNROLL for (int lanes : {1, 2, 4}) sum += __shfl_xor_sync(WARP, sum, lanes);
       int& place = coarse[own_rank()][threadIdx.x / 8];
-      if (CLUSTER == 1) place = sum;
-      else UNROLL for (int to = threadIdx.x % 8; to < CLUSTER; to += 8) mailbox.send(to, place, sum);
+      if (CLUSTER == 1)
+        place = sum;
+      else
+        UNROLL for (int to = threadIdx.x % 8; to < CLUSTER; to += 8) mailbox.send(to, place, sum);
     }
     if (CLUSTER == 1) __syncthreads();
     if (threadIdx.x < 32) {
@@ -130,7 +132,7 @@ struct Slice {
   INLINE void sweep(Visit visit) const {
     float4 batch[BATCH];
     UNROLL for (int i = 0; i < BATCH; ++i) batch[i] = held[i];
-    _Pragma("unroll 1") for (int first = 0; first < 4 * words; first += BATCH * THREADS) {
+    ROLLED for (int first = 0; first < 4 * words; first += BATCH * THREADS) {
       float4 next[BATCH];
       load(next, first + BATCH * THREADS);
       UNROLL for (int i = 0; i < BATCH; ++i) {
@@ -178,7 +180,8 @@ struct Ruler {
     UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
       sum += __shfl_xor_sync(WARP, sum, lanes), squares += __shfl_xor_sync(WARP, squares, lanes);
     }
-    const float mean = sum / 32, variance = fmaxf(squares / 32 - mean * mean, 1e-36f), spread = variance * rsqrtf(variance);
+    const float mean = sum / 32, variance = fmaxf(squares / 32 - mean * mean, 1e-36f),
+                spread = variance * rsqrtf(variance);
     const float odds = __log2f(visible - k) - __log2f(k), bottom = anchor + mean + spread * (0.2f * odds - 1.25f);
     const int exponent = min(__float_as_int(fmaxf(spread / 96, fabsf(bottom) * 0x1p-22f)) >> 23, 217);
     const float per_step = __int_as_float(254 - exponent << 23);
@@ -192,7 +195,9 @@ struct Ruler {
     return __float_as_uint(__fmaf_rd(x, BINS, 0x1p23f)) - __float_as_uint(0x1p23f);
   }
 
-  INLINE int edge(int bin) const { return bin == 0 ? NAN_KEY : bin == BINS ? INF_KEY + 1 : to_key((origin + bin) * step); }
+  INLINE int edge(int bin) const {
+    return bin == 0 ? NAN_KEY : bin == BINS ? INF_KEY + 1 : to_key((origin + bin) * step);
+  }
 };
 
 INLINE Cut find_cut(Shared& shared, const Slice& slice, float sample, int visible, int k) {
@@ -253,11 +258,13 @@ INLINE void mark(Shared& shared, const Slice& slice, const Cut& cut, u32* marks)
     const int place = first + threadIdx.x % 32 / 4;
     const i64 rival = shared.rivals[min(place, count - 1)];
     int better = 0;
-    _Pragma("unroll 4") for (int other = threadIdx.x % 4; other < count; other += 4) better += shared.rivals[other] > rival;
+    UNROLL_4 for (int other = threadIdx.x % 4; other < count; other += 4) better += shared.rivals[other] > rival;
     UNROLL for (int lanes : {1, 2}) better += __shfl_xor_sync(WARP, better, lanes);
     if (threadIdx.x % 4 > 0 || place >= relevant || better >= cut.wanted) continue;
-    if (const int column = ~int(rival) - slice.start; column < 0) atomicAdd(&shared.earlier_winners, 1);
-    else atomicOr(marks + column / 16, 1u << column % 16 / 4 * 8 + column % 4);
+    if (const int column = ~int(rival) - slice.start; column < 0)
+      atomicAdd(&shared.earlier_winners, 1);
+    else
+      atomicOr(marks + column / 16, 1u << column % 16 / 4 * 8 + column % 4);
   }
   __syncthreads();
 }
@@ -282,7 +289,7 @@ struct Run {
   INLINE void write(Shared& shared, const u32* marks, int spare, int* out) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     int2 own = {};
-    _Pragma("unroll 1") for (int word = first; word < end; ++word) {
+    ROLLED for (int word = first; word < end; ++word) {
       own.x += __popc(marks[word] & SURE), own.y += __popc(marks[word] & ~SURE);
     }
     const int2 sums = {running_sum(own.x), running_sum(own.y)};
@@ -292,19 +299,19 @@ struct Run {
     const int ties_before = sums.y - own.y + __reduce_add_sync(WARP, other.y);
     int place = sums.x - own.x + __reduce_add_sync(WARP, other.x) + min(ties_before, spare);
     spare -= ties_before;
-    _Pragma("unroll 1") for (int word = first, slot = first_slot, next; word < end; ++word, slot = next) {
+    ROLLED for (int word = first, slot = first_slot, next; word < end; ++word, slot = next) {
       next = slot_of(word + 1);
       u32 winners = marks[word] & SURE;
       for (u32 ties = marks[word] >> 4 & SURE; ties && spare > 0; ties &= ties - 1, --spare) winners |= ties & -ties;
       winners = __byte_perm(winners | winners >> 4, 0, 0x4420);  // a bit for each column
-      _Pragma("unroll 1") for (; winners; winners &= winners - 1) out[place++] = slot + __ffs(winners) - 1;
+      ROLLED for (; winners; winners &= winners - 1) out[place++] = slot + __ffs(winners) - 1;
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2) topk_kernel(
-    const float* scores, i64 stride, i64 width, const int* lengths, const u64* all_ancestors, const int* page_table,
-    i64 table_stride, const int* requests, int* out, i64 k) {
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
+    topk_kernel(const float* scores, i64 stride, i64 width, const int* lengths, const u64* all_ancestors,
+                const int* page_table, i64 table_stride, const int* requests, int* out, i64 k) {
   Shared& shared = shared_memory<Shared>();
   u32* marks = reinterpret_cast<u32*>(&shared + 1);
   const i64 row = blockIdx.x / CLUSTER;
