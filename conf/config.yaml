@@ -3,6 +3,8 @@ defaults:
   - _self_
   - model: demo
   - spec: auto
+  - ab: standard
+  - thresholds: default
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -55,7 +57,7 @@ sampling:
   logprobs: false
   prompt_logprobs: false
 
-# Not built yet: any other value is refused by name.
+# Not built yet: any other value is refused by name. Only plan takes parallel.tp.
 deterministic: false
 lora:
   path: null
@@ -63,7 +65,16 @@ parallel:
   tp: 1
   cp: 1
   layer_split: false
+
 gpu: null
+plan:
+  context: null
+
+profile:
+  phase: decode
+  batch: 1
+  context: null
+  steps: null
 
 # The command leaves no files behind.
 hydra:

@@ -2,14 +2,13 @@
 
 import argparse
 import errno
-import json
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
-from typing import Any, NoReturn
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
 from unittest import mock
 
 import hydra
@@ -18,30 +17,50 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from dsa_runtime.config import CONFIG_PATH, hydra_errors
-from dsa_runtime.engine.engine import Engine, Generation
-from dsa_runtime.engine.setup import Setup
-from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.errors import DsaError
 from dsa_runtime.prompt_file import Line, read_prompts, read_text
+from dsa_runtime.tools import plan
+from dsa_runtime.tools.doctor import command as doctor
+from dsa_runtime.tools.generate import generate
+from dsa_runtime.tools.output import Result, prepare_folder, to_json
+from dsa_runtime.tools.profile import command as profile
 
-NOT_BUILT = ("plan", "profile", "ab", "doctor", "serve")
+# Each command's purpose, and an example.
+COMMANDS = {
+    "generate": ("generate text; without --prompt or --input, from standard input", "--prompt 'def mean(values):'"),
+    "plan": ("say whether a model fits, from its config.json", "model=glm-5.2 gpu=h200 parallel.tp=8"),
+    "profile": ("time a step by stage, inside graph replay", "profile.batch=16 --out results"),
+    "ab": ("test candidate b against control a", "--a indexer.fused=false --b indexer.fused=true ab=quick"),
+    "doctor": ("check this machine and this checkpoint", "model.path=/models/GLM-5.2-FP8"),
+}
+NOT_BUILT = ("serve",)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(command: str) -> argparse.ArgumentParser:
+    purpose, example = COMMANDS[command]
     parser = argparse.ArgumentParser(
-        prog="dsa-runtime",
-        usage="%(prog)s generate [OPTION ...] [OVERRIDE ...]",
-        description="Generate text from a DeepSeek-Sparse-Attention model. Without --prompt or --input, standard input "
-        "is the prompt.",
-        epilog="example: dsa-runtime generate --prompt 'def mean(values):' sampling.temperature=0.7",
+        prog=f"dsa-runtime {command}",
+        usage="%(prog)s [OPTION ...] [OVERRIDE ...]",
+        description=f"{purpose[0].upper()}{purpose[1:]}.",
+        epilog=f"example: dsa-runtime {command} {example}",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add("command", choices=("generate", *NOT_BUILT), metavar="generate", help="the only command so far")
+    add, repeatable = parser.add_argument, partial(parser.add_argument, action="append", default=[])
     add("overrides", nargs="*", default=[], metavar="OVERRIDE", help="a setting, as KEY=VALUE; --cfg job lists them")
-    add("--prompt", action="append", default=[], metavar="TEXT", help="a prompt; repeatable")
-    add("--input", action="append", default=[], metavar="FILE", help="JSON Lines of prompt, token_ids or messages")
-    add("--stop", action="append", default=[], metavar="TEXT", help="a stop string; repeatable")
-    add("--json", action="store_true", help="print a JSON line for each prompt")
+    if command == "generate":
+        repeatable("--prompt", metavar="TEXT", help="a prompt; repeatable")
+        repeatable("--stop", metavar="TEXT", help="a stop string; repeatable")
+        add("--json", action="store_true", help="print a JSON line for each prompt")
+    else:
+        add("--json", action="store_true", help="print one JSON object")
+        add("--out", metavar="DIR", help="also write the results to files in DIR")
+    if command == "ab":
+        repeatable("--a", metavar="OVERRIDE", help="for the control alone; repeatable")
+        repeatable("--b", metavar="OVERRIDE", help="for the candidate alone; repeatable")
+    if command in ("generate", "ab"):
+        repeatable("--input", metavar="FILE", help="JSON Lines of prompt, token_ids or messages")
+    if command == "profile":
+        add("--nsys", action="store_true", help="run under Nsight Systems; --out keeps its report")
     add = parser.add_argument_group("Hydra's options").add_argument
     add("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
     add("-c", "--cfg", choices=("job", "hydra", "all"), help="print the settings instead of running")
@@ -49,18 +68,71 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _command(argv: Sequence[str]) -> str:
+    parser = argparse.ArgumentParser(
+        prog="dsa-runtime",
+        usage="%(prog)s COMMAND [OPTION ...] [OVERRIDE ...]",
+        description="A runtime for DeepSeek-Sparse-Attention models. COMMAND --help lists a command's options.",
+        epilog="commands:\n" + "".join(f"  {name:<10}{purpose}\n" for name, (purpose, _) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=(*COMMANDS, *NOT_BUILT), metavar="COMMAND")
+    if (command := parser.parse_args(argv[:1]).command) in NOT_BUILT:
+        raise DsaError(f"The {command} command is not built yet. Use {', '.join(COMMANDS)}.")
+    return command
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_intermixed_args(_bind_text(sys.argv[1:] if argv is None else argv))
+    """A sweep ends with the highest status of its jobs."""
+    argv, codes = sys.argv[1:] if argv is None else argv, [0]
     try:
-        if args.command in NOT_BUILT:
-            raise DsaError(f"The {args.command} command is not built yet. Use generate.")
-        prompts = [] if args.cfg else _prompts(args)
-        _run_hydra(args, lambda config: _generate(config, prompts, args))
+        command = _command(argv)
+        args = _parser(command).parse_intermixed_args(_bind_text(argv[1:]))
+        if command == "generate":
+            prompts = [] if args.cfg else _prompts(args)
+            _run_hydra(args, lambda config: generate(config, prompts, args.stop, args.json))
+        else:
+            lines = [line for path in getattr(args, "input", ()) for line in read_prompts(path)]
+            _run_hydra(args, lambda config: codes.append(_run_tool(command, config, args, lines)))
     except DsaError as error:
         _fail(error)
     except KeyboardInterrupt:
         return 130
-    return 0
+    return max(codes)
+
+
+def _run_tool(command: str, config: DictConfig, args: argparse.Namespace, lines: list[Line]) -> int:
+    state = HydraConfig.get()
+
+    def folder(files: Sequence[str]) -> Path | None:
+        if args.out == "":
+            raise DsaError("--out is empty. Name a folder.")
+        job = str(state.job.num) if state.mode == RunMode.MULTIRUN else ""
+        return (
+            None if args.out is None else prepare_folder(Path(args.out, job).expanduser(), [f"{command}.json", *files])
+        )
+
+    result: Result
+    if command == "plan":
+        out, result = folder(()), plan.plan(config)
+    elif command == "doctor":
+        out, result = folder(()), doctor.doctor(config)
+    elif command == "profile":
+        result = profile.profile(config, args.nsys, out := folder(profile.FILES))
+    else:
+        from dsa_runtime.tools.ab import arms  # scipy takes a second to import
+        from dsa_runtime.tools.ab import command as ab
+
+        both = arms.compose_arms(list(state.overrides.task), {"a": args.a, "b": args.b}, args.config_dir)
+        result = ab.ab(both, lines, out := folder(ab.FILES))
+    data = to_json({"command": command} | result.data)
+    if out is not None:
+        (out / f"{command}.json").write_text(data + "\n")
+        print(f"results  {out}", file=sys.stderr)
+    print(data if args.json else result.text, flush=True)
+    if result.code == 130:  # or a sweep would go on
+        sys.exit(result.code)
+    return result.code
 
 
 def _fail(error: DsaError) -> NoReturn:
@@ -116,40 +188,3 @@ def _run_hydra(args: argparse.Namespace, task: Callable[[DictConfig], None]) -> 
             mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
         ):
             hydra.main(config_path=CONFIG_PATH, config_name="config", version_base="1.3")(job)()
-
-
-def _generate(config: DictConfig, prompts: list[Line], args: argparse.Namespace) -> None:
-    setup = Setup(config)
-    params = replace(setup.sampling, stop=[*(setup.sampling.stop or ()), *args.stop])
-    for place, prompt, namespace in prompts:
-        with blame(place):
-            setup.request(prompt, params, namespace)
-    with Engine(setup) as engine:
-        started = time.perf_counter()
-        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in prompts]
-        for (place, prompt, _), generation in zip(prompts, generations, strict=True):
-            if args.json:
-                print(json.dumps(asdict(generation.result())), flush=True)
-                continue
-            print(f"--- {place}\n" if len(prompts) > 1 else "", end="", flush=True)
-            if isinstance(prompt, str) and sys.stdout.isatty():  # context for a reader, but no part of the output
-                print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
-            _stream(generation, as_text=setup.intake.tokenizer is not None)
-        print(_summary(engine.stats(), time.perf_counter() - started), file=sys.stderr)
-
-
-def _summary(stats: dict[str, Any], seconds: float) -> str:
-    tokens = stats["generated_tokens"]
-    parts = [f"{tokens:,} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"]
-    if stats["tokens_per_round"] and stats["acceptance_by_position"]:
-        shares = " ".join(f"{share:.0%}" for share in stats["acceptance_by_position"])
-        parts.append(f"{stats['tokens_per_round']:.2f} tokens a round, accepted by position {shares}")
-    if stats["launches_per_round"]:
-        parts.append(f"launches a round {stats['launches_per_round']:g}, streams {stats['streams']['round']}")
-    return "; ".join(parts)
-
-
-def _stream(generation: Generation, as_text: bool) -> None:
-    for delta in generation:
-        print(delta.text if as_text else "".join(f"{token} " for token in delta.token_ids), end="", flush=True)
-    print(flush=True)

@@ -22,6 +22,7 @@ from dsa_runtime.schema import Between, Count, check, suggestion
 CONFIG_PATH = "pkg://dsa_runtime.conf"
 FUSION_SWITCH = "SGLANG_DISABLE_DSA_INDEXER_FUSION"
 MAX_ROWS = 64  # in a window, since a row's ancestors are the bits of an int64
+Allowance = Annotated[float, Between(0)]
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,41 @@ class ParallelSettings:
 
 
 @dataclass(frozen=True)
+class PlanSettings:
+    context: Count | None
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    phase: Literal["decode", "prefill"]
+    batch: Count
+    context: Count | None
+    steps: Count | None
+
+
+@dataclass(frozen=True)
+class AbSettings:
+    pairs: Annotated[int, Between(2, 1000)]
+    prompts: Count
+    new_tokens: Annotated[int, Between(2)]
+    long_context: Count
+    concurrency: Count
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    level: Annotated[float, Between(1e-4, 0.5)]
+    margin: Allowance
+    drift: Allowance
+    worse_outputs: Allowance
+    throughput: Allowance
+    latency: Allowance
+    capacity: Allowance
+    memory: Allowance
+    streams: Count
+
+
+@dataclass(frozen=True)
 class Settings:
     model: ModelSettings
     device: Literal["auto", "cpu", "cuda"]
@@ -97,6 +133,10 @@ class Settings:
     lora: LoraSettings
     parallel: ParallelSettings
     gpu: Literal["h100", "h200", "b200", "b300"] | None
+    plan: PlanSettings
+    profile: ProfileSettings
+    ab: AbSettings
+    thresholds: Thresholds
 
 
 # Setting: the feature that it asks for, and the values that leave it off.
@@ -107,20 +147,22 @@ NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "parallel.tp": ("tensor parallelism", (1,)),
     "parallel.cp": ("context parallelism", (1,)),
     "parallel.layer_split": ("the cache layer split", (False,)),
-    "gpu": ("the plan command", (None,)),
 }
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
+def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """The defaults under Hydra overrides. Hydra's global state is left alone, since it may be the caller's."""
     listed = list(check("overrides", overrides, tuple[str, ...]))
     with hydra_errors():
-        loader = ConfigLoaderImpl(create_config_search_path(CONFIG_PATH))
+        places = create_config_search_path(CONFIG_PATH)
+        if config_dir is not None:
+            places.append("command-line", f"file://{os.path.abspath(config_dir)}")
+        loader = ConfigLoaderImpl(places)
         config = loader.load_configuration("config", listed, RunMode.RUN, from_shell=False)
         return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
 
 
-def parse(config: Mapping[Any, Any]) -> Settings:
+def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
     """Check a whole or partial tree of settings. A name given for `model` or `spec` picks it, as an override does."""
     with hydra_errors():
         given: Any = OmegaConf.to_object(config) if isinstance(config, DictConfig) else check("config", config, dict)
@@ -131,8 +173,10 @@ def parse(config: Mapping[Any, Any]) -> Settings:
     if isinstance(tree["indexer"], dict) and tree["indexer"]["fused"] is None:
         tree["indexer"]["fused"] = os.environ.get(FUSION_SWITCH, "").lower() not in ("1", "true")
     settings = check("", tree, Settings)
+    if settings.gpu is not None and not planning:
+        raise DsaError(f"gpu={settings.gpu} is for the plan command, and the rest runs on this machine. Leave it out.")
     for key, (feature, off) in NOT_BUILT.items():
-        if (value := reduce(getattr, key.split("."), settings)) not in off:
+        if (value := reduce(getattr, key.split("."), settings)) not in off and not (planning and key == "parallel.tp"):
             shown = str(value).lower() if isinstance(value, bool) else value
             raise DsaError(
                 f"{key.removesuffix('.method')}={shown} needs {feature}, which is not built yet. Leave it out."
@@ -178,4 +222,4 @@ def hydra_errors() -> Iterator[None]:
     except ValueError as error:
         if not str(error).startswith("Config group override must be a string"):
             raise
-        raise DsaError("model and spec take a name, as in model=demo or spec=none.") from error
+        raise DsaError("ab, thresholds, model and spec take a name, as in model=demo or spec=none.") from error

@@ -33,6 +33,7 @@ class Shapes:
     eps: float
     tied_head: bool
     fp8: bool
+    float_bytes: int  # of a stored value that is not FP8
     eos_tokens: tuple[int, ...]
     mtp_layers: range  # the numbers under which a checkpoint may store them
     share_draft_index: bool  # later draft steps reuse the first one's selection
@@ -124,6 +125,7 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         eps=get("rms_norm_eps", Positive),
         tied_head=get("tie_word_embeddings", bool, False),
         fp8=_is_fp8(get),
+        float_bytes=4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2,
         eos_tokens=token_ids("config.json: eos_token_id", config.get("eos_token_id")),
         mtp_layers=range(layers, layers + get("num_nextn_predict_layers", Natural, 1)),
         share_draft_index=get("index_share_for_mtp_iteration", bool, False),

@@ -1,5 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported."""
 
+import io
+import json
 import os
 import sys
 from functools import cache
@@ -43,6 +45,39 @@ def triton_alone(monkeypatch):
                 monkeypatch.setattr(module, "is_hopper", lambda device: False)
 
     return switch
+
+
+@pytest.fixture
+def run_command(capsys, monkeypatch, tmp_path):
+    """Gives dsa-runtime's status, output and errors. It runs in an empty folder, which must stay so."""
+    from dsa_runtime.cli import main
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as leaving:
+            code = leaving.code
+        assert list(folder.iterdir()) == []
+        return code, *capsys.readouterr()
+
+    (folder := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(folder)
+    return run
+
+
+@pytest.fixture
+def run_json(run_command):
+    """Gives the status, and the one object that --json prints."""
+
+    def run(*arguments):
+        code, out, err = run_command(*arguments, "--json")
+        assert code != 2, err
+        found = json.loads(out, parse_constant=pytest.fail)
+        assert found["format"] == 1
+        return code, found
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -1,32 +1,17 @@
-import io
 import json
-import sys
+from functools import partial
 
 import pytest
 
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.cli import main
 
 AWKWARD = '-x, "y" = (1.10, ${oc.env:HOME}) # 日本語'
 LINES = [{"prompt": AWKWARD}, {"token_ids": [50, 60]}, {"messages": [{"role": "user", "content": "Add two numbers."}]}]
 
 
 @pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
-    """Runs in an empty folder, and checks that it stays so."""
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        try:
-            code = main(["generate", "sampling.max_tokens=4", "scheduler.max_requests=4", *map(str, arguments)])
-        except SystemExit as leaving:
-            code = leaving.code
-        assert list(folder.iterdir()) == []
-        return code, *capsys.readouterr()
-
-    (folder := tmp_path / "empty").mkdir()
-    monkeypatch.chdir(folder)
-    return run
+def command(run_command):
+    return partial(run_command, "generate", "sampling.max_tokens=4", "scheduler.max_requests=4")
 
 
 @pytest.fixture(scope="module")

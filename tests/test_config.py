@@ -34,6 +34,7 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("spec=tree spec.rows=3", "spec.rows must be between 4 and 22"),
         ("spec=tree spec.steps=1 spec.branching=2 spec.rows=4", "spec.rows must be between 2 and 3"),
         ("parallel.tp=2", "parallel.tp=2 needs tensor parallelism"),
+        ("gpu=h200", "gpu=h200 is for the plan command"),
         ("deterministic=true", "deterministic=true needs"),
         ("lora.path=x", "lora.path=x needs LoRA"),
         ("model=glm-5.3-flash", "glm-5.3-flash is not built yet"),

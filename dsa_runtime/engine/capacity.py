@@ -1,20 +1,20 @@
 """Decides how many tokens the pools hold, and refuses what cannot fit before any weight is read."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from dsa_runtime.config import Settings
 from dsa_runtime.engine.execution import Execution
+from dsa_runtime.engine.machine import Machine
 from dsa_runtime.errors import DsaError
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.memory import sizing
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import Ledger, format_bytes
-from dsa_runtime.models.checkpoint import RandomTensors
+from dsa_runtime.models.checkpoint import Checkpoint, RandomTensors
 from dsa_runtime.models.decoder import Decoder
-from dsa_runtime.models.parts import Build
+from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.weights import Weights
 from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.table import RequestTable
@@ -22,6 +22,7 @@ from dsa_runtime.window import Window
 
 CPU_TOKENS = 32768
 SEGMENT_BYTES = 2 * 2**20  # the CUDA allocator rounds each large tensor up to this
+MAX_PAGES = 2**31 // PAGE - 1  # slots are int32
 
 
 @dataclass(frozen=True)
@@ -36,49 +37,92 @@ class Capacity:
         return self.pages * PAGE
 
 
-def available_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+@dataclass(frozen=True)
+class Budget:
+    """One rank's memory, in bytes by owner. The pools get what the rest leaves."""
+
+    available: int
+    exact: dict[str, int]
+    estimated: dict[str, int]
+    per_token: dict[str, int]
+    wanted: Capacity  # the most that could be used, or what cache.tokens asks for
+    least_pages: int
+
+    @property
+    def fitting_pages(self) -> int:
+        left = self.available - sum(self.exact.values()) - sum(self.estimated.values())
+        return min(left // (self.wanted.bytes_per_token * PAGE) - 1, MAX_PAGES)  # less the reserved page
+
+    @property
+    def shortfall(self) -> int:
+        """The bytes that are lacking, to within a page."""
+        return max(self.least_pages - self.fitting_pages, 0) * self.wanted.bytes_per_token * PAGE
+
+    @property
+    def capacity(self) -> Capacity:
+        pages = 0 if self.shortfall else min(self.wanted.pages, self.fitting_pages)
+        return replace(self.wanted, pages=pages, max_context=min(self.wanted.max_context, pages * PAGE))
 
 
-def plan_capacity(settings: Settings, shapes: Shapes, execution: Execution, window: Window, available: int) -> Capacity:
+def dry_run(shapes: Shapes, checkpoint: Checkpoint, dtype: torch.dtype, variant: Variant, positions: int) -> Ledger:
+    """Build the model without memory: the ledger counts its bytes, and the checkpoint is asked for its tensors."""
+    ledger = Ledger(torch.device("meta"))
+    Decoder(Build(shapes, Weights(checkpoint, ledger, dtype), variant), positions)
+    return ledger
+
+
+def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window: Window, machine: Machine) -> Budget:
     chunk, requests = settings.scheduler.chunk_tokens, settings.scheduler.max_requests
     round_rows, tuned = requests * max(window.rows, window.branching), execution.variant.tuned
-    on_gpu = execution.device.type == "cuda"
-    asked = settings.cache.tokens or (None if on_gpu else CPU_TOKENS)
+    asked = settings.cache.tokens or (None if machine.is_gpu else CPU_TOKENS)
     # More pages than this could never be used, which leaves room for other engines beside a small model.
     pages = cdiv(asked, PAGE) if asked else requests * cdiv(shapes.max_positions, PAGE)
-    context = min(shapes.max_positions, pages * PAGE)
-    chunk = min(chunk, pages * PAGE)
+    context, chunk = min(shapes.max_positions, pages * PAGE), min(chunk, pages * PAGE)
 
-    row_words = scratch_words(context, shapes.index_topk, execution.device)
-    budget = settings.indexer.scratch_mb * 10**6 // 4
-    if row_words > budget:
+    row_words, most = (
+        scratch_words(context, shapes.index_topk, machine.hopper),
+        settings.indexer.scratch_mb * 10**6 // 4,
+    )
+    if row_words > most:
         raise DsaError(f"indexer.scratch_mb must be at least {cdiv(4 * row_words, 10**6)} to score {context:,} keys.")
-    scratch = min(budget, max(chunk, round_rows) * row_words)
+    scratch = min(most, max(chunk, round_rows) * row_words)
 
-    dry_run = Ledger(torch.device("meta"))
-    weights = Weights(RandomTensors(shapes.fp8, dry_run.device), dry_run, execution.dtype)
-    Decoder(Build(shapes, weights, execution.variant), context)
-    RequestTable(dry_run, requests, context, shapes.vocab, tuned)
-    working = sizing.working_bytes(shapes, execution.dtype, chunk, round_rows, tuned) + 4 * scratch
-    if on_gpu:
-        working += sizing.RUNTIME_BYTES + 8 * shapes.layers * SEGMENT_BYTES
+    share = sizing.rank_share(shapes, settings.parallel.tp)
+    ledger = dry_run(
+        share, RandomTensors(shapes.fp8, torch.device("meta")), execution.dtype, execution.variant, context
+    )
+    RequestTable(ledger, requests, context, shapes.vocab, tuned)
+    ledger.record("score scratch", 4 * scratch)
+    whole_logits = replace(share, vocab=shapes.vocab)
+    estimated = {
+        "graphs": sizing.working_bytes(whole_logits, execution.dtype, round_rows, round_rows, tuned),
+        "prefill": sizing.working_bytes(whole_logits, execution.dtype, chunk, sizing.LOGIT_ROWS, tuned),
+    }
+    if machine.is_gpu:
+        estimated["runtime"] = sizing.RUNTIME_BYTES + 8 * shapes.layers * SEGMENT_BYTES
+    if settings.parallel.tp > 1:
+        estimated["collectives"] = sizing.COLLECTIVE_BYTES
     per_token = sizing.bytes_per_token(shapes, execution.latent_dtype, execution.index_dtype)
-    fitting = (available - dry_run.bytes.total() - working) // (per_token * PAGE) - 1  # less the reserved page
+    wanted = Capacity(pages, context, scratch, sum(per_token.values()))
+    return Budget(machine.free_bytes, dict(ledger.bytes), estimated, per_token, wanted, pages if asked else 1)
 
-    if fitting < 1:
+
+def plan_capacity(
+    settings: Settings, shapes: Shapes, execution: Execution, window: Window, machine: Machine
+) -> Capacity:
+    budget = draw_budget(settings, shapes, execution, window, machine)
+    if budget.fitting_pages < 1:
+        lasting, working = (format_bytes(sum(part.values())) for part in (budget.exact, budget.estimated))
         raise DsaError(
-            f"The model does not fit: it needs {format_bytes(dry_run.bytes.total())} for weights and tables and "
-            f"{format_bytes(working)} to work in, and {execution.device} has {format_bytes(available)}. "
+            f"The model does not fit: it needs {lasting} for weights and tables and {working} to work in, and "
+            f"{machine.device} has {format_bytes(budget.available)}. "
             "Lower model.layers, scheduler.chunk_tokens or scheduler.max_requests, or use a larger device."
-            + " spec=none would leave out the MTP layer and the drafts."
-            * window.uses_mtp
+            + " spec=none would leave out the MTP layer and the drafts." * window.uses_mtp
+        )  # fmt: skip
+    if budget.shortfall:
+        asked, most = (
+            budget.wanted.tokens if settings.cache.tokens is None else settings.cache.tokens,
+            budget.fitting_pages,
         )
-    fitting = min(fitting, 2**31 // PAGE - 1)  # slots are int32
-    if asked and pages > fitting:
-        raise DsaError(f"cache.tokens={asked} does not fit on {execution.device}. At most {fitting * PAGE} do.")
-    pages = min(pages, fitting)
-    return Capacity(pages, min(context, pages * PAGE), scratch, per_token)
+        raise DsaError(f"cache.tokens={asked} does not fit on {machine.device}. At most {most * PAGE} do.")
+    return budget.capacity

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
@@ -72,6 +73,8 @@ class Engine:
         self._streams = {region.name: region.streams or "not measured" for region in self._runner.regions}
         if setup.execution.captured:
             print(f"streams  {self._streams['round']} in a round", file=sys.stderr)
+        for warning in self._runner.memory_warnings:
+            print(f"memory   {warning}", file=sys.stderr)
         self._scheduler = self._new_scheduler()
         self._flight: Flight | None = None
         self._tally = Tally(setup.window.depth)
@@ -135,6 +138,10 @@ class Engine:
             "prefix_cache": scheduler.pages.report(),
             "streams": dict(self._streams),
             "memory": {} if runner is None else dict(runner.ledger.bytes),
+            "memory_phases": {}
+            if runner is None
+            else deepcopy(runner.ledger.phases) | {"steady": runner.ledger.read()},
+            "memory_warnings": [] if runner is None else list(runner.memory_warnings),
         }
 
     def close(self) -> None:
@@ -206,6 +213,8 @@ class Engine:
     def _land(self, flight: Flight | None) -> None:
         if flight is not None:
             flight.land(self._tally)
+            if flight.plan.decode and self._runner is not None:  # a prefill and a round have now run
+                self._runner.ledger.mark("after warm-up")
             self._scheduler.landed(flight.plan)
             self._scheduler.retire()
 

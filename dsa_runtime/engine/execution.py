@@ -1,14 +1,12 @@
 """Resolves every `auto` against the machine and the model, and says why."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 
 from dsa_runtime.config import Settings
+from dsa_runtime.engine.machine import Machine
 from dsa_runtime.errors import DsaError
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
-from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP
 from dsa_runtime.models.parts import Variant
@@ -27,9 +25,8 @@ class Execution:
     summary: dict[str, str]
 
 
-def resolve(settings: Settings, shapes: Shapes) -> Execution:
-    device = _device(settings)
-    on_gpu, indexer = device.type == "cuda", settings.indexer
+def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
+    on_gpu, indexer = machine.is_gpu, settings.indexer
     dtype_name = settings.model.dtype if settings.model.dtype != "auto" else "bfloat16" if on_gpu else "float32"
     dtype = getattr(torch, dtype_name)
     quant = indexer.quant if indexer.quant != "auto" else "none" if dtype == torch.float32 else "fp8"
@@ -41,7 +38,7 @@ def resolve(settings: Settings, shapes: Shapes) -> Execution:
     if cache_name == "fp8" and shapes.latent % 4:
         raise DsaError(f"cache.dtype=fp8 needs a kv_lora_rank that 4 divides, not {shapes.latent}.")
 
-    obstacle = "kernels=reference" if settings.kernels == "reference" else _obstacle(device, dtype, shapes)
+    obstacle = "kernels=reference" if settings.kernels == "reference" else machine.obstacle or _obstacle(dtype, shapes)
     if obstacle and settings.kernels == "tuned":
         raise DsaError(f"kernels=tuned cannot run: {obstacle}. Use kernels=auto.")
     if not on_gpu and settings.kernels == "auto":
@@ -62,32 +59,21 @@ def resolve(settings: Settings, shapes: Shapes) -> Execution:
     )
     index_path = ["fused" if indexer.fused else "split", f"quant {quant}"]
     index_path += ["Hadamard"] * indexer.hadamard + ["shortcut"] * indexer.shortcut
-    tuned = "tuned, in Triton alone (the GPU is not a Hopper)" if on_gpu and not is_hopper(device) else "tuned"
+    tuned = "tuned, in Triton alone (the GPU is not a Hopper)" if on_gpu and not machine.hopper else "tuned"
     summary = {
-        "device": f"{torch.cuda.get_device_name(device) if on_gpu else 'cpu'}, {dtype_name}, {cache_name} cache",
+        "device": f"{machine.name}, {dtype_name}, {cache_name} cache",
         "kernels": (f"reference ({obstacle})" if obstacle else tuned) + ", compiled" * settings.compile,
         "graphs": f"uncaptured ({uncaptured})" if uncaptured else "captured",
         "indexer": f"top {shapes.index_topk}, {', '.join(index_path)}",
     }
     latent_dtype, index_dtype = FP8 if cache_name == "fp8" else dtype, dtype if quant == "none" else FP8
-    return Execution(device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary)
+    return Execution(
+        machine.device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary
+    )
 
 
-def _device(settings: Settings) -> torch.device:
-    if settings.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if settings.device == "cuda":
-        raise DsaError(f"device=cuda, but torch {torch.__version__} sees no GPU. Use device=auto or device=cpu.")
-    return torch.device("cpu")
-
-
-def _obstacle(device: torch.device, dtype: torch.dtype, s: Shapes) -> str | None:
-    """Why the tuned kernels cannot run, if there is a reason."""
-    if device.type == "cuda":
-        if obstacle := device_obstacle(device):
-            return obstacle
-    elif os.environ.get("TRITON_INTERPRET") != "1":
-        return "the device is a CPU"
+def _obstacle(dtype: torch.dtype, s: Shapes) -> str | None:
+    """Why the tuned kernels cannot run this model, if there is a reason."""
     if dtype != torch.bfloat16:
         return "the kernels need model.dtype=bfloat16"
     if (s.latent, s.rope, s.index_dim) != (512, 64, 128):

@@ -45,12 +45,15 @@ class Runner:
         settings, execution, capacity, window = setup.settings, setup.execution, setup.capacity, setup.window
         shapes, requests, tuned = setup.source.shapes, settings.scheduler.max_requests, execution.variant.tuned
         self.device, self.ledger = execution.device, Ledger(execution.device)
+        self.ledger.mark("before load")
         self._on_stream = pin_stream(self.device)
         random = settings.model.weights == "random"
         checkpoint = RandomTensors(shapes.fp8, self.device) if random else Shards(setup.source)
         build = Build(shapes, Weights(checkpoint, self.ledger, execution.dtype), execution.variant)
         self.model = Decoder(build, capacity.max_context)
         build.weights.load()
+        self.ledger.mark("after weights")
+        self.memory_warnings = self.ledger.audit(self.model)
         self.pools = allocate_pools(
             self.ledger, shapes, capacity.pages, execution.latent_dtype, execution.index_dtype, capacity.scratch_words
         )
@@ -74,6 +77,7 @@ class Runner:
         self.regions = [self.round, self.transfer.region]
         for region in self.regions if execution.captured else ():
             self.ledger.record("graphs", region.capture(settings.graphs.max_streams))
+        self.ledger.mark("after capture")
 
     def launch(self, plan: Plan) -> Flight:
         """Queue a step on the device, without waiting for any of it."""

@@ -54,14 +54,13 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.preemptions = 0
+        self.decoding = True  # a measurement turns it off until its whole batch is prefilled
 
     def plan(self) -> Plan:
         """The next step. It is empty if there is no work, or if the step in flight must end first."""
         plan = Plan()
         while True:
-            ends = {
-                request: self._round_end(request, request.in_flight) for request in self.running if _decodes(request)
-            }
+            ends = {r: self._round_end(r, r.in_flight) for r in self.running if self.decoding and _decodes(r)}
             growth = {request: max(cdiv(end, PAGE) - len(request.pages), 0) for request, end in ends.items()}
             if sum(growth.values()) <= self.pages.available:
                 break

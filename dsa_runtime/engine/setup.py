@@ -4,17 +4,38 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dsa_runtime.config import parse
-from dsa_runtime.engine.capacity import available_bytes, plan_capacity
-from dsa_runtime.engine.execution import resolve
+from dsa_runtime.config import Settings, parse
+from dsa_runtime.engine.capacity import plan_capacity
+from dsa_runtime.engine.execution import Execution, resolve
 from dsa_runtime.engine.intake import Intake, Prompt
+from dsa_runtime.engine.machine import find_machine
 from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import blame
 from dsa_runtime.models.checkpoint import stores_mtp
-from dsa_runtime.models.source import find_source
+from dsa_runtime.models.source import Source, find_source
 from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
-from dsa_runtime.window import resolve_window
+from dsa_runtime.window import Window, resolve_window
+
+
+def with_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, Window]:
+    """Unless config.json is trusted, the checkpoint's tensors say whether it has an MTP layer."""
+    named = settings.spec.method != "none" and bool(source.shapes.mtp_layers)
+    has_mtp = named and (trust_config or settings.model.weights == "random" or stores_mtp(source))
+    window = resolve_window(settings.spec, has_mtp)
+    return replace(source, shapes=replace(source.shapes, uses_mtp=window.uses_mtp)), window
+
+
+def describe(settings: Settings, source: Source, execution: Execution, window: Window) -> dict[str, str]:
+    """Which path runs, and why."""
+    shapes, model, spec = source.shapes, settings.model, str(window)
+    layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
+    weights = ", random weights" if model.weights == "random" else ""
+    if settings.spec.method == "auto" and not window.depth:
+        spec += " (the checkpoint has no MTP layer)"
+    elif window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
+        spec += " (it drafts for the whole model, so spec=none may be faster)"
+    return {"model": f"{source.name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
 
 
 class Setup:
@@ -24,13 +45,10 @@ class Setup:
         self.settings = parse(config)
         with blame("sampling"):
             self.sampling = SamplingParams(**self.settings.sampling)
-        source, spec = find_source(self.settings.model), self.settings.spec
-        has_mtp = spec.method != "none" and bool(source.shapes.mtp_layers)
-        self.window = resolve_window(spec, has_mtp and (self.settings.model.weights == "random" or stores_mtp(source)))
-        self.source = replace(source, shapes=replace(source.shapes, uses_mtp=self.window.uses_mtp))
-        self.execution = resolve(self.settings, self.source.shapes)
-        available = available_bytes(self.execution.device)
-        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, available)
+        self.source, self.window = with_drafter(self.settings, find_source(self.settings.model))
+        machine = find_machine(self.settings)
+        self.execution = resolve(self.settings, self.source.shapes, machine)
+        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, machine)
         self.intake = Intake(self.source)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, namespace: str | None = None) -> Request:
@@ -39,18 +57,8 @@ class Setup:
         return request
 
     def summary(self) -> dict[str, str]:
-        shapes, capacity, model = self.source.shapes, self.capacity, self.settings.model
-        layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
-        weights = ", random weights" if model.weights == "random" else ""
-        spec = str(self.window)
-        if self.settings.spec.method == "auto" and not self.window.depth:
-            spec += " (the checkpoint has no MTP layer)"
-        elif self.window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
-            spec += " (it drafts for the whole model, so spec=none may be faster)"
-        return {
-            "model": f"{self.source.name} ({shapes.model_type}, {layers}{weights})",
-            **self.execution.summary,
-            "spec": spec,
+        capacity = self.capacity
+        return describe(self.settings, self.source, self.execution, self.window) | {
             "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
             f"at most {capacity.max_context:,} in a request" + ", prefixes reused" * self.settings.cache.prefix,
         }

@@ -3,7 +3,8 @@
 import gc
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 import torch
@@ -14,6 +15,10 @@ from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.streams import count_streams
 
 _capturing = threading.Lock()  # torch captures on one stream for the whole process, and CUPTI traces all of it
+
+
+class TooManyStreams(DsaError):
+    pass
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -69,6 +74,15 @@ class Region:
             self._check_streams(max_streams)
         return taken
 
+    @contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """Run the function itself meanwhile, so that its ranges and hooks fire."""
+        graphs, self.graphs = self.graphs, {}
+        try:
+            yield
+        finally:
+            self.graphs = graphs
+
     def _capture(self) -> int:
         # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
         buckets = sorted(product(self.rows, self.contexts), reverse=True)
@@ -91,7 +105,7 @@ class Region:
         graphs = {self.graphs[rows, self.contexts[-1]] for rows in (self.rows[0], self.rows[-1])}
         self.streams = count_streams(*(graph.replay for graph in graphs))
         if self.streams is not None and self.streams > most:
-            raise DsaError(
+            raise TooManyStreams(
                 f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "
                 "Raise the bound, or turn overlap off with graphs.max_streams=1."
             )

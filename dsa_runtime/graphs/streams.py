@@ -64,10 +64,11 @@ def _detaching() -> Iterator[None]:
             del os.environ["TEARDOWN_CUPTI"]
 
 
-def trace(work: Callable[[], object]) -> list[dict[str, Any]]:
-    """Run `work` under CUPTI and return its events in Chrome's trace format."""
+def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]]:
+    """Run `work` under CUPTI and return its events in Chrome's trace format. `host` adds torch's own."""
     torch.cuda.synchronize()
-    with _detaching(), profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    activities = [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * host]
+    with _detaching(), profile(activities=activities, acc_events=True) as profiler:
         work()
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:

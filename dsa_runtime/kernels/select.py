@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.hopper import select as hopper
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.kernels.topk import extent, topk_into, workspace_words
@@ -73,10 +74,10 @@ def score(
     )  # fmt: skip
 
 
-def scratch_words(context: int, k: int, device: torch.device) -> int:
+def scratch_words(context: int, k: int, on_hopper: bool) -> int:
     """The 4-byte words of scratch that one row takes."""
     width = cdiv(context, layout.PAGE) * layout.PAGE
-    return width + workspace_words(width, k, device)
+    return width + workspace_words(width, k, on_hopper)
 
 
 def select(
@@ -85,7 +86,7 @@ def select(
 ) -> Tensor:  # fmt: skip
     rows, width = len(queries), cdiv(context, layout.PAGE) * layout.PAGE
     out = prefix.new_empty(rows, k)
-    step = len(scratch) // scratch_words(context, k, cache.device)
+    step = len(scratch) // scratch_words(context, k, is_hopper(cache.device))
     if 16 < step < rows:  # equal slices, each aligned, so that one compiled kernel serves them all
         step = 16 * cdiv(rows, 16 * cdiv(rows, step - step % 16))
     for start in range(0, rows, step):

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.hopper import select as hopper
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import NAN_KEY, PAGE, from_key, midpoint, to_key
 from dsa_runtime.memory.layout import cdiv
@@ -115,9 +116,9 @@ def _levels(width: int, k: int) -> tuple[int, list[int]]:
     return block, widths
 
 
-def workspace_words(width: int, k: int, device: torch.device) -> int:
+def workspace_words(width: int, k: int, on_hopper: bool) -> int:
     """The int32 words that one row's intermediate levels take: a key and a position for each candidate."""
-    return 0 if hopper.fits_topk(device, width) else 2 * sum(_levels(width, k)[1][1:])
+    return 0 if on_hopper and width <= hopper.MAX_WIDTH else 2 * sum(_levels(width, k)[1][1:])
 
 
 def topk_into(
@@ -148,7 +149,7 @@ def topk_into(
 def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
     rows, width = scores.shape
     out = lengths.new_empty(rows, k)
-    workspace = scores.new_empty(rows * workspace_words(width, k, scores.device), dtype=torch.int32)
+    workspace = scores.new_empty(rows * workspace_words(width, k, is_hopper(scores.device)), dtype=torch.int32)
     if not scores.is_contiguous() or scores.data_ptr() % 16 or (width % 4 and hopper.fits_topk(scores.device, width)):
         pitch = cdiv(width, 4) * 4 if hopper.fits_topk(scores.device, width) else width
         scores = scores.new_empty(rows, pitch)[:, :width].copy_(scores)

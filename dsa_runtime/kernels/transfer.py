@@ -83,7 +83,7 @@ def _transfer_kernel(
         command = commands + 3 * index
         kind, source, target = tl.load(command), tl.load(command + 1), tl.load(command + 2)
         if own != STORE:
-            if kind == own:
+            if (kind == own) & (target > 0):
                 tl.store(units + target * stride, tl.load(units + source * stride, inside), inside)
         elif kind == RESET:
             tl.store(units + target * stride, 0, inside)

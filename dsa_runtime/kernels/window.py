@@ -126,7 +126,7 @@ def _move_kernel(
     # In order, since a row's home can be the slot that an earlier row has just left.
     for row in range(tl.load(row_starts + request), tl.load(row_starts + request + 1)):
         slot, home = tl.load(slots + row), tl.load(homes + row)
-        moves = (home >= 0) & (home != slot) & (word < slot_words)
+        moves = (home > 0) & (home != slot) & (word < slot_words)
         words = tl.load(plane + slot // PAGE * page_words + slot % PAGE * slot_words, moves)
         tl.store(plane + home // PAGE * page_words + home % PAGE * slot_words, words, moves)
 

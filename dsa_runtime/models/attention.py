@@ -20,6 +20,7 @@ class Attention(nn.Module):
         s, weights, tuned = build.shapes, build.weights, build.variant.tuned
         name = f"model.layers.{layer}.self_attn"
         self.shapes, self.layer, self.table, self.scale = s, layer, table, s.softmax_scale
+        self.interleaved = s.interleaved
         down = [(f"{name}.q_a_proj.weight", s.query_rank), (f"{name}.kv_a_proj_with_mqa.weight", s.latent + s.rope)]
         self.down = Linear(build, down, s.hidden)
         self.query_gain = weights.vector(f"{name}.q_a_layernorm.weight", s.query_rank)
@@ -50,9 +51,12 @@ class Attention(nn.Module):
 
         query = self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope)
         absorbed = self.per_head(query[..., : s.nope], self.up[:, : s.nope])
-        rotated = self.rope(query[..., s.nope :], self.table, batch.positions, s.interleaved)
+        rotated = self.rotate(query[..., s.nope :], batch)
         mixed = self.attend(absorbed, rotated, pools.latent[self.layer], selection, self.scale)
         return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1)), selection
+
+    def rotate(self, queries: Tensor, batch: Batch) -> Tensor:
+        return self.rope(queries, self.table, batch.positions, self.interleaved)
 
     def _write_latent(self, x: Tensor, batch: Batch, pools: Pools) -> Tensor:
         """Returns the query latent, which comes out of the same GEMM."""
@@ -60,6 +64,6 @@ class Attention(nn.Module):
         query_latent, key_value = self.down(x).split([s.query_rank, s.latent + s.rope], dim=1)
         self.store(
             key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, pools.latent[self.layer],
-            RESERVED_SLOT, s.interleaved,
+            RESERVED_SLOT, self.interleaved,
         )  # fmt: skip
         return query_latent

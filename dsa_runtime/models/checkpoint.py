@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Iterable
 from contextlib import nullcontext
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +20,7 @@ SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scal
 SHARED_WITH_MTP = ("embed_tokens.weight", "shared_head.head.weight")  # V3.2 stores copies in that layer
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 MTP_PLACE = "In the MTP layer, which spec=none does without"
+FP8_ENDINGS = ("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")
 FLOATS = ("F64", "F32", "BF16", "F16")
 
 
@@ -67,12 +69,14 @@ class Shards:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.stored: dict[str, Stored] = {}
+        self.skipped = {name for name in source.weight_map() or () if not self._wanted(name)}
         self.current: tuple[Path, Any] | None = None
         files, prefix = source.weight_map() or {}, _mtp_prefix(source)
         mtp_only = {*files.values()} - {file for name, file in files.items() if not name.startswith(prefix)}
         for path in source.shards(self._wanted):
             with blame(MTP_PLACE) if path.name in mtp_only else nullcontext():
                 file = _open(path)
+            self.skipped.update(filterfalse(self._wanted, file.keys()))
             for name in filter(self._wanted, file.keys()):
                 if name in self.stored:
                     raise DsaError(f"{name} is in both {self.stored[name].path} and {path}. Remove the stale shard.")
@@ -137,7 +141,7 @@ class RandomTensors:
         self.fp8, self.device = fp8, device
 
     def is_fp8(self, name: str) -> bool:
-        return self.fp8 and bool(re.search(r"(?<!weights)(?<!eh)(_proj|_mqa|wq_b|wk)\.weight$", name))
+        return self.fp8 and name.endswith(FP8_ENDINGS) and not name.endswith(("weights_proj.weight", "eh_proj.weight"))
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Every tensor exists."""

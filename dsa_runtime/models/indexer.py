@@ -23,6 +23,7 @@ class _Prologue(nn.Module):
         self.query = Linear(build, [(f"{name}.wq_b.weight", s.index_heads * s.index_dim)], s.query_rank)
         self.gain = build.weights.vector(f"{name}.k_norm.weight", s.index_dim)
         self.shift = build.weights.vector(f"{name}.k_norm.bias", s.index_dim)
+        self.interleaved = s.index_interleaved
         self.key_rows = f"{name}.wk.weight", s.index_dim
         self.gate_rows = f"{name}.weights_proj.weight", s.index_heads
 
@@ -35,19 +36,19 @@ class FusedPrologue(_Prologue):
         variant = build.variant
         self.key_gates = build.weights.plain([self.key_rows, self.gate_rows], build.shapes.hidden)
         self.table, self.two_streams = table, variant.two_streams
-        self.form = build.shapes.index_interleaved, variant.hadamard, variant.ue8m0
+        self.form = variant.hadamard, variant.ue8m0
         self.both_sides, self.key_side = prologue.pick(variant.tuned), prologue_keys.pick(variant.tuned)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         self.key_side(
             x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
-            *self.form,
+            self.interleaved, *self.form,
         )  # fmt: skip
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
         return self.both_sides(
             x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
-            *self.form, *latent, self.query.weight, self.query.scale, self.two_streams,
+            self.interleaved, *self.form, *latent, self.query.weight, self.query.scale, self.two_streams,
         )  # fmt: skip
 
 
@@ -59,7 +60,7 @@ class SplitPrologue(_Prologue):
         s, tuned = build.shapes, build.variant.tuned
         self.key = Linear(build, [self.key_rows], s.hidden)
         self.gates = build.weights.plain([self.gate_rows], s.hidden)
-        self.table, self.interleaved, self.ue8m0 = table, s.index_interleaved, build.variant.ue8m0
+        self.table, self.ue8m0 = table, build.variant.ue8m0
         self.hadamard = None
         if build.variant.hadamard:
             self.hadamard = build.weights.ledger.empty("weights", (s.index_dim, s.index_dim), torch.float32)

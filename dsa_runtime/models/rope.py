@@ -31,6 +31,8 @@ def frequencies(shapes: Shapes) -> Tensor:
 def rope_table(ledger: Ledger, shapes: Shapes, positions: int) -> Tensor:
     """float32 [positions, rope]: each pair's cosine, then each pair's sine."""
     table = ledger.empty("rope table", (positions, shapes.rope), torch.float32)
+    if table.is_meta:  # only being sized, and arithmetic there would import torch's compiler
+        return table
     angles = torch.arange(positions, device=ledger.device).float()[:, None] * frequencies(shapes).to(ledger.device)
     torch.cat([angles.cos(), angles.sin()], dim=1, out=table)
     return table.mul_(shapes.yarn.amplitude if shapes.yarn else 1.0)

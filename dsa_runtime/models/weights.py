@@ -74,7 +74,9 @@ class Weights:
         shape = sum(rows for _, rows in matrices[0]), columns
         weight = self.ledger.empty("weights", (len(matrices), *shape), FP8 if quantized else self.dtype)
         scale = self.ledger.empty("weights", (len(matrices), *_blocks(shape)), torch.float32) if quantized else None
-        if weight.is_meta:  # only being sized
+        if weight.is_meta:  # only being sized, for which a view of each part would take seconds
+            for name, rows in (part for parts in matrices for part in parts):
+                self._require(name, (rows, columns))
             return weight, scale
         for index, parts in enumerate(matrices):
             end = 0
@@ -85,7 +87,10 @@ class Weights:
         return weight, scale
 
     def _expect(self, name: str, weight: Tensor, scale: Tensor | None) -> None:
-        self.checkpoint.require(name, tuple(weight.shape))
-        if self.checkpoint.is_fp8(name):
-            self.checkpoint.require(name + SCALE, _blocks(weight.shape))
+        self._require(name, tuple(weight.shape))
         self._fills.append(_Fill(name, weight, scale))
+
+    def _require(self, name: str, shape: tuple[int, ...]) -> None:
+        self.checkpoint.require(name, shape)
+        if self.checkpoint.is_fp8(name):
+            self.checkpoint.require(name + SCALE, _blocks(shape))

@@ -33,7 +33,10 @@ class Checker:
                 f"{self.op}: {name} must have the dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}."
             )
         if shape is not None and not self._has_shape(tensor, shape):
-            wanted = ", ".join(f"{size}={self.sizes[size]}" if size in self.sizes else str(size) for size in shape)
+            wanted = ", ".join(
+                f"{size}={self.sizes[size]}" if isinstance(size, str) and size in self.sizes else str(size)
+                for size in shape
+            )
             raise DsaError(f"{self.op}: {name} must have the shape [{wanted}], not {list(tensor.shape)}.")
         if not (tensor.is_contiguous() or (strided and tensor.stride(-1) == 1)):
             part = "in its last dimension" if strided else "as a whole"

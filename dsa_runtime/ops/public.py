@@ -9,6 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.kernels.topk import MAX_K
@@ -118,7 +119,7 @@ def select(
         sight = page_table, requests.int(), lengths.int(), None
         if context <= k:
             return selection.select_all.pick(tuned)(*sight, k)
-        words = scratch_words(context, k, cache.device)
+        words = scratch_words(context, k, is_hopper(cache.device))
         scratch = gates.new_empty(words * min(len(out), max(SCRATCH_WORDS // words, 1)))
         pages = cache.view(U8).flatten(1)
         return selection.select.pick(tuned)(queries.view(FP8), gates, pages, *sight, scratch, context, window, k)

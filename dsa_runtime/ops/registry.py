@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 
@@ -51,12 +51,16 @@ def _in_range(name: str, function: Callable[..., object]) -> Callable[..., objec
     return run
 
 
+def packets() -> dict[str, Any]:
+    """Every op that has been registered, by name. Each has the attributes `reference` and `tuned`."""
+    return {name: getattr(torch.ops.dsa_runtime, name) for name in torch.ops.dsa_runtime}
+
+
 def declare_to_inductor() -> None:
     """Say that the ops are opaque. Left to find that out, torch 2.11 first prints each call's whole history."""
     from torch._inductor import lowering  # slow to import
 
-    for name in torch.ops.dsa_runtime:
-        packet = getattr(torch.ops.dsa_runtime, name)
+    for packet in packets().values():
         for overload in (packet.reference, packet.tuned):
             if overload not in lowering.lowerings:
                 lowering.make_fallback(overload, layout_constraint=lowering.constrain_to_fake_tensors)

@@ -42,7 +42,10 @@ def select(
     end = 0
     for request, count in zip(owners.tolist(), counts.tolist(), strict=True):
         first, end = end, end + count
-        width = min(context, max(int(prefix[first:end].max()), 1) + (0 if ancestors is None else 64))
+        width = min(context, int(prefix[first:end].max()) + (0 if ancestors is None else 64))
+        if width <= 0:  # padding, whose pages may be anything
+            out[first:end] = -1
+            continue
         pages = page_table[request, : cdiv(width, PAGE)]
         keys = cached_keys[pages].flatten(0, 1)[:width].float()
         step = max(min(len(scratch), 2**22) // (width * queries.shape[1]), 1)

@@ -19,14 +19,14 @@ def transfer(
     """Execute int32 commands [count, 3].
 
     Those of a `Kind` come first, happen in order, and act on every tensor of their list. Then (entry, number, page)
-    with a positive entry writes the page table, each place at most once. Zeros are padding.
+    with a positive entry writes the page table, each place at most once. Zeros are padding. Page 0 is not written.
 
     `full` and `window` are planes as `move_rows` takes them. states [entries, ...] pair with checkpoints [count, ...].
     The first states may have `scales` [count, ..., 1]: those are float32, share one last size that is a power of two,
     and have int8 checkpoints. `directory` holds the `directory_rows` of the five lists.
     """
     for kind, source, target in commands[commands[:, 0] < 0].tolist():
-        for plane in {Kind.COPY: full, Kind.COPY_WINDOW: window}.get(kind, ()):
+        for plane in {Kind.COPY: full, Kind.COPY_WINDOW: window}.get(kind, ()) if target else ():
             plane[target] = plane[source]
         for state, saved, scale in zip_longest(states, checkpoints, scales):
             if kind == Kind.RESET:

@@ -83,11 +83,12 @@ def accept(
 
 @op("move", tuned=kernels.move_rows, fake=lambda *_: None, mutates=("planes",))
 def move_rows(planes: list[Tensor], directory: Tensor, row_starts: Tensor, slots: Tensor, homes: Tensor) -> None:
-    """In every plane, copy each row's slot to its home, unless that is -1. A request's homes never lie past its slots.
+    """In every plane, copy each row's slot to its home, unless that is -1 or the reserved slot 0.
 
-    Planes are views [pages, 64, bytes] of the caches, and `directory` is their `plane_directory`.
+    A request's homes never lie past its slots. Planes are views [pages, 64, bytes] of the caches, and `directory` is
+    their `plane_directory`.
     """
-    moved = (homes >= 0) & (homes != slots)
+    moved = (homes > 0) & (homes != slots)
     sources, targets = slots[moved].long(), homes[moved].long()
     for plane in planes:
         plane[targets // PAGE, targets % PAGE] = plane[sources // PAGE, sources % PAGE]

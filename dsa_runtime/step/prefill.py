@@ -54,9 +54,11 @@ class Prefill:
             )
             states, results, logprobs = self.forward(batch), None, None
             if len(last_rows):
-                verdict = self.sampler.accept(states[last_rows], batch.take(last_rows), depth=0)
-                results, following[last_rows] = verdict.results, verdict.tokens
-            self.absorb(batch, states, following, last_rows)
+                with stage("accept"):
+                    verdict = self.sampler.accept(states[last_rows], batch.take(last_rows), depth=0)
+                    results, following[last_rows] = verdict.results, verdict.tokens
+            with stage("commit"):
+                self.absorb(batch, states, following, last_rows)
             if scored:
                 rows = ints(scored)
                 logprobs = self.sampler.score(states[rows], following[rows])

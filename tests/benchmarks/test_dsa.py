@@ -104,7 +104,7 @@ def test_prologue(timed, tokens, arm):
 
 def time_select(timed, shape, arm, make_sides):
     requests, window, context = shape
-    layers = 2 if window > 64 else min(max(round(COLD_BYTES / (requests * context * 132)), 4), 64)
+    layers = 2 if window > 64 else min(max(round(COLD_BYTES / (requests * context * 132)), 4), 192)
     work = Workload(*shape, layers)
     (queries, gates), forms = Ours(work).prologue(0), make_sides(work)
     for side in forms:
@@ -134,7 +134,7 @@ def test_select_without_the_shortcut(timed, shape):
     time_select(timed, shape, "scoring", lambda work: [Ours(work)])
 
 
-@pytest.mark.parametrize("rows", [1, 6, 32, 96, 128])
+@pytest.mark.parametrize("rows", [1, 6, 16, 32, 48, 64, 80, 96, 128])
 @pytest.mark.parametrize("heads", [8, 64])
 def test_attend(timed, rows, heads, arm):
     [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)

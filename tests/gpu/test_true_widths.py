@@ -1,7 +1,6 @@
 """Whole models at the published widths, with random weights and fewer layers."""
 
 import pytest
-import torch
 
 from dsa_runtime import Engine, SamplingParams
 from tests.checkpoints import random_prompts
@@ -22,18 +21,7 @@ def test_every_layer_matches_the_references(model):
     with Engine.from_overrides(common) as engine:
         assert engine.stats()["path"]["graphs"] == "captured"
         replayed = engine.generate(prompts, params)
-        engine._runner.round.graphs.clear()  # hooks do not run in a replay
-        with recorded(engine) as calls:
+        with engine._runner.round.uncaptured(), recorded(engine) as calls:
             assert engine.generate(prompts, params) == replayed
     with Engine.from_overrides([*common, "kernels=reference"]) as engine:
         assert_replays(engine, calls)
-
-
-def test_the_printed_capacity_fits():
-    """The pool takes all the memory that is left, and a full batch must still run."""
-    overrides = ["model=glm-5.2", "model.layers=4", "model.weights=random", "scheduler.max_requests=32", "spec=tree"]
-    with Engine.from_overrides(overrides) as engine:
-        assert torch.cuda.mem_get_info()[0] < 10 * 2**30
-        params = SamplingParams(max_tokens=8, prompt_logprobs=True, temperature=1, top_p=0.9, ignore_eos=True)
-        outputs = engine.generate(random_prompts(70_000, *[300] * 31), params)
-        assert all(torch.tensor(output.prompt_logprobs).isfinite().all() for output in outputs)

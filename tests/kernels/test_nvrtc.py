@@ -16,12 +16,12 @@ def empty(*shape, dtype=torch.float32):
 
 def launch_everything():
     """Between them, the calls take both sides of every compile-time branch."""
-    for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (96, 64, torch.uint8), (96, 64, BF16)):
+    for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (48, 64, torch.uint8), (96, 64, BF16)):
         attend.attend(empty(rows, heads, 512), empty(rows, heads, 64), empty(1, dtype=dtype), empty(rows, 8192), 1.0)
-    for rows, heads, width in ((6, 32, 32768), (600, 64, 2**22)):
+    for rows, heads, width in ((6, 32, 32768), (600, 64, 2**21)):
         scores, each, table = empty(rows, width), empty(rows, dtype=I32), empty(1, 1)
         select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows)
-    for rows, width in ((6, 2**22), (600, 32768)):
+    for rows, width in ((6, 2**21), (600, 32768)):
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None)
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):

@@ -6,7 +6,7 @@ from dsa_runtime.ops.rowwise import rope
 from tests.tensors import BF16, FP8, I32, angle_table, both_paths, error, ints, latent_cache, on_gpu, poisoned
 
 pytestmark = pytest.mark.usefixtures("on_device")
-LARGE = [(1, 8), (96, 8), (200, 8), (3, 16), (6, 64), (70, 40), (600, 128)]
+LARGE = [(1, 8), (96, 8), (200, 8), (3, 16), (6, 64), (40, 64), (70, 40), (600, 128)]
 both_caches = pytest.mark.parametrize("fp8", [True, False], ids=["fp8", "bf16"])
 
 
@@ -46,8 +46,8 @@ def test_attend(tuned, fp8, rows, heads, k):
 
 @both_paths
 @both_caches
-@pytest.mark.parametrize("sms", [132, 1], ids=["split", "whole"])
-@pytest.mark.parametrize("heads", [8, on_gpu(12), on_gpu(20)])
+@pytest.mark.parametrize("sms", [132, on_gpu(8), 1])
+@pytest.mark.parametrize("heads", [8, on_gpu(12), on_gpu(40)])
 def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, heads, monkeypatch):
     for module in ("attend", "hopper.attend"):
         monkeypatch.setattr(f"dsa_runtime.kernels.{module}.multiprocessors", lambda device: sms)

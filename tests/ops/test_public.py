@@ -53,6 +53,18 @@ def test_select(options):
     case.check(ops.select(case.queries, case.gates, cache, table, case.requests, case.prefix, **options), options["k"])
 
 
+def test_a_padding_row_needs_no_pages():
+    given = arguments("select")
+    given["page_table"][1], given["lengths"][2:] = 2**20, 0
+    assert (ops.select(**given)[2:] == -1).all()
+
+
+def test_a_mistake_is_named_under_dynamic_shapes():
+    given = arguments("attend") | {"cache": torch.zeros(128, 1, 512, dtype=BF16)}
+    with pytest.raises(Exception, match="attend: cache must have the shape"):
+        torch.compile(lambda: ops.attend(**given), dynamic=True, fullgraph=True, backend="eager")()
+
+
 @pytest.mark.parametrize("fp8", [True, False])
 def test_attend(fp8):
     cache, queries = latent_cache(3, fp8), torch.randn(8, 3, 576, dtype=BF16).transpose(0, 1)

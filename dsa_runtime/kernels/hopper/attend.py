@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import MAX_CLUSTER, is_hopper, kernel
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two_below
 from dsa_runtime.memory.layout import cdiv
 
@@ -20,14 +20,16 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
     out, sms = queries.new_empty(queries.shape), multiprocessors(cache.device)
     sides = (value for side in (queries, rotated_queries) for value in (side, *side.stride()[:2]))
     arguments = *sides, cache, selection, out, heads, k, scale
-    # The wide kernel cannot split a row, so it needs enough of them.
-    if heads > 16 and rows * cdiv(heads, 64) >= sms // 2:
-        kernel("attend_wide", FP8=fp8)(rows * cdiv(heads, 64), 256, arguments)
+    # The wide kernel splits a row only in two, so it takes over where the other would need a second wave.
+    if heads > 16 and rows * cdiv(heads, 16) > sms:
+        blocks = rows * cdiv(heads, 64)
+        splits = 2 if 2 * blocks <= sms else 1
+        kernel("attend_wide", FP8=fp8, SPLITS=splits)(blocks * splits, 256, arguments, 0, splits)
         return out
     octets, keys = 1 if heads <= 8 else 2, 64 if fp8 else 32
     blocks = rows * cdiv(heads, 8 * octets)
     most = 3 * sms // 2 if octets == 1 else sms  # two of the smaller blocks share a multiprocessor
-    splits = power_of_two_below(min(most // blocks, cdiv(k, keys), MAX_CLUSTER))
+    splits = power_of_two_below(min(most // blocks, cdiv(k, keys), largest_cluster(cache.device)))
     slot_bytes = 4 * keys * cdiv(k, keys * splits)
     launch = kernel("attend", FP8=fp8, OCTETS=octets, KEYS=keys, SPLIT=splits > 1)
     launch(blocks * splits, 256, arguments, slot_bytes, splits)

@@ -1,10 +1,11 @@
 // Sparse attention for 64 heads at a time, with heads on the long side of the MMA.
 //
-// A block takes all of one row's keys, 64 at a time. Each of its two warpgroups scores half of those keys, and then
-// sums half of the latent's columns over all of them. FP8 keys pass through registers, and become BF16 while the
-// tensor cores score the previous tile.
+// A block takes one row's keys, 64 at a time, or in a cluster of two every other 64. Each of its two warpgroups scores
+// half of those keys, and then sums half of the latent's columns over all of them. FP8 keys pass through registers, and
+// become BF16 while the tensor cores score the previous tile.
 //
-// Constants: FP8.
+// Constants: FP8; SPLITS, 1 or 2.
+#include "cluster.cuh"
 #include "mma.cuh"
 
 constexpr int HEADS = 64, KEYS = 64, LATENT = 512, SLOT_BYTES = FP8 ? 656 : 1152;
@@ -15,6 +16,7 @@ struct Shared {
   u8 keys[2][PANELS][PANEL_BYTES];
   u8 weights[PANEL_BYTES];
   float2 exchange[2][128];  // a value for each of a thread's two heads
+  Mailbox mailbox;
 };
 
 // An eighth of an FP8 slot: 16 values of each group, and 8 rotated ones.
@@ -58,16 +60,46 @@ INLINE float2 reduce(Shared& shared, float2 x, Combine combine) {
   return {combine(x.x, other.x), combine(x.y, other.y)};
 }
 
+// Block i finishes the columns of warpgroup i, and the key buffers take what the other block has for them. Returns
+// whether this warpgroup has a result.
+INLINE bool merge(Shared& shared, int half, float4 (&total)[4][8], float2 best, float2& mass) {
+  auto inbox = [&](int i) -> float4& { return reinterpret_cast<float4*>(shared.keys)[128 * i + threadIdx.x % 128]; };
+  fence_async();
+  cluster_arrive();
+  cluster_wait();
+  if (half != cluster_rank()) {
+    UNROLL for (int j = 0; j < 32; ++j) shared.mailbox.send(half, inbox(j), total[j / 8][j % 8]);
+    shared.mailbox.send(half, inbox(32), {best.x, best.y, mass.x, mass.y});
+    return false;
+  }
+  if (threadIdx.x % 128 == 0) shared.mailbox.expect(33 * 128 * sizeof(float4));
+  shared.mailbox.await_cluster();
+  const float4 norm = inbox(32);
+  const float2 top = {fmaxf(best.x, norm.x), fmaxf(best.y, norm.y)};
+  const float2 a = {fast_exp2(best.x - top.x), fast_exp2(best.y - top.y)};
+  const float2 b = {fast_exp2(norm.x - top.x), fast_exp2(norm.y - top.y)};
+  mass = {a.x * mass.x + b.x * norm.z, a.y * mass.y + b.y * norm.w};
+  UNROLL for (int j = 0; j < 32; ++j) {
+    float4 &d = total[j / 8][j % 8], e = inbox(j);
+    d = {a.x * d.x + b.x * e.x, a.x * d.y + b.x * e.y, a.y * d.z + b.y * e.z, a.y * d.w + b.y * e.w};
+  }
+  return true;
+}
+
 extern "C" __global__ void __launch_bounds__(256, 1)
     attend_wide_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                        i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
                        i64 heads, i64 k, float scale) {
   Shared& shared = shared_memory<Shared>();
   const int half = __shfl_sync(WARP, threadIdx.x / 128, 0), warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
-  const int head_blocks = cdiv(heads, HEADS), first_head = blockIdx.x % head_blocks * HEADS;
+  const int head_blocks = cdiv(heads, HEADS), first_head = blockIdx.x / SPLITS % head_blocks * HEADS;
   const int own_head = 16 * warp + lane / 4, t = lane % 4, chunk = threadIdx.x % 8;
-  const i64 row = blockIdx.x / head_blocks;
-  auto slot_at = [&](int place) { return place < k ? selection[row * k + place] : -1; };
+  const i64 row = blockIdx.x / SPLITS / head_blocks;
+  auto slot_at = [&](int own_place) {
+    const int place = (own_place / KEYS * SPLITS + blockIdx.x % SPLITS) * KEYS + own_place % KEYS;
+    return place < k ? selection[row * k + place] : -1;
+  };
+  if (SPLITS > 1 && threadIdx.x == 0) shared.mailbox.open();
   begin();
 
   UNROLL for (int vector = threadIdx.x / 8; vector < HEADS; vector += 32) {
@@ -173,6 +205,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
 
   await_copies<0>();  // the queries, if there was no tile
   mass = reduce(shared, mass, [](float a, float b) { return a + b; });
+  if (SPLITS > 1 && !merge(shared, half, total, best, mass)) return;
   UNROLL for (int lower = 0; lower < 2; ++lower) {
     const int head = first_head + own_head + 8 * lower;
     const float sum = lower ? mass.y : mass.x, share = sum == 0 ? 0 : __fdividef(1, sum);

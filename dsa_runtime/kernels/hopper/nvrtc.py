@@ -18,7 +18,8 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import MAX_SHARED
 
-MAX_CLUSTER = 16
+PORTABLE_CLUSTER, MAX_CLUSTER = 8, 16
+IDLE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry idle() { ret; }\n\0"
 
 
 class Compiled(NamedTuple):
@@ -97,9 +98,25 @@ def compile_kernel(kernel: Kernel) -> Compiled:
 
 
 @cache
+def largest_cluster(device: torch.device) -> int:
+    """Of blocks that each fill a multiprocessor. Smaller cards and slices of one have no room for 16."""
+    if device.type != "cuda":
+        return MAX_CLUSTER
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = MAX_CLUSTER, 256, MAX_SHARED
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    with _current(device):
+        most = _checked(driver.cuOccupancyMaxPotentialClusterSize(_function(IDLE, "idle"), config))
+    return MAX_CLUSTER if most >= MAX_CLUSTER else PORTABLE_CLUSTER
+
+
+@cache
 def _load(kernel: Kernel, device: torch.device) -> Any:
-    module = _checked(driver.cuModuleLoadData(compile_kernel(kernel).cubin))
-    function = _checked(driver.cuModuleGetFunction(module, f"{kernel.name}_kernel".encode()))
+    return _function(compile_kernel(kernel).cubin, f"{kernel.name}_kernel")
+
+
+def _function(image: bytes, name: str) -> Any:
+    function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(image)), name.encode()))
     key = driver.CUfunction_attribute
     _checked(driver.cuFuncSetAttribute(function, key.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, MAX_SHARED))
     _checked(driver.cuFuncSetAttribute(function, key.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import MAX_CLUSTER, is_hopper, kernel
+from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, is_hopper, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
 from dsa_runtime.memory.layout import FP8, PAGE, cdiv
 
@@ -11,6 +11,7 @@ TILE_HEADS = 192  # rows times heads that one read of a page serves; more would 
 BALANCED_TILES = 128  # up to here the kernel deals out one wave of blocks by real lengths
 WAVES = 8  # beyond that, enough of them to even out
 MAX_SLICE = 2**18  # columns of one block, whose marks lie in shared memory
+MAX_WIDTH = PORTABLE_CLUSTER * MAX_SLICE
 
 
 def fits_score(queries: Tensor) -> bool:
@@ -35,13 +36,14 @@ def score(
 
 
 def fits_topk(device: torch.device, width: int) -> bool:
-    return is_hopper(device) and width <= MAX_CLUSTER * MAX_SLICE
+    return is_hopper(device) and width <= MAX_WIDTH
 
 
-def _topk_tiling(rows: int, width: int, sms: int) -> tuple[int, int, int]:
+def _topk_tiling(rows: int, width: int, device: torch.device) -> tuple[int, int, int]:
     """Blocks in a cluster, their threads, and the vectors that each thread loads at once."""
+    sms = multiprocessors(device)
     most = 2 * sms if width <= 8192 else sms  # two of the smallest blocks share a multiprocessor
-    wanted = min(most // rows, width // 1024, 8 if width <= 32768 else MAX_CLUSTER)
+    wanted = min(most // rows, width // 1024, 8 if width <= 32768 else largest_cluster(device))
     cluster = max(power_of_two_below(wanted), power_of_two(cdiv(width, MAX_SLICE)))
     columns = cdiv(width, cluster)
     if columns <= 4096:
@@ -57,7 +59,7 @@ def topk_into(
 ) -> None:  # fmt: skip
     """Rows of `scores` begin at multiples of 16 bytes. With a page table, the previous launch must be `score`."""
     (rows, width), k = scores.shape, out.shape[1]
-    cluster, threads, batch = _topk_tiling(rows, width, multiprocessors(out.device))
+    cluster, threads, batch = _topk_tiling(rows, width, out.device)
     table = page_table, 0 if page_table is None else page_table.stride(0), requests
     arguments = scores, scores.stride(0), width, lengths, ancestors, *table, out, k
     launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch)

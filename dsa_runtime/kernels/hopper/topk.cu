@@ -176,7 +176,7 @@ struct Ruler {
   INLINE Ruler(float sample, int visible, int k) {
     sample = fabsf(sample) < 1e18f ? sample : 0;
     const float anchor = __shfl_sync(WARP, sample, 0);
-    float sum = sample - anchor, squares = sum * sum;
+    float sum = sample - anchor, squares = __fmul_rn(sum, sum);  // never fused, or the lanes could disagree
     UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
       sum += __shfl_xor_sync(WARP, sum, lanes), squares += __shfl_xor_sync(WARP, squares, lanes);
     }

@@ -1,0 +1,9 @@
+level: 0.05
+margin: 0.25
+drift: 0.05
+worse_outputs: 0.15
+throughput: 0.03
+latency: 0.1
+capacity: 0.02
+memory: 0.05
+streams: 2

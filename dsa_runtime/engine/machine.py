@@ -1,0 +1,45 @@
+"""The device that an engine is sized for: this machine's, or a GPU by name."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from dsa_runtime.config import Settings
+from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.launch import device_obstacle
+
+GPU_MEBIBYTES = {"h100": 81_559, "h200": 143_771, "b200": 183_359, "b300": 275_040}  # as nvidia-smi shows them
+CONTEXT_MEBIBYTES = 1_140  # what the driver and a new process's context take of that
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    device: torch.device  # "meta" for a GPU that is only planned for
+    free_bytes: int
+    hopper: bool = False
+    obstacle: str | None = None  # to the tuned kernels
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type != "cpu"
+
+
+def find_machine(settings: Settings) -> Machine:
+    if (gpu := settings.gpu) is not None:
+        if settings.device == "cpu":
+            raise DsaError(f"gpu={gpu} and device=cpu contradict each other. Leave one out.")
+        free = (GPU_MEBIBYTES[gpu] - CONTEXT_MEBIBYTES) * 2**20
+        return Machine(gpu.upper(), torch.device("meta"), free, hopper=gpu.startswith("h"))
+    if settings.device != "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+        return Machine(torch.cuda.get_device_name(device), device, free, is_hopper(device), device_obstacle(device))
+    if settings.device == "cuda":
+        raise DsaError(f"device=cuda, but torch {torch.__version__} sees no GPU. Use device=auto or device=cpu.")
+    obstacle = None if os.environ.get("TRITON_INTERPRET") == "1" else "the device is a CPU"
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return Machine("cpu", torch.device("cpu"), memory, obstacle=obstacle)

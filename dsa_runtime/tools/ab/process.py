@@ -1,0 +1,58 @@
+"""Calls a function in a fresh process.
+
+The processes are forked from a server that has only imported the modules, which saves seconds on each. It has never
+touched a GPU, so each gets a context of its own.
+"""
+
+import io
+import multiprocessing
+import signal
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from dsa_runtime.errors import DsaError
+
+Answer = TypeVar("Answer")
+PRELOADED = ["dsa_runtime.tools.ab.trial", "transformers.tokenization_utils_tokenizers", "torch._dynamo"]
+
+
+class Crashed(DsaError):
+    pass
+
+
+def _serve(connection: Connection, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # each engine's start-up report
+            answer = function(*arguments)
+    except DsaError as error:
+        answer = DsaError(str(error))
+    except Exception as error:
+        answer = Crashed(traceback.format_exception_only(error)[-1].strip())
+    connection.send(answer)
+
+
+def in_fresh_process(function: Callable[..., Answer], *arguments: object) -> Answer:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_serve, args=(theirs, function, arguments))
+    with ours:
+        try:
+            process.start()
+            theirs.close()
+            answer = ours.recv()
+            process.join(30)
+        except EOFError:
+            process.join()
+            answer = Crashed(f"its process ended with status {process.exitcode}")
+        finally:
+            if process.pid is not None:  # its memory must be free before the next one starts
+                process.kill()
+                process.join()
+    if isinstance(answer, DsaError):
+        raise answer
+    return answer

@@ -1,0 +1,112 @@
+"""Holds the kernels to their references, on the inputs that a real run gives them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dsa_runtime.ops import topk
+from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.tools.corpus import source_tokens
+from dsa_runtime.tools.doctor.check import Failed, NotRun
+from dsa_runtime.tools.doctor.writers import index_keys, latents
+from dsa_runtime.tools.stepper import Stepper
+
+TOLERANCE = 0.03  # one rounding to FP8 that went the other way, or as many near-ties
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    """The relative error of floats, and the share of integers that differ."""
+    if not found.is_floating_point():
+        return (found != expected).sum().item() / max(found.numel(), 1)
+    found, expected = found.float(), expected.float()
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    error = (
+        (found - expected).masked_fill(same, 0).norm() / expected.nan_to_num(0, 0, 0).norm().clamp_min(1e-30)
+    ).item()
+    return math.inf if math.isnan(error) else error
+
+
+def _selection_difference(found: Tensor, expected: Tensor) -> float:
+    rows = torch.arange(len(found), device=found.device)[:, None] << 32
+    found, expected = ((selection + rows)[selection >= 0] for selection in (found, expected))
+    return 1 - (torch.isin(found, expected).sum().item() + 1) / (max(len(found), len(expected)) + 1)
+
+
+class _Comparing(TorchDispatchMode):
+    """Runs each kernel's reference beside it, once for each shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.worst: dict[str, float] = {}
+        self._seen: set[tuple[object, ...]] = set()
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if op.namespace != "dsa_runtime" or op._overloadname != "tuned":
+            return op(*args, **kwargs or {})
+        if (key := (op, *(leaf.shape for leaf in tree_leaves(args) if isinstance(leaf, Tensor)))) in self._seen:
+            return op(*args)
+        self._seen.add(key)
+        name, copies = op.overloadpacket.__name__, list(args)
+        written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None and a.name != "scratch"]
+        for index in written:
+            copies[index] = tree_map_only(Tensor, Tensor.clone, args[index])
+        before = [tree_map_only(Tensor, Tensor.clone, args[index]) for index in written]
+        expected, found = op.overloadpacket.reference(*copies), op(*args)
+        compare = _selection_difference if name.startswith("select") else _difference
+        errors = [
+            compare(*pair)
+            for pair in zip(tree_leaves(found), tree_leaves(expected), strict=True)
+            if pair[0] is not None
+        ]
+        for index, old in zip(written, before, strict=True):
+            for versions in zip(*map(tree_leaves, (args[index], copies[index], old)), strict=True):
+                if op._schema.arguments[index].name == "cache":
+                    versions = tuple(latents(v, 64) if name == "store_latent" else index_keys(v) for v in versions)
+                changed = (versions[0] != versions[2]) | (versions[1] != versions[2])
+                errors.append(_difference(versions[0][changed], versions[1][changed]))
+        self.worst[name] = max([self.worst.get(name, 0), *errors])
+        return found
+
+
+def against_references(engine: Stepper) -> str:
+    setup, runner = engine.setup, engine.runner
+    if not setup.execution.variant.tuned:
+        raise NotRun(f"the kernels in use are the {setup.execution.summary['kernels']}")
+    for pool in (*runner.pools.latent.values(), *runner.pools.index.values()):
+        pool.zero_()
+    params = SamplingParams(
+        max_tokens=2 * setup.window.rows, temperature=0.8, top_p=0.9, seed=0, top_logprobs=5, ignore_eos=True
+    )
+    room, topk_ = setup.capacity.max_context - params.max_tokens, setup.source.shapes.index_topk
+    with runner.round.uncaptured(), runner.transfer.region.uncaptured(), _Comparing() as comparing:
+        for length in (min(topk_ // 2 + 1, room), min(2 * topk_ + 8, room)):  # with the shortcut, and past it
+            engine.flush_cache()
+            engine.generate([source_tokens(setup.intake, length)], params)
+    if bad := [f"{name} by {error:.1%}" for name, error in comparing.worst.items() if error > TOLERANCE]:
+        raise Failed(f"these differ from their references: {', '.join(bad)}")
+    name = max(comparing.worst, key=comparing.worst.__getitem__)
+    return f"{len(comparing.worst)} ops in use; {name} differs most, by {comparing.worst[name]:.2%}"
+
+
+def exact_topk(device: torch.device) -> str:
+    """Against Python's stable sort, for which both zeros are equal."""
+    width, k, chance = 32768, 2048, torch.Generator().manual_seed(0)
+    noise = torch.rand(width, generator=chance)
+    cases = {
+        "near-ties": (torch.arange(width, dtype=torch.int32) // 4 + 0x3F800000).view(torch.float32),
+        "ties": torch.where(noise < 0.003, 1 + noise, torch.where(noise < 0.5, 0.0, -0.0)),
+        "NaN": torch.where(noise < 0.97, torch.nan, torch.where(noise < 0.98, -torch.inf, noise)),
+        "random scores": torch.randn(width, generator=chance),
+    }
+    lengths = torch.full((len(cases),), width, dtype=torch.int32, device=device)
+    found = topk(torch.stack(list(cases.values())).to(device), lengths, k).tolist()
+    for (name, scores), picked in zip(cases.items(), found, strict=True):
+        ranks = [(1, 0.0) if math.isnan(score) else (0, -score) for score in scores.tolist()]
+        if picked != sorted(sorted(range(width), key=ranks.__getitem__)[:k]):
+            raise Failed(f"ops.topk is not exact on {name}")
+    return f"on {', '.join(cases)}"

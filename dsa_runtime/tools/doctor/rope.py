@@ -1,0 +1,123 @@
+"""Is RoPE paired as config.json says, and is what it says right for these weights?"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.models.rope import frequencies
+from dsa_runtime.ops.indexer import hadamard_matrix
+from dsa_runtime.shapes import Shapes
+from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.tools.corpus import source_tokens
+from dsa_runtime.tools.doctor.check import Failed, NotRun
+from dsa_runtime.tools.doctor.writers import attentions, index_keys, latents, rows_for, small_pools
+from dsa_runtime.tools.stepper import Stepper
+
+POSITION = 61
+TOLERANCE = 0.15  # FP8 rounds each of two vectors by some 3%; the other pairing is off by more than half
+CLEARLY_BETTER = 0.97
+
+
+def _pairing(interleaved: bool) -> str:
+    return "adjacent columns" if interleaved else "halves"
+
+
+def _turned(x: Tensor, shapes: Shapes, position: int, interleaved: bool) -> Tensor:
+    """By complex multiplication, which shares nothing with the ops or their table."""
+    pairs = x.unflatten(-1, (-1, 2)) if interleaved else x.unflatten(-1, (2, -1)).mT
+    turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * (1j * position * frequencies(shapes)).exp())
+    return (turned if interleaved else turned.mT).flatten(-2)
+
+
+def pairing_in_use(engine: Stepper) -> str:
+    """The same input at two positions must give vectors that differ by the configured rotation."""
+    shapes, execution = engine.setup.source.shapes, engine.setup.execution
+    position, device = min(POSITION, engine.setup.capacity.max_context - 1), execution.device
+    batch, chance = rows_for([0, position], [1, 2], device), torch.Generator().manual_seed(0)
+    x, latent = (
+        torch.randn(n, generator=chance).repeat(2, 1).to(device, execution.dtype)
+        for n in (shapes.hidden, shapes.query_rank)
+    )
+
+    def judge(what: str, both: Tensor, interleaved: bool) -> None:
+        first, second = both.cpu()[..., : shapes.rope]
+        errors = [
+            (second - _turned(first, shapes, position, way)).norm() / second.norm()
+            for way in (interleaved, not interleaved)
+        ]
+        if errors[1] < TOLERANCE <= errors[0]:
+            raise Failed(f"{what} pair {_pairing(not interleaved)}, but config.json pairs {_pairing(interleaved)}")
+        if not errors[0] < TOLERANCE:
+            raise Failed(f"{what} are not rotated as config.json says: the relative error is {errors[0]:.2f}")
+
+    def plain(vectors: Tensor) -> Tensor:
+        return vectors @ hadamard_matrix(shapes.index_dim, device) if execution.variant.hadamard else vectors
+
+    for attention in attentions(engine):
+        name, pools = f"layer {attention.layer}'s", small_pools(engine, attention.layer)
+        attention.write_keys(x, batch, pools)
+        judge(
+            f"{name} attention keys",
+            latents(pools.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
+            shapes.interleaved,
+        )
+        vectors = torch.randn(shapes.rope, generator=chance).repeat(2, 1, 1).to(x)
+        judge(f"{name} attention queries", attention.rotate(vectors, batch).float(), shapes.interleaved)
+        if attention.indexer is not None:
+            own, cache = attention.indexer.prologue, pools.index[attention.layer]
+            judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.index_interleaved)
+            queries, gates = own(x, own.query.operand(latent), batch, cache)
+            judge(f"{name} index queries", plain(queries.float() * gates[..., None]), shapes.index_interleaved)
+    return f"attention pairs {_pairing(shapes.interleaved)}, and the indexer {_pairing(shapes.index_interleaved)}"
+
+
+@contextmanager
+def _flipped(modules: list[Any]) -> Iterator[None]:
+    def flip() -> None:
+        for module in modules:
+            module.interleaved = not module.interleaved
+
+    flip()
+    try:
+        yield
+    finally:
+        flip()
+
+
+def pairing_for_weights(engine: Stepper) -> str:
+    """Trained weights predict text worse under the wrong pairing."""
+    setup, shapes = engine.setup, engine.setup.source.shapes
+    length = min(4 * shapes.index_topk, setup.capacity.max_context - 1)
+    if (
+        setup.intake.tokenizer is None
+        or setup.settings.model.weights == "random"
+        or shapes.layers < shapes.mtp_layers.start
+    ):
+        raise NotRun("it needs a tokenizer and all of a trained model's layers")
+    if length <= shapes.index_topk + 1:
+        raise NotRun("it needs a context longer than index_topk")
+    prompt, scored = source_tokens(setup.intake, length), SamplingParams(max_tokens=1, prompt_logprobs=True)
+
+    def loss() -> float:
+        engine.flush_cache()
+        logprobs = engine.generate([prompt], scored)[0].prompt_logprobs or []
+        engine.flush_cache()
+        return -fmean(logprobs[shapes.index_topk :])
+
+    configured, layers, others = loss(), list(attentions(engine)), []
+    indexers = [layer.indexer.prologue for layer in layers if layer.indexer is not None]
+    for key, modules in (("rope_interleave", layers), ("indexer_rope_interleave", indexers)):
+        with _flipped(modules):
+            others.append(other := loss())
+        if other < CLEARLY_BETTER * configured:
+            raise Failed(
+                f"{key} looks wrong in config.json: flipping it takes the loss from {configured:.2f} to {other:.2f}"
+            )
+    losses = f"the loss is {configured:.2f}, against {others[0]:.2f} and {others[1]:.2f} with either pairing flipped"
+    if configured >= CLEARLY_BETTER * min(others):
+        raise NotRun(f"these weights do not tell: {losses}")
+    return losses

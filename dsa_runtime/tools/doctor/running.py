@@ -1,0 +1,81 @@
+"""Checks on the running engine."""
+
+import math
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.memory.layout import PAGE
+from dsa_runtime.memory.ledger import format_bytes
+from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.tools.corpus import source_tokens
+from dsa_runtime.tools.doctor.check import Failed, NotRun
+from dsa_runtime.tools.doctor.writers import attentions
+from dsa_runtime.tools.stepper import Stepper
+
+NEW_TOKENS, STUCK = 32, 16
+
+
+def stream_bound(engine: Stepper) -> str:
+    """An engine that exceeds it does not start."""
+    stats, most = engine.stats(), engine.setup.settings.graphs.max_streams
+    if "not measured" in stats["streams"].values():
+        captured = engine.setup.execution.captured
+        raise NotRun("another profiler holds CUPTI" if captured else f"graphs are {stats['path']['graphs']}")
+    return (
+        ", ".join(f"{region} {count}" for region, count in stats["streams"].items()) + f"; at most {most} are allowed"
+    )
+
+
+def generation(engine: Stepper) -> str:
+    k, room = engine.setup.source.shapes.index_topk, engine.setup.capacity.max_context - NEW_TOKENS
+    if (length := min(2 * k, room)) <= k + 1:
+        raise NotRun(f"a request holds {room + NEW_TOKENS} tokens, which leaves no prompt past index_topk={k}")
+    picked: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def note(layer: int, batch: Batch, selection: Tensor) -> None:
+        if int(batch.prefix[-1]) == length:  # the prompt's last row
+            positions = torch.arange(length, device=selection.device)
+            picked[layer] = (
+                selection[-1],
+                batch.page_table[batch.requests[-1], positions // PAGE] * PAGE + positions % PAGE,
+            )
+
+    def hook(layer: int) -> Any:
+        return lambda module, arguments, selection: note(layer, arguments[3], selection)
+
+    engine.flush_cache()
+    indexers = {attention.layer: attention.indexer for attention in attentions(engine) if attention.indexer is not None}
+    with ExitStack() as hooks:
+        for layer, indexer in indexers.items():
+            hooks.enter_context(indexer.register_forward_hook(hook(layer)))
+        params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0.8, seed=0, ignore_eos=True, prompt_logprobs=True)
+        [output] = engine.generate([source_tokens(engine.setup.intake, length)], params)  # it refuses NaN logits itself
+    if not all(map(math.isfinite, output.prompt_logprobs or ())):
+        raise Failed("the prompt's logprobs are not all finite")
+    repeats, token = max((len(list(run)), token) for token, run in groupby(output.token_ids))
+    if repeats >= STUCK:
+        raise Failed(f"token {token} is stuck: it came {repeats} times in a row")
+    for layer in indexers:
+        selection, visible = picked[layer]
+        chosen = torch.isin(visible, selection)
+        if int(chosen.sum()) != k:
+            raise Failed(f"layer {layer} selected {int(chosen.sum())} of {length} visible keys, and not {k}")
+    if all(
+        torch.isin(visible[:k], own).all() or torch.isin(visible[-k:], own).all() for own, visible in picked.values()
+    ):
+        raise Failed(f"every indexer selected just the first or the last {k} keys, whatever their scores")
+    return f"{NEW_TOKENS} tokens after {length:,}, finite and not stuck; every indexer picked {k:,} keys"
+
+
+def memory(engine: Stepper) -> str:
+    stats = engine.stats()
+    if stats["memory_warnings"]:
+        raise Failed("; ".join(stats["memory_warnings"]))
+    steady = stats["memory_phases"]["steady"]
+    rest = "" if steady["unexplained"] is None else f"; the driver holds {format_bytes(steady['unexplained'])} more"
+    return f"the ledger has {format_bytes(steady['ledger'])}, and all of the model's tensors{rest}"

@@ -1,0 +1,50 @@
+"""The generate command."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from dsa_runtime.engine.engine import Engine, Generation
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.errors import blame
+from dsa_runtime.prompt_file import Line
+
+
+def generate(config: Mapping[Any, Any], prompts: Sequence[Line], stops: Sequence[str], as_json: bool) -> None:
+    setup = Setup(config)
+    params = replace(setup.sampling, stop=[*(setup.sampling.stop or ()), *stops])
+    for place, prompt, namespace in prompts:
+        with blame(place):
+            setup.request(prompt, params, namespace)
+    with Engine(setup) as engine:
+        started = time.perf_counter()
+        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in prompts]
+        for (place, prompt, _), generation in zip(prompts, generations, strict=True):
+            if as_json:
+                print(json.dumps(asdict(generation.result())), flush=True)
+                continue
+            print(f"--- {place}\n" if len(prompts) > 1 else "", end="", flush=True)
+            if isinstance(prompt, str) and sys.stdout.isatty():  # context for a reader, but no part of the output
+                print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
+            _stream(generation, as_text=setup.intake.tokenizer is not None)
+        print(_summary(engine.stats(), time.perf_counter() - started), file=sys.stderr)
+
+
+def _summary(stats: dict[str, Any], seconds: float) -> str:
+    tokens = stats["generated_tokens"]
+    parts = [f"{tokens:,} tokens in {seconds:.2f} s, {tokens / seconds:,.1f} tokens/s"]
+    if stats["tokens_per_round"] and stats["acceptance_by_position"]:
+        shares = " ".join(f"{share:.0%}" for share in stats["acceptance_by_position"])
+        parts.append(f"{stats['tokens_per_round']:.2f} tokens a round, accepted by position {shares}")
+    if stats["launches_per_round"]:
+        parts.append(f"launches a round {stats['launches_per_round']:g}, streams {stats['streams']['round']}")
+    return "; ".join(parts)
+
+
+def _stream(generation: Generation, as_text: bool) -> None:
+    for delta in generation:
+        print(delta.text if as_text else "".join(f"{token} " for token in delta.token_ids), end="", flush=True)
+    print(flush=True)

@@ -1,0 +1,83 @@
+"""What the commands give back, and the one folder that they may write to."""
+
+import json
+import math
+import platform
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+from dsa_runtime.errors import DsaError
+
+FORMAT = 1  # of every JSON object that the commands write
+EXIT_CODES = {"promote": 0, "hold": 3, "reject": 4}
+
+
+@dataclass(frozen=True)
+class Result:
+    data: dict[str, Any]
+    text: str
+    code: int = 0
+
+
+def to_json(data: Mapping[str, Any]) -> str:
+    """One line. A number that is not finite becomes null, which JSON can hold."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps({"format": FORMAT, **plain(data)})
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), left: int = 1) -> str:
+    """The first `left` columns are text, and the others figures."""
+    rows = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    aligned = ["left" if column < left else "right" for column in range(len(rows[0]))] if rows else None
+    return tabulate(rows, headers, "simple" if headers else "plain", disable_numparse=True, colalign=aligned)
+
+
+def memory_table(phases: Mapping[str, Mapping[str, Any]]) -> str:
+    """Of the ledger's readings."""
+
+    def row(name: str, counts: Iterable[int | None]) -> list[str | None]:
+        return [name, *(None if count is None else f"{count / 2**20:,.1f}" for count in counts)]
+
+    readings = list(phases.values())
+    rows = [row(owner, (reading["owners"].get(owner) for reading in readings)) for owner in readings[-1]["owners"]]
+    for total in ("ledger", "allocated", "reserved", "driver", "unexplained"):
+        rows += [row(total.capitalize(), (r[total] for r in readings))] * (readings[-1][total] is not None)
+    return table(rows, ["MiB", *phases])
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("dsa-runtime", "torch", "triton", "transformers", "cuda-bindings"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found | {"CUDA": torch.version.cuda or "none"}
+
+
+def prepare_folder(path: Path, files: Iterable[str]) -> Path:
+    """Refuses before any work what would fail, or destroy an earlier result, after it."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise DsaError(f"--out cannot write to {path}: {cause}. Name another folder.") from error
+    for name in files:
+        if (path / name).exists():
+            raise DsaError(f"--out would overwrite {path / name}. Name another folder, or remove that file.")
+    return path

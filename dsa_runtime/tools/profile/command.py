@@ -1,0 +1,80 @@
+"""Where a step's time goes, by stage."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsa_runtime.config import parse
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.errors import DsaError
+from dsa_runtime.tools import charts
+from dsa_runtime.tools.output import Result, memory_table, table, to_json, versions
+from dsa_runtime.tools.profile.nsight import REPORT, record_under_nsight
+from dsa_runtime.tools.profile.record import record_cpu, record_gpu
+from dsa_runtime.tools.profile.timeline import Timeline
+from dsa_runtime.tools.profile.workload import Workload
+from dsa_runtime.tools.stepper import Stepper
+
+TRACE, CHART = "profile.trace.json", "profile.svg"
+FILES = TRACE, CHART, REPORT
+CLOCKS = {
+    "cupti": "GPU time, from CUPTI",
+    "nsys": "GPU time, from Nsight Systems",
+    "wall": "Wall time on a CPU, not GPU time",
+}
+
+
+def _record_here(config: Mapping[Any, Any]) -> tuple[Timeline, dict[str, Any]]:
+    setup = Setup(config)
+    workload = Workload(setup)
+    with Stepper(setup) as engine:
+        print(f"profile  {workload}: warming up", file=sys.stderr)
+        workload.begin(engine)
+        print("profile  measuring, then tracing", file=sys.stderr)
+        found = workload.report(workload.run(workload.steps))
+        return (record_gpu if setup.execution.device.type == "cuda" else record_cpu)(workload), found
+
+
+def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
+    settings = parse(config)
+    if nsys and (settings.device == "cpu" or not torch.cuda.device_count()):
+        raise DsaError("--nsys profiles a GPU, and this would run on the CPU. Leave --nsys out.")
+    timeline, found = record_under_nsight(settings, out) if nsys else _record_here(config)
+    clock, stages = "nsys" if nsys else "wall" if timeline.streams is None else "cupti", timeline.stages()
+    data: dict[str, Any] = found | {
+        "versions": versions(),
+        "clock": clock,
+        "stages": stages,
+        "total_us": sum(stage["us"] for stage in stages.values()),
+        "kernels": sum(stage["kernels"] for stage in stages.values()),
+        "graph_launches": timeline.graph_launches / timeline.steps,
+        "other_launches": timeline.other_launches / timeline.steps,
+        "streams": timeline.streams,
+    }
+    if out is not None:
+        (out / TRACE).write_text(to_json({"traceEvents": timeline.trace_events()}))
+        axis = f"Microseconds in a step. {CLOCKS[clock]}: {data['path']['device']}"
+        (out / CHART).write_text(charts.bars(list(stages), [stage["us"] for stage in stages.values()], axis), "utf-8")
+    return Result(data, _text(data))
+
+
+def _text(data: Mapping[str, Any]) -> str:
+    on_gpu, total = data["clock"] != "wall", data["total_us"]
+    stages = data["stages"] | {"Total": {"us": total, "kernels": data["kernels"]}}
+    rows = [
+        (name, f"{stage['us']:,.1f}", f"{stage['us'] / total:.1%}", f"{stage['kernels']:,.1f}")[: 3 + on_gpu]
+        for name, stage in stages.items()
+    ]
+    head = [(key, data["path"][key]) for key in ("model", "device", "spec")] + [("workload", data["workload"]["text"])]
+    watched = "on the host's clock, under Nsight Systems" if data["clock"] == "nsys" else "without the profiler"
+    lines = [table(head, left=2), "", f"{CLOCKS[data['clock']]}. One step:", ""]
+    lines += [table(rows, ["Stage", "\N{MICRO SIGN}s", "Share", "Kernels"][: 3 + on_gpu]), ""]
+    step = data["step_us"]
+    lines.append(f"A step takes {step:,.1f} \N{MICRO SIGN}s {watched}; the total is {total / step:.1%} of that.")
+    if on_gpu:
+        counts = data["graph_launches"], data["other_launches"], data["streams"]
+        lines.append("Graph launches: {:g}. Other launches: {:g}. Streams: {}.".format(*counts))
+    return "\n".join([*lines, "", memory_table(data["memory"])])

@@ -1,0 +1,39 @@
+"""An engine that a tool steps by hand."""
+
+from collections.abc import Sequence
+
+from dsa_runtime.engine.engine import Engine
+from dsa_runtime.engine.intake import Prompt
+from dsa_runtime.engine.request import Request
+from dsa_runtime.engine.runner import Runner
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.step.params import SamplingParams
+
+
+class Stepper(Engine):
+    @property
+    def setup(self) -> Setup:
+        return self._setup
+
+    @property
+    def runner(self) -> Runner:
+        assert self._runner is not None
+        return self._runner
+
+    def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
+        """Queue requests that compute their whole prompts, since they share nothing with any other."""
+        self.flush_cache()
+        requests = [self._setup.request(prompt, params, str(number)) for number, prompt in enumerate(prompts)]
+        self._enqueue(requests)
+        return requests
+
+    def step(self) -> None:
+        """Launch a step, and read the one before."""
+        self._step()
+
+    def prefill(self, requests: Sequence[Request]) -> None:
+        """Step until each has its first token. None gets a second meanwhile."""
+        self._scheduler.decoding = False
+        while not all(request.deltas for request in requests):
+            self._step()
+        self._scheduler.decoding = True

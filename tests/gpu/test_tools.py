@@ -1,0 +1,68 @@
+"""plan, profile and doctor on the GPU."""
+
+import shutil
+
+import pytest
+import torch
+
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.kernels.hopper import attend
+from tests.checkpoints import random_prompts
+
+pytestmark = pytest.mark.gpu
+
+GLM = "model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8"
+
+
+def test_the_plan_is_what_the_engine_admits(run_json, record_property):
+    """With the card named, as on a machine without it. The pool takes all the memory that is left."""
+    if (card := torch.cuda.get_device_name().split()[1].lower()) not in ("h100", "h200"):
+        pytest.skip("plan does not know this card")
+    overrides = [*GLM, "scheduler.max_requests=32", "spec=tree"]
+    planned = run_json("plan", *overrides, f"gpu={card}")[1]["max_tokens"]
+    with Engine.from_overrides(overrides) as engine:
+        assert torch.cuda.mem_get_info()[0] < 10 * 2**30
+        params = SamplingParams(max_tokens=8, prompt_logprobs=True, temperature=1, top_p=0.9, ignore_eos=True)
+        outputs = engine.generate(random_prompts(70_000, *[300] * 31), params)
+        assert all(torch.tensor(output.prompt_logprobs).isfinite().all() for output in outputs)
+        stats = engine.stats()
+    steady = stats["memory_phases"]["steady"]
+    record_property("tokens", {"planned": planned, "admitted": stats["capacity_tokens"], **steady})
+    assert planned == pytest.approx(stats["capacity_tokens"], rel=0.02)
+    assert abs(steady["unexplained"]) < 0.02 * steady["driver"]
+    with pytest.raises(DsaError, match="does not fit"):
+        Engine.from_overrides([*overrides, f"cache.tokens={int(1.02 * planned)}"])
+
+
+@pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
+def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
+    overrides = *GLM, "scheduler.max_requests=1", "cache.tokens=32768"
+    ours, theirs = (
+        run_json("profile", *overrides, *flags, "--out", tmp_path / name)[1]
+        for name, flags in (("cupti", []), ("nsys", ["--nsys"]))
+    )
+    assert (tmp_path / "nsys/profile.nsys-rep").exists()
+    for found in (ours, theirs):
+        assert found["total_us"] == pytest.approx(ours["step_us"], rel=0.05)
+        assert 1 <= found["graph_launches"] < 1.2 and found["other_launches"] == 0
+        assert found["stages"]["attend"]["kernels"] == 7 and found["stages"]["select"]["kernels"] == 2 * 4
+    for name in ours["stages"].keys() - {"idle"}:
+        assert ours["stages"][name]["us"] == pytest.approx(theirs["stages"][name]["us"], rel=0.05, abs=10), name
+
+
+def test_a_prefill_by_stage(run_json):
+    found = run_json("profile", "profile.phase=prefill", "profile.batch=2", "scheduler.max_requests=2")[1]
+    assert found["stages"]["attend"]["kernels"] == 4 and found["other_launches"] > 100
+
+
+@pytest.mark.parametrize("overrides", ["spec=mtp", "spec=tree cache.dtype=fp8 indexer.fused=false"])
+def test_doctor_promotes_the_embedded_model(run_json, overrides):
+    code, found = run_json("doctor", "scheduler.max_requests=2", *overrides.split())
+    assert (code, found["reasons"]) == (0, [])
+
+
+def test_doctor_names_a_wrong_kernel(run_json, monkeypatch):
+    right = attend.attend
+    monkeypatch.setattr(attend, "attend", lambda *args: right(*args[:-1], 0.8 * args[-1]))
+    code, found = run_json("doctor", "scheduler.max_requests=2")
+    assert code == 4 and "kernels: these differ from their references: attend by" in found["reasons"][0]

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from dsa_runtime.models import attention, indexer
+from dsa_runtime.models.source import DEMO
+from dsa_runtime.ops import rowwise, selection
+from dsa_runtime.tools.doctor import kernels, writers
+from dsa_runtime.tools.doctor.check import run_check
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def examine(run_json, checkpoint, monkeypatch):
+    """The checks that fail on a small model, with their details."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def run(*overrides, folder=None):
+        code, found = run_json("doctor", f"model.path={folder or checkpoint().folder}", "device=cpu", *overrides)
+        failed = {check["name"]: check["detail"] for check in found["checks"] if check["status"] == "fail"}
+        assert (code, found["verdict"]) == ((4, "reject") if failed else (3, "hold"))
+        return failed
+
+    return run
+
+
+def test_what_cannot_run_is_no_pass(run_command, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    code, out, _ = run_command("doctor", "device=cpu")
+    assert (code, out.splitlines()[-1]) == (3, "verdict: hold (not run: slot 0, kernels, stream bound, kernels)")
+    assert out.count(" pass ") == 9
+
+
+def test_sound_models_fail_nothing(examine, checkpoint):
+    assert examine() == {}
+    variant = "spec=tree", "indexer.fused=false", "indexer.hadamard=true", "indexer.quant=ue8m0", "cache.dtype=fp8"
+    assert examine(*variant, folder=checkpoint("tuned", True, True).folder) == {}
+
+
+@pytest.mark.parametrize(("module", "writer"), [(attention, "latent writer"), (indexer, "index writer")])
+def test_a_layer_that_does_not_guard_slot_0(examine, monkeypatch, module, writer):
+    monkeypatch.setattr(module, "RESERVED_SLOT", -1)
+    assert examine() == {"slot 0, layers": f"layer 0's {writer} writes the reserved slot 0"}
+
+
+@pytest.mark.parametrize("name", ["store_latent", "store_index", "prologue_keys", "prologue"])
+def test_an_op_that_does_not_guard_slot_0(monkeypatch, name):
+    op = getattr(writers, name)
+    place = [argument.name for argument in op.reference._schema.arguments].index("reserved")
+    unguarded = type(op)(lambda *args: op.reference(*args[:place], -1, *args[place + 1 :]), op.tuned)
+    monkeypatch.setattr(writers, name, unguarded)
+    found = run_check("", lambda: writers.every_writer(CPU, False))
+    assert (
+        found.status == "fail" and found.detail.startswith(f"{name} (reference") and "reserved slot 0" in found.detail
+    )
+
+
+def test_a_writer_without_a_probe_is_not_passed(monkeypatch):
+    monkeypatch.delattr(writers._Probe, "move_rows")
+    assert run_check("", lambda: writers.every_writer(CPU, False))[1:] == ("not run", "there is no probe for move_rows")
+
+
+def test_an_indexer_that_knows_one_pairing(examine, checkpoint, monkeypatch):
+    always = type(rowwise.rope)(lambda *args: rowwise.rope.reference(*args[:3], True), None)
+    monkeypatch.setattr("dsa_runtime.ops.indexer.rope", always)
+    wrong = "layer 0's index keys pair adjacent columns, but config.json pairs halves"
+    assert examine(folder=checkpoint("deepseek").folder) == {"RoPE in use": wrong}
+
+
+def test_a_config_with_the_wrong_pairing_for_its_weights(examine, tmp_path):
+    folder, config = shutil.copytree(DEMO, tmp_path / "model"), json.loads((DEMO / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"indexer_rope_interleave": False}))
+    assert examine("spec=none", folder=folder)["RoPE for the weights"].startswith("indexer_rope_interleave looks wrong")
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_nan_weight_and_a_stray_tensor(examine, checkpoint, tmp_path, fp8):
+    folder, name = shutil.copytree(checkpoint("glm", fp8).folder, tmp_path / "model"), "experts.3.up_proj.weight"
+    file = next(file for file in sorted(folder.glob("*.safetensors")) if any(k.endswith(name) for k in load_file(file)))
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    name = next(key for key in tensors if key.endswith(name))
+    tensors[name][1, 2] = torch.nan
+    save_file(tensors | {"model.stray": torch.ones(1)}, file)
+    failed = examine(folder=folder)
+    assert failed["finite weights"] == f"NaN or infinity in {name}" and "model.stray" in failed["tensors"]
+
+
+def test_a_selection_that_ignores_the_scores(examine, monkeypatch):
+    best = selection.best_positions
+    monkeypatch.setattr(selection, "best_positions", lambda scores, *rest: best(torch.zeros_like(scores), *rest))
+    assert "whatever their scores" in examine()["generation"]
+
+
+def test_a_stuck_token(examine, checkpoint, monkeypatch):
+    monkeypatch.setattr("dsa_runtime.models.decoder.Decoder.logits", lambda _, x: 99 * torch.eye(211)[[7] * len(x)])
+    assert examine() == {"generation": "token 7 is stuck: it came 32 times in a row"}
+
+
+def test_a_top_k_that_breaks_ties_its_own_way(monkeypatch):
+    monkeypatch.setattr(kernels, "topk", lambda scores, lengths, k: scores.topk(k).indices.sort().values)
+    assert run_check("", lambda: kernels.exact_topk(CPU)).status == "fail"
+
+
+@pytest.mark.usefixtures("on_device")
+@pytest.mark.parametrize(("gain", "wrong"), [(1, False), (1.1, True)])
+def test_a_kernel_is_held_to_its_reference(monkeypatch, gain, wrong):
+    silu = torch.nn.functional.silu
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x: gain * silu(x))
+    with kernels._Comparing() as comparing:
+        rowwise.swiglu.tuned(torch.randn(2, 64, dtype=torch.bfloat16))
+    assert (comparing.worst["swiglu"] > kernels.TOLERANCE) == wrong
