@@ -131,8 +131,8 @@ def prologue(
     if early := hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
         key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
     else:
-        key_gates, raw = overlap(
-            lambda: _keys_and_gates(x, key_gate_weight), lambda: linear(*query, x.dtype), two_streams
+        raw, key_gates = overlap(
+            lambda: linear(*query, x.dtype), lambda: _keys_and_gates(x, key_gate_weight), two_streams
         )
     form = interleaved, hadamard, ue8m0
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)

@@ -95,8 +95,8 @@ struct Softmax {
   }
 };
 
-INLINE void await_scores() { asm volatile("bar.sync 1, 128;" ::: "memory"); }      // the four warps that compute
-INLINE void await_free_stage() { asm volatile("bar.sync 2, 256;" ::: "memory"); }  // all eight, from two places
+INLINE void await_scores() { asm volatile("barrier.sync 1, 128;" ::: "memory"); }      // the four warps that compute
+INLINE void await_free_stage() { asm volatile("barrier.sync 2, 256;" ::: "memory"); }  // all eight, from two places
 
 // A quarter of a tile. An empty place gets a key that the row has anyway, since a weight of zero would keep a NaN.
 INLINE void request(Shared& shared, int stage, int quarter, const u8* cache, const int* slots, int filler) {

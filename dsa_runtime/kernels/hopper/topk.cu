@@ -73,10 +73,8 @@ struct alignas(16) Histogram {
       __syncwarp();
       UNROLL for (int lanes : {1, 2, 4}) sum += __shfl_xor_sync(WARP, sum, lanes);
       int& place = coarse[own_rank()][threadIdx.x / 8];
-      if (CLUSTER == 1)
-        place = sum;
-      else
-        UNROLL for (int to = threadIdx.x % 8; to < CLUSTER; to += 8) mailbox.send(to, place, sum);
+      if (CLUSTER == 1 && threadIdx.x % 8 == 0) place = sum;
+      if (CLUSTER > 1) UNROLL for (int to = threadIdx.x % 8; to < CLUSTER; to += 8) mailbox.send(to, place, sum);
     }
     if (CLUSTER == 1) __syncthreads();
     if (threadIdx.x < 32) {

@@ -38,7 +38,7 @@ def generation(engine: Stepper) -> str:
     picked: dict[int, tuple[Tensor, Tensor]] = {}
 
     def note(layer: int, batch: Batch, selection: Tensor) -> None:
-        if int(batch.prefix[-1]) == length:  # the prompt's last row
+        if layer not in picked and int(batch.prefix[-1]) == length:  # the prompt's last row
             positions = torch.arange(length, device=selection.device)
             picked[layer] = (
                 selection[-1],
