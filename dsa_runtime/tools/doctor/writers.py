@@ -99,8 +99,8 @@ class _Probe:
 
     def store_index(self) -> None:
         keys = self.x[:, :128].contiguous()
-        operand: tuple = quantize.reference(keys, False) if self.dtype == FP8 else (keys, None)
-        store_index.pick(self.tuned)(*operand, self.batch.slots, self.index, RESERVED_SLOT)
+        values, scales = quantize.reference(keys, False) if self.dtype == FP8 else (keys, None)
+        store_index.pick(self.tuned)(values, scales, self.batch.slots, self.index, RESERVED_SLOT)
         _judge(f"store_index {self.label}", index_keys(self.index))
 
     def prologue_keys(self) -> None:
