@@ -57,14 +57,18 @@ sampling:
   logprobs: false
   prompt_logprobs: false
 
-# Not built yet: any other value is refused by name. Only plan takes parallel.tp.
-deterministic: false
-lora:
-  path: null
 parallel:
   tp: 1
   cp: 1
   layer_split: false
+  experts: auto
+  alone: false
+  timeout_s: 1800
+
+# Not built yet: any other value is refused by name.
+deterministic: false
+lora:
+  path: null
 
 gpu: null
 plan:

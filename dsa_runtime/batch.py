@@ -25,6 +25,7 @@ class Batch:
     # Bounds that the host knows without asking the device. Ops size their launches by them.
     context: int  # no row sees further than this many entries
     window: int  # no request has more rows than this
+    occupied: Tensor | None = None  # int32, for the layer split: the pages that the rows see, then zeros
 
     def take(self, rows: Tensor) -> "Batch":
         """Some rows, at most one of each request, as they are once their ancestors are committed."""

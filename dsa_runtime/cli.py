@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 from unittest import mock
@@ -16,7 +16,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from dsa_runtime.config import CONFIG_PATH, hydra_errors
+from dsa_runtime.config import CONFIG_PATH, hydra_errors, parse
+from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError
 from dsa_runtime.prompt_file import Line, read_prompts, read_text
 from dsa_runtime.tools import plan
@@ -88,17 +89,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _command(argv)
         args = _parser(command).parse_intermixed_args(_bind_text(argv[1:]))
-        if command == "generate":
-            prompts = [] if args.cfg else _prompts(args)
-            _run_hydra(args, lambda config: generate(config, prompts, args.stop, args.json))
-        else:
-            lines = [line for path in getattr(args, "input", ()) for line in read_prompts(path)]
-            _run_hydra(args, lambda config: codes.append(_run_tool(command, config, args, lines)))
+        lines = cache(partial(_prompts if command == "generate" else _inputs, args))  # a sweep reads them once
+        _run_hydra(args, lambda config: codes.append(_run(command, config, args, lines)))
     except DsaError as error:
         _fail(error)
     except KeyboardInterrupt:
         return 130
     return max(codes)
+
+
+def _run(command: str, config: DictConfig, args: argparse.Namespace, lines: Callable[[], list[Line]]) -> int:
+    # Under torchrun every rank runs this command, and only rank 0 reads and prints.
+    if command in ("generate", "profile", "doctor") and follow(parse(config)):
+        return 0
+    if command != "generate":
+        return _run_tool(command, config, args, lines())
+    generate(config, lines(), args.stop, args.json)
+    return 0
 
 
 def _run_tool(command: str, config: DictConfig, args: argparse.Namespace, lines: list[Line]) -> int:
@@ -125,7 +132,7 @@ def _run_tool(command: str, config: DictConfig, args: argparse.Namespace, lines:
 
         both = arms.compose_arms(list(state.overrides.task), {"a": args.a, "b": args.b}, args.config_dir)
         result = ab.ab(both, lines, out := folder(ab.FILES))
-    data = to_json({"command": command} | result.data)
+    data = to_json({"command": command, "overrides": list(state.overrides.task)} | result.data)
     if out is not None:
         (out / f"{command}.json").write_text(data + "\n")
         print(f"results  {out}", file=sys.stderr)
@@ -149,9 +156,13 @@ def _bind_text(argv: Sequence[str]) -> list[str]:
     return bound
 
 
+def _inputs(args: argparse.Namespace) -> list[Line]:
+    return [line for path in getattr(args, "input", ()) for line in read_prompts(path)]
+
+
 def _prompts(args: argparse.Namespace) -> list[Line]:
     prompts = [Line(f"--prompt {number}", text) for number, text in enumerate(args.prompt, start=1)]
-    prompts += [prompt for path in args.input for prompt in read_prompts(path)]
+    prompts += _inputs(args)
     if prompts:
         return prompts
     if sys.stdin is None or sys.stdin.isatty() or not (text := read_text("-")):

@@ -80,6 +80,13 @@ class ParallelSettings:
     tp: Count
     cp: Count
     layer_split: bool
+    experts: Literal["auto", "width", "whole"]
+    alone: bool
+    timeout_s: Annotated[float, Between(1, 10**6)]
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.alone else self.tp * self.cp
 
 
 @dataclass(frozen=True)
@@ -144,9 +151,6 @@ NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "spec.method": ("the DSpark drafter", ("auto", "none", "mtp", "tree")),
     "deterministic": ("batch-invariant output", (False,)),
     "lora.path": ("LoRA", (None,)),
-    "parallel.tp": ("tensor parallelism", (1,)),
-    "parallel.cp": ("context parallelism", (1,)),
-    "parallel.layer_split": ("the cache layer split", (False,)),
 }
 
 
@@ -176,12 +180,25 @@ def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
     if settings.gpu is not None and not planning:
         raise DsaError(f"gpu={settings.gpu} is for the plan command, and the rest runs on this machine. Leave it out.")
     for key, (feature, off) in NOT_BUILT.items():
-        if (value := reduce(getattr, key.split("."), settings)) not in off and not (planning and key == "parallel.tp"):
+        if (value := reduce(getattr, key.split("."), settings)) not in off:
             shown = str(value).lower() if isinstance(value, bool) else value
             raise DsaError(
                 f"{key.removesuffix('.method')}={shown} needs {feature}, which is not built yet. Leave it out."
             )
+    _check_parallel(settings)
     return settings
+
+
+def _check_parallel(settings: Settings) -> None:
+    own = settings.parallel
+    if own.layer_split and own.cp == 1:
+        raise DsaError("parallel.layer_split shares the caches among context ranks. Set parallel.cp.")
+    if own.alone and own.tp * own.cp == 1:
+        raise DsaError("parallel.alone runs one of several ranks. Set parallel.tp or parallel.cp.")
+    if own.alone and settings.model.weights != "random":
+        raise DsaError("parallel.alone skips collectives, so a checkpoint gives nonsense. Add model.weights=random.")
+    if own.cp > 1 and settings.compile:
+        raise DsaError("compile=true cannot trace the exchanges of parallel.cp. Leave one out.")
 
 
 def _merged(defaults: Any, given: Any) -> Any:

@@ -58,7 +58,8 @@ class Shapes:
     dense_width: int
     expert_width: int
     experts: int
-    shared_experts: int
+    held_experts: range  # all of them, but in a rank's share
+    shared_width: int  # of the shared experts together
     experts_per_token: int
     expert_groups: int
     top_groups: int
@@ -117,6 +118,7 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
             raise DsaError(f"config.json: {key} is true, and projections with a bias are not supported.")
     layers = get("num_hidden_layers", Annotated[int, Between(1, 4096)])
     theta, yarn = _rope(get)
+    experts = get("num_experts", Count, None) or get("num_local_experts", Count, None) or get("n_routed_experts")
     shapes = Shapes(
         model_type=model_type,
         vocab=get("vocab_size"),
@@ -146,8 +148,9 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         has_experts=_expert_layers(get, layers),
         dense_width=get("intermediate_size"),
         expert_width=get("moe_intermediate_size"),
-        experts=get("num_experts", Count, None) or get("num_local_experts", Count, None) or get("n_routed_experts"),
-        shared_experts=get("n_shared_experts", Natural),
+        experts=experts,
+        held_experts=range(experts),
+        shared_width=get("n_shared_experts", Natural) * get("moe_intermediate_size"),
         experts_per_token=get("num_experts_per_tok"),
         expert_groups=get("n_group"),
         top_groups=get("topk_group"),

@@ -81,6 +81,19 @@ SHAPES = {
         "deepseek_v32",
         {"num_hidden_layers": 2, "num_attention_heads": 6, "index_n_heads": 40, "rope_parameters": _YARN},
     ),
+    # Four ranks divide it, and their slices cut the FP8 blocks.
+    "sharded": (
+        "glm_moe_dsa",
+        {
+            "indexer_types": ["full", "shared", "full", "full", "shared"],
+            "num_attention_heads": 8,
+            "intermediate_size": 512,
+            "moe_intermediate_size": 200,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "index_share_for_mtp_iteration": True,
+        },
+    ),
     # The widths that the kernels take.
     "tuned": (
         "glm_moe_dsa",

@@ -1,7 +1,8 @@
 """The paged caches. A slot means the same token in every layer's latent and index cache."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,32 +11,53 @@ from dsa_runtime.memory.layout import index_page, index_parts, latent_page
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.shapes import Shapes
 
+Cache = Literal["latent", "index"]
+Result = TypeVar("Result")
+
+
+def planes_of(cache: Cache, pool: Tensor) -> list[Tensor]:
+    """Views [pages, 64, bytes] that together hold all that a pool keeps of a token."""
+    parts = index_parts(pool) if cache == "index" else (pool,)
+    return [torch.atleast_3d(part).view(torch.uint8) for part in parts if part is not None]
+
 
 @dataclass(frozen=True)
 class Pools:
+    """The model calls `written` and `during`, which matter only where ranks share the caches."""
+
     latent: dict[int, Tensor]  # by layer
     index: dict[int, Tensor]  # by layer, for those that own an indexer
     scratch: Tensor  # index scores, which all layers use in turn
 
     def planes(self, layers: Container[int]) -> list[Tensor]:
-        """Views [pages, 64, bytes] that together hold all that these layers keep of a token."""
-        parts = [cache for layer, cache in self.latent.items() if layer in layers]
-        for layer, cache in self.index.items():
-            parts += [part for part in index_parts(cache) if part is not None and layer in layers]
-        return [torch.atleast_3d(part).view(torch.uint8) for part in parts]
+        caches: tuple[tuple[Cache, dict[int, Tensor]], ...] = ("latent", self.latent), ("index", self.index)
+        return [plane for name, pools in caches for n in pools if n in layers for plane in planes_of(name, pools[n])]
+
+    def written(self, cache: Cache, layer: int) -> None:
+        """A layer has stored its rows' keys, and is about to read."""
+
+    def during(self, layer: int, work: Callable[[], Result]) -> Result:
+        """Run a layer."""
+        return work()
 
 
-def allocate_pools(
-    ledger: Ledger, shapes: Shapes, pages: int, latent_dtype: torch.dtype, index_dtype: torch.dtype, scratch_words: int
-) -> Pools:
-    """`pages` usable pages behind the reserved page 0. Nothing is cleared: no reader depends on unwritten memory."""
+@dataclass(frozen=True)
+class PoolFormat:
+    shapes: Shapes
+    pages: int  # usable ones, behind the reserved page 0
+    latent_dtype: torch.dtype
+    index_dtype: torch.dtype
 
-    def pool(owner: str, page: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return ledger.empty(owner, (1 + pages, *page), dtype)
+    def allocate(self, ledger: Ledger, layers: Mapping[int, bool], scratch: Tensor, owner: str | None = None) -> Pools:
+        """For these `cached_layers`. Nothing is cleared: no reader depends on unwritten memory."""
 
-    latent, index = latent_page(shapes.latent, shapes.rope, latent_dtype), index_page(shapes.index_dim, index_dtype)
-    return Pools(
-        latent={layer: pool("latent cache", *latent) for layer in shapes.cached_layers},
-        index={layer: pool("index cache", *index) for layer, owns in shapes.cached_layers.items() if owns},
-        scratch=ledger.empty("score scratch", (scratch_words,), torch.float32),
-    )
+        def pool(name: str, page: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return ledger.empty(owner or name, (1 + self.pages, *page), dtype)
+
+        s = self.shapes
+        latent, index = latent_page(s.latent, s.rope, self.latent_dtype), index_page(s.index_dim, self.index_dtype)
+        return Pools(
+            latent={layer: pool("latent cache", *latent) for layer in layers},
+            index={layer: pool("index cache", *index) for layer, owns in layers.items() if owns},
+            scratch=scratch,
+        )

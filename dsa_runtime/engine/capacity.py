@@ -15,7 +15,9 @@ from dsa_runtime.memory.ledger import Ledger, format_bytes
 from dsa_runtime.models.checkpoint import Checkpoint, RandomTensors
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build, Variant
+from dsa_runtime.models.sliced import Sliced
 from dsa_runtime.models.weights import Weights
+from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.table import RequestTable
 from dsa_runtime.window import Window
@@ -39,7 +41,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Budget:
-    """One rank's memory, in bytes by owner. The pools get what the rest leaves."""
+    """The fullest rank's memory, in bytes by owner. The pools get what the rest leaves."""
 
     available: int
     exact: dict[str, int]
@@ -87,10 +89,9 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         raise DsaError(f"indexer.scratch_mb must be at least {cdiv(4 * row_words, 10**6)} to score {context:,} keys.")
     scratch = min(most, max(chunk, round_rows) * row_words)
 
-    share = sizing.rank_share(shapes, settings.parallel.tp)
-    ledger = dry_run(
-        share, RandomTensors(shapes.fp8, torch.device("meta")), execution.dtype, execution.variant, context
-    )
+    layout = resolve_layout(settings.parallel, shapes)
+    share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes.fp8, torch.device("meta")), layout, shapes)
+    ledger = dry_run(share, tensors, execution.dtype, execution.variant, context)
     RequestTable(ledger, requests, context, shapes.vocab, tuned)
     ledger.record("score scratch", 4 * scratch)
     whole_logits = replace(share, vocab=shapes.vocab)
@@ -100,9 +101,14 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     }
     if machine.is_gpu:
         estimated["runtime"] = sizing.RUNTIME_BYTES + 8 * shapes.layers * SEGMENT_BYTES
-    if settings.parallel.tp > 1:
-        estimated["collectives"] = sizing.COLLECTIVE_BYTES
-    per_token = sizing.bytes_per_token(shapes, execution.latent_dtype, execution.index_dtype)
+    if machine.is_gpu and settings.parallel.processes > 1:
+        estimated["collectives"] = sizing.COLLECTIVE_BYTES * ((layout.tp > 1) + (layout.cp > 1) + layout.layer_split)
+    dtypes = execution.latent_dtype, execution.index_dtype
+    by_rank = (
+        sizing.bytes_per_token(shapes, replace(layout, rank=rank).kept_layers(shapes), *dtypes, layout.layer_split)
+        for rank in range(0, layout.ranks, layout.tp)
+    )
+    per_token = max(by_rank, key=lambda pools: sum(pools.values()))
     wanted = Capacity(pages, context, scratch, sum(per_token.values()))
     return Budget(machine.free_bytes, dict(ledger.bytes), estimated, per_token, wanted, pages if asked else 1)
 
@@ -116,7 +122,7 @@ def plan_capacity(
         raise DsaError(
             f"The model does not fit: it needs {lasting} for weights and tables and {working} to work in, and "
             f"{machine.device} has {format_bytes(budget.available)}. "
-            "Lower model.layers, scheduler.chunk_tokens or scheduler.max_requests, or use a larger device."
+            "Lower model.layers, scheduler.chunk_tokens or scheduler.max_requests, or use more or larger devices."
             + " spec=none would leave out the MTP layer and the drafts." * window.uses_mtp
         )  # fmt: skip
     if budget.shortfall:

@@ -9,16 +9,19 @@ from typing import Any, Self
 
 import torch
 
-from dsa_runtime.config import compose
+from dsa_runtime.config import compose, parse
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
 from dsa_runtime.engine.pages import Pages
+from dsa_runtime.engine.ranks import OneRank, start_ranks
 from dsa_runtime.engine.request import Delta, Output, Request
 from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.scheduler import Scheduler
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.engine.tally import Tally
+from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.parallel.crew import RankLost
 from dsa_runtime.step.params import SamplingParams
 
 
@@ -64,16 +67,22 @@ class Engine:
 
     def __init__(self, config: Mapping[Any, Any] | Setup | None = None) -> None:
         """`config` is a whole or partial tree of settings, as a dict or a DictConfig."""
-        self._setup = setup = config if isinstance(config, Setup) else Setup({} if config is None else config)
-        for key, value in setup.summary().items():
-            print(f"{key:<9}{value}", file=sys.stderr)
-        # The buffers and graphs outlive whatever mode the caller is in.
-        with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
-            self._runner: Runner | None = Runner(setup)
-        self._streams = {region.name: region.streams or "not measured" for region in self._runner.regions}
+        config = {} if config is None else config
+        if not isinstance(config, Setup) and follow(parse(config)):
+            raise SystemExit(0)  # the program goes on in rank 0 alone
+        self._setup = setup = config if isinstance(config, Setup) else Setup(config)
+        self._ranks: OneRank | None = start_ranks(setup)
+        with self._ranks.watching():
+            for key, value in setup.summary().items():
+                print(f"{key:<9}{value}", file=sys.stderr)
+            # The buffers and graphs outlive whatever mode the caller is in.
+            with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
+                self._ranks.load()
+        runner = self._ranks.runner
+        self._streams = {region.name: region.streams or "not measured" for region in runner.regions}
         if setup.execution.captured:
             print(f"streams  {self._streams['round']} in a round", file=sys.stderr)
-        for warning in self._runner.memory_warnings:
+        for warning in runner.memory_warnings:
             print(f"memory   {warning}", file=sys.stderr)
         self._scheduler = self._new_scheduler()
         self._flight: Flight | None = None
@@ -82,6 +91,10 @@ class Engine:
         # Other threads only append to these, so they never wait for a step.
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
+
+    @property
+    def _runner(self) -> Runner | None:
+        return None if (ranks := self._ranks) is None else ranks.runner
 
     @classmethod
     def from_overrides(cls, overrides: Sequence[str] = ()) -> Self:
@@ -147,13 +160,12 @@ class Engine:
     def close(self) -> None:
         """Abort all requests and give the memory back."""
         with self._lock:
-            runner, self._runner = self._runner, None
-            if runner is not None:
+            ranks, self._ranks = self._ranks, None
+            if ranks is not None:
                 self._reset()
-                runner.synchronize()
-                on_gpu = runner.device.type == "cuda"
-                del runner
-                if on_gpu:
+                ranks.close()
+                del ranks
+                if self._setup.execution.device.type == "cuda":
                     torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
@@ -168,7 +180,7 @@ class Engine:
         return Scheduler(pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:
-        if self._runner is None:
+        if self._ranks is None:
             raise DsaError("The engine is closed. Make a new one.")
         self._arrivals.extend(requests)
         return [Generation(self, request) for request in requests]
@@ -192,8 +204,8 @@ class Engine:
 
     def _step(self) -> None:
         """Launch step n + 1, then read step n."""
-        scheduler = self._scheduler
-        if self._runner is None:  # a request that arrived just as the engine closed
+        scheduler, ranks = self._scheduler, self._ranks
+        if ranks is None:  # a request that arrived just as the engine closed
             return self._reset()
         aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, as each follows its own arrival
         while self._arrivals:
@@ -203,18 +215,20 @@ class Engine:
             scheduler.abort(request)
         scheduler.retire()
         plan = scheduler.plan()
-        previous, self._flight = self._flight, self._runner.launch(plan) if plan.requests else None
-        self._tally.count_launch(plan, self._runner.round.launches)
-        self._land(previous)
-        if all(request.finish_reason for request in scheduler.running):  # no caller may come back for this step
-            previous, self._flight = self._flight, None
-            self._land(previous)
+        with ranks.watching():
+            previous, self._flight = self._flight, ranks.launch(plan) if plan.requests else None
+            self._tally.count_launch(plan, ranks.runner.round.launches)
+            self._land(ranks, previous)
+            if all(request.finish_reason for request in scheduler.running):  # no caller may come back for this step
+                previous, self._flight = self._flight, None
+                self._land(ranks, previous)
 
-    def _land(self, flight: Flight | None) -> None:
+    def _land(self, ranks: OneRank, flight: Flight | None) -> None:
         if flight is not None:
+            ranks.wait(flight)
             flight.land(self._tally)
-            if flight.plan.decode and self._runner is not None:  # a prefill and a round have now run
-                self._runner.ledger.mark("after warm-up")
+            if flight.plan.decode:  # a prefill and a round have now run
+                ranks.runner.ledger.mark("after warm-up")
             self._scheduler.landed(flight.plan)
             self._scheduler.retire()
 
@@ -225,4 +239,4 @@ class Engine:
         self._scheduler.pages.keep_counts(old.pages)
         for request in (*old.running, *old.waiting, *(self._arrivals.popleft() for _ in range(len(self._arrivals)))):
             failure = RuntimeError(f"A step failed while this request was in the engine: {cause!r}")
-            request.abort(None if cause is None else failure)
+            request.abort(cause if isinstance(cause, RankLost | None) else failure)

@@ -55,7 +55,9 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
         shortcut=indexer.shortcut,
         hadamard=indexer.hadamard,
         ue8m0=quant == "ue8m0",
-        two_streams=on_gpu and settings.graphs.max_streams > 1,
+        two_streams=on_gpu
+        and settings.graphs.max_streams > 1
+        and not settings.parallel.layer_split,  # it takes the second
     )
     index_path = ["fused" if indexer.fused else "split", f"quant {quant}"]
     index_path += ["Hadamard"] * indexer.hadamard + ["shortcut"] * indexer.shortcut

@@ -1,6 +1,7 @@
 """A step between its launch and the host's reading of it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,29 +13,32 @@ from dsa_runtime.step.prefill import Chunk
 from dsa_runtime.step.sampler import unpack
 
 
-@dataclass
-class Flight:
-    """A launched step, with the host buffers that its results are on their way to."""
+class Results(NamedTuple):
+    """The host buffers that a step's results are on their way to."""
 
-    plan: Plan
-    chunks: list[Chunk]
     decoded: Tensor | None
     first_tokens: Tensor | None
     prompt_logprobs: Tensor | None
     done: torch.cuda.Event | None
 
+
+@dataclass
+class Flight:
+    plan: Plan
+    chunks: list[Chunk]
+    results: Results
+
     def land(self, tally: Tally) -> None:
-        """Wait for the step, and hand its results to the requests."""
-        if self.done is not None:
-            self.done.synchronize()
-        if self.prompt_logprobs is not None:
-            parts = self.prompt_logprobs.split([chunk.scored for chunk in self.chunks])
+        """Hand the results to the requests, once they are done."""
+        decoded, first_tokens, prompt_logprobs, _ = self.results
+        if prompt_logprobs is not None:
+            parts = prompt_logprobs.split([chunk.scored for chunk in self.chunks])
             for (request, start, _), part in zip(self.plan.prefill, parts, strict=True):
                 if len(part) and not request.finish_reason:  # what a preempted request computes again, it already has
                     request.prompt_logprobs += part[len(request.prompt_logprobs) - start :].tolist()
-        tally.yields.update(_deliver(self.plan.decode, self.decoded, rounds=1))
+        tally.yields.update(_deliver(self.plan.decode, decoded, rounds=1))
         prefilled = [span.request for span in self.plan.prefill if span.last]
-        tally.first_tokens += sum(_deliver(prefilled, self.first_tokens, rounds=0))
+        tally.first_tokens += sum(_deliver(prefilled, first_tokens, rounds=0))
 
 
 def _deliver(requests: list[Request], results: Tensor | None, rounds: int) -> list[int]:

@@ -1,7 +1,7 @@
 """The device that an engine is sized for: this machine's, or a GPU by name."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -25,6 +25,17 @@ class Machine:
     @property
     def is_gpu(self) -> bool:
         return self.device.type != "cpu"
+
+    def for_each_of(self, processes: int) -> "Machine":
+        """On one host, ranks take a GPU each, or share the CPU's memory."""
+        if not self.is_gpu:
+            return replace(self, free_bytes=self.free_bytes // processes)
+        if self.device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):
+            raise DsaError(
+                f"parallel.tp x parallel.cp asks for {processes} GPUs, and this host has {gpus}. Lower them, use "
+                "torchrun for several hosts, or profile one rank with parallel.alone=true."
+            )
+        return self
 
 
 def find_machine(settings: Settings) -> Machine:

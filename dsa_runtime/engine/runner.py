@@ -1,29 +1,38 @@
 """Owns the device: builds the model, its pools and its graphs, and launches the scheduler's plans."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.batch import Batch
+from dsa_runtime.cache.layer_split import LayerSplit
 from dsa_runtime.cache.mover import Mover
-from dsa_runtime.cache.pools import allocate_pools
+from dsa_runtime.cache.pools import PoolFormat
+from dsa_runtime.cache.shared import Sharing
 from dsa_runtime.cache.transfer import Transfer
-from dsa_runtime.engine.flight import Flight
-from dsa_runtime.engine.scheduler import Plan, Span
+from dsa_runtime.engine.flight import Results
+from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.kernels.transfer import Kind
+from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.checkpoint import RandomTensors, Shards
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build
+from dsa_runtime.models.sharded import connect
+from dsa_runtime.models.sliced import Sliced
 from dsa_runtime.models.weights import Weights
+from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.speculation.drafter import Drafter, NoDrafter
 from dsa_runtime.speculation.mtp import ChainDrafter, TreeDrafter
 from dsa_runtime.speculation.round import Round
-from dsa_runtime.step.prefill import Chunk, Prefill
+from dsa_runtime.step.interleaved import Interleaved
+from dsa_runtime.step.prefill import Prefill
 from dsa_runtime.step.sampler import RESULT_WORDS, Sampler
 from dsa_runtime.step.table import RequestTable
 
@@ -40,74 +49,106 @@ def context_buckets(index_topk: int, most: int) -> list[int]:
     return [*(size for size in (index_topk, 8192, 32768, 131072) if index_topk <= size < most), most]
 
 
+def occupancy_buckets(most: int) -> list[int]:
+    """Under the layer split a round sends the tokens of its bucket, so that is at most twice those in use."""
+    return [*(size for power in range(31) if (size := PAGE << power) < most), most]
+
+
 class Runner:
-    def __init__(self, setup: Setup) -> None:
+    """One rank's. Only `capture` and `launch` involve the others."""
+
+    def __init__(self, setup: Setup, groups: Groups) -> None:
         settings, execution, capacity, window = setup.settings, setup.execution, setup.capacity, setup.window
         shapes, requests, tuned = setup.source.shapes, settings.scheduler.max_requests, execution.variant.tuned
-        self.device, self.ledger = execution.device, Ledger(execution.device)
+        self.setup, self.device, self.ledger = setup, execution.device, Ledger(execution.device)
         self.ledger.mark("before load")
         self._on_stream = pin_stream(self.device)
-        random = settings.model.weights == "random"
-        checkpoint = RandomTensors(shapes.fp8, self.device) if random else Shards(setup.source)
-        build = Build(shapes, Weights(checkpoint, self.ledger, execution.dtype), execution.variant)
-        self.model = Decoder(build, capacity.max_context)
-        build.weights.load()
-        self.ledger.mark("after weights")
-        self.memory_warnings = self.ledger.audit(self.model)
-        self.pools = allocate_pools(
-            self.ledger, shapes, capacity.pages, execution.latent_dtype, execution.index_dtype, capacity.scratch_words
-        )
+        build = self._load(groups)
+        form = PoolFormat(shapes, capacity.pages, execution.latent_dtype, execution.index_dtype)
+        scratch = self.ledger.empty("score scratch", (capacity.scratch_words,), torch.float32)
+        self.pools = form.allocate(self.ledger, setup.layout.kept_layers(shapes), scratch)
         self.table = RequestTable(self.ledger, requests, capacity.max_context, shapes.vocab, tuned)
 
-        forward = compile_model(self.model, self.pools) if execution.compiled else partial(self.model, pools=self.pools)
+        self.split = None
+        if groups.fetch is not None:
+            two_streams = self.device.type == "cuda" and settings.graphs.max_streams > 1
+            self.split = LayerSplit(self.ledger, self.pools, form, setup.layout, groups, two_streams)
+        forward: Callable[[Batch], Tensor] = partial(self.model, pools=self.pools)
+        if groups.context is not None:
+            forward = Interleaved(self.model, self.split or Sharing(self.pools, groups.context))
+        elif execution.compiled:
+            forward = compile_model(self.model, self.pools)
         sampler = Sampler(self.model.logits, self.table, tuned)
         drafter: Drafter = NoDrafter(self.table)
         if self.model.mtp is not None:
             drafter = DRAFTERS[window.method](build, self.model.mtp, self.pools, sampler, window)
         self.prefill = Prefill(forward, sampler, drafter.absorb)
-        self.round = Region(
-            "round",
-            Round(forward, sampler, drafter, Mover(self.ledger, self.pools, shapes.layers, tuned), window.depth),
-            inputs=self.ledger.zeros("region buffers", (requests,), torch.int32),
-            outputs=self.ledger.zeros("region buffers", (requests, window.depth + 1, RESULT_WORDS), torch.int32),
-            rows=row_buckets(min(requests, capacity.pages)),
-            contexts=context_buckets(shapes.index_topk, capacity.max_context),
-        )
+        mover = Mover(self.ledger, self.pools, shapes.layers, tuned)
+        self.round = self._round_region(Round(forward, sampler, drafter, mover, window.depth))
         self.transfer = Transfer(self.ledger, self.table.pages, tuned, self.pools.planes(shapes.cached_layers))
         self.regions = [self.round, self.transfer.region]
-        for region in self.regions if execution.captured else ():
-            self.ledger.record("graphs", region.capture(settings.graphs.max_streams))
+
+    def capture(self) -> None:
+        for region in self.regions if self.setup.execution.captured else ():
+            self.ledger.record("graphs", region.capture(self.setup.settings.graphs.max_streams))
         self.ledger.mark("after capture")
 
-    def launch(self, plan: Plan) -> Flight:
+    def launch(self, orders: Orders) -> Results:
         """Queue a step on the device, without waiting for any of it."""
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
-            for request in plan.admitted:
-                self.table.admit(request.entry, request.params, request.seed, request.limit, request.stop_tokens)
-            self.transfer([(Kind.COPY, *copy) for copy in plan.copies], plan.mappings)
+            for admission in orders.admitted:
+                self.table.admit(*admission)
+            self.transfer([(Kind.COPY, *copy) for copy in orders.copies], orders.mappings)
             decoded = first_tokens = logprobs = done = None
-            if plan.decode:
-                decoded = self.round([request.entry for request in plan.decode], plan.context)
-            if chunks := [_chunk(span) for span in plan.prefill]:
-                first_tokens, logprobs = self.prefill(chunks)
+            if orders.decode:
+                bound = orders.context if self.split is None else PAGE * len(self.split.occupy(orders.round_pages))
+                decoded = self.round(orders.decode, bound)
+            if orders.chunks:
+                occupied = None if self.split is None else self.split.occupy(orders.prefill_pages)
+                first_tokens, logprobs = self.prefill(orders.chunks, occupied)
             decoded, first_tokens, logprobs = map(_download, (decoded, first_tokens, logprobs))
             if self.device.type == "cuda":
                 done = torch.cuda.Event()
                 done.record()
-        return Flight(plan, chunks, decoded, first_tokens, logprobs, done)
+        return Results(decoded, first_tokens, logprobs, done)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def close(self) -> None:
+        self.synchronize()
+        for region in self.regions:
+            region.graphs.clear()
+
+    def _load(self, groups: Groups) -> Build:
+        setup, shapes = self.setup, self.setup.source.shapes
+        random = setup.settings.model.weights == "random"
+        checkpoint = RandomTensors(shapes.fp8, self.device) if random else Shards(setup.source)
+        weights = Weights(Sliced(checkpoint, setup.layout, shapes), self.ledger, setup.execution.dtype)
+        build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
+        self.model = Decoder(build, setup.capacity.max_context)
+        connect(self.model, groups, shapes.vocab)
+        weights.load()
+        self.ledger.mark("after weights")
+        self.memory_warnings = self.ledger.audit(self.model)
+        return build
+
+    def _round_region(self, run: Round) -> Region:
+        """Under the layer split its graphs go by the tokens of the whole batch, which also bound each row's context."""
+        capacity, requests, split = self.setup.capacity, self.setup.settings.scheduler.max_requests, self.split
+        function: Callable[[Tensor, int], Tensor] = run
+        contexts = context_buckets(self.setup.source.shapes.index_topk, capacity.max_context)
+        if split is not None:
+
+            def function(entries: Tensor, tokens: int) -> Tensor:
+                return run(entries, min(tokens, capacity.max_context), split.occupied[: tokens // PAGE])
+
+            contexts = occupancy_buckets(capacity.tokens)
+        inputs = self.ledger.zeros("region buffers", (requests,), torch.int32)
+        outputs = self.ledger.zeros("region buffers", (requests, run.depth + 1, RESULT_WORDS), torch.int32)
+        return Region("round", function, inputs, outputs, row_buckets(min(requests, capacity.pages)), contexts)
+
 
 def _download(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.to("cpu", non_blocking=True, copy=True)
-
-
-def _chunk(span: Span) -> Chunk:
-    request, start, end = span
-    scored_end = min(end, request.prompt_length - 1)
-    wanted = request.params.prompt_logprobs and len(request.prompt_logprobs) < scored_end
-    following = None if span.last else request.tokens[end]
-    return Chunk(request.entry, start, request.tokens[start:end], following, scored_end - start if wanted else 0)

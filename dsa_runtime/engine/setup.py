@@ -1,6 +1,7 @@
 """From settings to a checked plan for one engine."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.engine.machine import find_machine
 from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import blame
-from dsa_runtime.models.checkpoint import stores_mtp
-from dsa_runtime.models.source import Source, find_source
+from dsa_runtime.models.checkpoint import BadShard, stores_mtp
+from dsa_runtime.models.source import INDEX, Source, find_source
+from dsa_runtime.parallel.layout import resolve_layout
+from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.window import Window, resolve_window
@@ -26,6 +29,15 @@ def with_drafter(settings: Settings, source: Source, trust_config: bool = False)
     return replace(source, shapes=replace(source.shapes, uses_mtp=window.uses_mtp)), window
 
 
+def with_likely_drafter(settings: Settings, source: Source) -> tuple[Source, Window]:
+    """For tools that must go on where the shards are absent, or only half there."""
+    folder = source.folder
+    if folder is not None and ((folder / INDEX).exists() or any(folder.glob("[!.]*.safetensors"))):
+        with suppress(BadShard):
+            return with_drafter(settings, source)
+    return with_drafter(settings, source, trust_config=True)
+
+
 def describe(settings: Settings, source: Source, execution: Execution, window: Window) -> dict[str, str]:
     """Which path runs, and why."""
     shapes, model, spec = source.shapes, settings.model, str(window)
@@ -35,21 +47,32 @@ def describe(settings: Settings, source: Source, execution: Execution, window: W
         spec += " (the checkpoint has no MTP layer)"
     elif window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
         spec += " (it drafts for the whole model, so spec=none may be faster)"
-    return {"model": f"{source.name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
+    path = {"model": f"{source.name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
+    layout = resolve_layout(settings.parallel, shapes)
+    return path | ({"ranks": layout.describe()} if layout.ranks > 1 else {})
 
 
 class Setup:
     """Everything that can be decided, and refused, before a weight is read."""
 
-    def __init__(self, config: Mapping[Any, Any]) -> None:
+    def __init__(self, config: Mapping[Any, Any], rank: int = 0) -> None:
         self.settings = parse(config)
         with blame("sampling"):
             self.sampling = SamplingParams(**self.settings.sampling)
         self.source, self.window = with_drafter(self.settings, find_source(self.settings.model))
-        machine = find_machine(self.settings)
-        self.execution = resolve(self.settings, self.source.shapes, machine)
+        self.layout = resolve_layout(self.settings.parallel, self.source.shapes, rank)
+        self.machine = find_machine(self.settings)
+        self.execution = resolve(self.settings, self.source.shapes, self.machine)
+        if rank == 0 and launched_rank(processes := self.settings.parallel.processes) is None:
+            self.machine = self.machine.for_each_of(processes)
+        self.fit(self.machine.free_bytes)
+        if rank == 0:  # the others see no text, and a tokenizer takes seconds to import
+            self.intake = Intake(self.source)
+
+    def fit(self, free_bytes: int) -> None:
+        """Size the pools. Several ranks do it again for the least memory that any of them has."""
+        machine = replace(self.machine, free_bytes=free_bytes)
         self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, machine)
-        self.intake = Intake(self.source)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, namespace: str | None = None) -> Request:
         request = self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)

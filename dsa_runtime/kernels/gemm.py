@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import GROUP
@@ -34,6 +35,11 @@ def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
     if rows <= 512 or outputs <= 512:
         return Tiling(64, 64, 4, 4 if itemsize == 1 else 3)
     return Tiling(128, 128, 8, 4 if itemsize == 1 else 3)
+
+
+def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
+    """For experts that take `rows` on average."""
+    return tiling(rows, 1 << 30, itemsize)
 
 
 @triton.jit
@@ -129,6 +135,8 @@ def linear(
             return x @ weight.T
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
+    elif x_scale is not None and thin.fits_linear(x, weight, dtype):
+        return thin.linear(x, x_scale, weight, weight_scale)
     elif x_scale is not None and _suits_cublas(x, weight):
         return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
     out = x.new_empty(len(x), len(weight), dtype=dtype)
@@ -163,7 +171,7 @@ def grouped_linear(
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
     (experts, rows), n = members.shape, weight.shape[1]
-    tile = tiling(cdiv(rows, experts), 1 << 30, x.itemsize)
+    tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
     out = x.new_empty(rows, n, dtype=torch.bfloat16)
     row_tiles = min(rows, experts + rows // tile.rows)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members)

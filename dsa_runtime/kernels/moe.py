@@ -5,27 +5,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels import heads
 from dsa_runtime.kernels.gemm import grouped_linear, split_linear
+from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
-from dsa_runtime.kernels.rowwise import quantize, swiglu
-from dsa_runtime.kernels.tiles import NAN_KEY, from_key, sum_splits, to_key
+from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
+from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, sum_splits, to_fp8, to_key
 from dsa_runtime.memory.layout import cdiv
 
 
-@triton.jit(do_not_specialize=["split_stride"])
+@triton.jit(do_not_specialize=["first_held"])
 def _route_kernel(
     logits: tl.tensor, bias: tl.tensor, chosen: tl.tensor, weights: tl.tensor, split_stride: tl.tensor,
-    scale: tl.tensor, SPLITS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    K: tl.constexpr, GROUP_SPAN: tl.constexpr, SIZE_SPAN: tl.constexpr, K_SPAN: tl.constexpr,
-    NORMALIZE: tl.constexpr, PDL: tl.constexpr,
+    scale: tl.tensor, first_held: tl.tensor, SPLITS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr, K: tl.constexpr, GROUP_SPAN: tl.constexpr, SIZE_SPAN: tl.constexpr, K_SPAN: tl.constexpr,
+    NORMALIZE: tl.constexpr, CHOICES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(PDL)
     ABSENT: tl.constexpr = NAN_KEY - 1  # ranking by key leaves even a NaN row with K real experts
     row = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, GROUP_SPAN), tl.arange(0, SIZE_SPAN)[None, :]
     expert, live = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
+    correction = tl.load(bias + expert, live, 0.0)
+    begin(PDL)
     score = tl.sigmoid(sum_splits(logits + row * GROUPS * SIZE + expert, split_stride, live, SPLITS))
-    key = tl.where(live, to_key(score + tl.load(bias + expert, live, 0.0)), ABSENT)
+    key = tl.where(live, to_key(score + correction), ABSENT)
     if TOP_GROUPS < GROUPS:
         best = tl.max(key, 1)
         first = tl.min(tl.where(key == best[:, None], member, SIZE), 1)
@@ -36,7 +39,7 @@ def _route_kernel(
         key = tl.where(ahead[:, None] < TOP_GROUPS, key, ABSENT)
 
     place = tl.arange(0, K_SPAN)
-    ids, picked = tl.zeros((K_SPAN,), tl.int32), tl.zeros((K_SPAN,), tl.float32)
+    ids, picked = tl.full((K_SPAN,), GROUPS * SIZE, tl.int32), tl.zeros((K_SPAN,), tl.float32)
     for i in tl.static_range(K):
         winner = tl.min(tl.where(key == tl.max(key), expert, GROUPS * SIZE))
         ids = tl.where(place == i, winner, ids)
@@ -44,19 +47,30 @@ def _route_kernel(
         key = tl.where(expert == winner, ABSENT, key)
     if NORMALIZE:
         picked /= tl.sum(picked) + 1e-20
-    tl.store(chosen + row * K + place, ids, place < K)
-    tl.store(weights + row * K + place, picked * scale, place < K)
+    tl.store(chosen + row * CHOICES + place, ids - first_held, place < CHOICES)
+    tl.store(weights + row * CHOICES + place, tl.where(place < K, picked * scale, 1.0), place < CHOICES)
+
+
+def _logits(x: Tensor, gate: Tensor) -> Tensor:
+    """As `split_linear`."""
+    if x.shape[1] % heads.MAX_INPUTS or not heads.fits(x, heads.MAX_INPUTS):
+        return split_linear(x, gate)
+    parts, weight = (tensor.unflatten(1, (-1, heads.MAX_INPUTS)) for tensor in (x, gate))
+    out = x.new_empty(parts.shape[1], len(x), len(gate), dtype=torch.float32)
+    heads.per_head_into(out.transpose(0, 1), parts, weight.permute(1, 2, 0))
+    return out
 
 
 def route(
-    x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    logits, size = split_linear(x, gate), len(gate) // groups
-    chosen, weights = x.new_empty(len(x), k, dtype=torch.int32), logits.new_empty(len(x), k)
+    x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
+    first: int, shared: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logits, size, choices = _logits(x, gate), len(gate) // groups, k + shared
+    chosen, weights = x.new_empty(len(x), choices, dtype=torch.int32), logits.new_empty(len(x), choices)
     launch(
-        _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), scale, SPLITS=len(logits),
+        _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), scale, first, SPLITS=len(logits),
         GROUPS=groups, SIZE=size, TOP_GROUPS=top_groups, K=k, GROUP_SPAN=power_of_two(groups),
-        SIZE_SPAN=power_of_two(size), K_SPAN=power_of_two(k), NORMALIZE=normalize, num_warps=1,
+        SIZE_SPAN=power_of_two(size), K_SPAN=power_of_two(choices), NORMALIZE=normalize, CHOICES=choices, num_warps=1,
     )  # fmt: skip
     return chosen, weights
 
@@ -77,31 +91,70 @@ def _members_kernel(
     tl.store(counts + expert, count)
 
 
+@triton.jit(do_not_specialize=["groups"])
+def _activate_kernel(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, groups: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """`swiglu`, then `quantize`. A program takes groups from several rows, since a rank's experts are narrow."""
+    begin(PDL)
+    group, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, GROUP)[None, :]
+    live, at = group[:, None] < groups, group[:, None].to(tl.int64) * GROUP
+    x += at + (group[:, None] // (WIDTH // GROUP)).to(tl.int64) * WIDTH + column
+    gate, up = tl.load(x, live, 0.0).to(tl.float32), tl.load(x + WIDTH, live, 0.0).to(tl.float32)
+    tile, scale = to_fp8((gate * tl.sigmoid(gate) * up).to(tl.bfloat16).to(tl.float32), False)
+    tl.store(values + at + column, tile, live)
+    tl.store(scales + group, scale, group < groups)
+
+
+def _activate(x: Tensor, quantized: bool) -> tuple[Tensor, Tensor | None]:
+    if not quantized:
+        return swiglu(x), None
+    if (width := x.shape[1] // 2) % GROUP.value:
+        return quantize(swiglu(x), False)
+    values, scales = operand_like(x[:, :width])
+    launch(_activate_kernel, (cdiv(scales.numel(), 8),), x, values, scales, scales.numel(), WIDTH=width, BLOCK=8)
+    return values, scales
+
+
 @triton.jit
 def _mix_kernel(
-    outputs: tl.tensor, weights: tl.tensor, shared: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, K: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    outputs: tl.tensor, chosen: tl.tensor, weights: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    live = column < WIDTH
-    total = tl.load(shared + row * WIDTH + column, live, 0.0).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(K):
-        output = tl.load(outputs + (row * K + i) * WIDTH + column, live, 0.0).to(tl.float32)
+        expert = tl.load(chosen + row * K + i)
+        written = (column < WIDTH) & (expert >= 0) & (expert < EXPERTS)
+        output = tl.load(outputs + (row * K + i) * WIDTH + column, written, 0.0).to(tl.float32)
         total += output * tl.load(weights + row * K + i)
-    tl.store(out + row * WIDTH + column, total, live)
+    tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, shared: Tensor,
+    down: Tensor, down_scale: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    (rows, k), width = chosen.shape, shared.shape[1]
-    counts, members = chosen.new_empty(len(down)), chosen.new_empty(len(down), rows * k)
-    launch(_members_kernel, (len(down),), chosen, counts, members, rows * k, BLOCK=1024)
-    hidden = swiglu(grouped_linear(x, x_scale, gate_up, gate_up_scale, counts, members))
-    hidden, hidden_scale = (hidden, None) if down_scale is None else quantize(hidden, False)
-    outputs = grouped_linear(hidden, hidden_scale, down, down_scale, counts, members)
-    out = torch.empty_like(shared)
-    launch(_mix_kernel, (rows, cdiv(width, 1024)), outputs, weights, shared, out, WIDTH=width, K=k, BLOCK=1024)
+    if x_scale is not None and gate_up_scale is not None and down_scale is not None:  # noqa: SIM102
+        if thin.fits_experts(x, chosen, down):
+            return thin.experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale)
+    (rows, k), (count, width, _) = chosen.shape, down.shape
+    counts, members = chosen.new_empty(count), chosen.new_empty(count, rows * k)
+    launch(_members_kernel, (count,), chosen, counts, members, rows * k, BLOCK=1024)
+    hidden = _activate(grouped_linear(x, x_scale, gate_up, gate_up_scale, counts, members), down_scale is not None)
+    outputs, out = grouped_linear(*hidden, down, down_scale, counts, members), x.new_empty(rows, width, dtype=dtype)
+    launch(
+        _mix_kernel,
+        (rows, cdiv(width, 1024)),
+        outputs,
+        chosen,
+        weights,
+        out,
+        EXPERTS=count,
+        WIDTH=width,
+        K=k,
+        BLOCK=1024,
+    )
     return out

@@ -1,5 +1,7 @@
 """Kernels that treat each row alone: norms, RoPE, SwiGLU and FP8 quantization."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -13,38 +15,54 @@ from dsa_runtime.memory.layout import cdiv
 
 @triton.jit
 def _rms_norm_kernel(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, stride: tl.tensor,
-    eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, values: tl.tensor,
+    scales: tl.tensor, stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     live = column < WIDTH
+    gain = tl.load(weight + column, live, 0.0).to(tl.float32)  # from memory, while the kernel before still runs
+    begin(PDL)
     value = tl.load(x + row * stride + column, live, 0.0).to(tl.float32)
-    gain = tl.load(weight + column, live).to(tl.float32)
     if residual is not None:
         rounded = (value + tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)).to(x.dtype.element_ty)
         tl.store(total + row * WIDTH + column, rounded, live)
         value = rounded.to(tl.float32)
-    tl.store(out + row * WIDTH + column, value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * gain, live)
+    normed = (value * tl.rsqrt(tl.sum(tl.sum(value * value, 1)) / WIDTH + eps) * gain).to(x.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, normed, live)
+    if values is not None:
+        tile, scale = to_fp8(normed.to(tl.float32), False)
+        tl.store(values + row * WIDTH + column, tile, live)
+        tl.store(scales + row * GROUPS + group, scale, group < GROUPS)
 
 
-def _norm(x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def operand_like(x: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
-    out, block = x.new_empty(rows, width), power_of_two(width)
+    return x.new_empty(x.shape, dtype=layout.FP8), x.new_empty(rows, cdiv(width, layout.GROUP), dtype=torch.float32)
+
+
+def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, quantized: bool) -> tuple[Tensor, ...]:
+    """The norm, the sum if there is a residual, then the operand if it is wanted."""
+    (rows, width), out = x.shape, x.new_empty(x.shape)
+    total, operand = None if residual is None else x.new_empty(x.shape), operand_like(x) if quantized else (None, None)
+    block = power_of_two(groups := cdiv(width, layout.GROUP))
     launch(
-        _rms_norm_kernel, (rows,), x, residual, weight, out, total, x.stride(0), eps,
-        WIDTH=width, BLOCK=block, num_warps=min(max(block // 512, 1), 16),
+        _rms_norm_kernel, (rows,), x, residual, weight, out, total, *operand, x.stride(0), eps,
+        WIDTH=width, GROUPS=groups, BLOCK=block, num_warps=min(max(block // 2, 1), 16),
     )  # fmt: skip
-    return out
+    return tuple(tensor for tensor in (out, total, *operand) if tensor is not None)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _norm(x, None, None, weight, eps)
+    return _norm(x, None, weight, eps, False)[0]
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = torch.empty_like(residual)
-    return _norm(x, residual, total, weight, eps), total
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+    return _norm(x, None, weight, eps, True)
+
+
+add_rms_norm, add_rms_norm_fp8 = partial(_norm, quantized=False), partial(_norm, quantized=True)
 
 
 @triton.jit
@@ -104,7 +122,7 @@ def _quantize_kernel(
 def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     groups = cdiv(width, layout.GROUP)
-    values, scales = x.new_empty(rows, width, dtype=layout.FP8), x.new_empty(rows, groups, dtype=torch.float32)
+    values, scales = operand_like(x)
     block = min(power_of_two(groups), 16)
     launch(
         _quantize_kernel, (rows, cdiv(groups, block)), x, values, scales, x.stride(0),

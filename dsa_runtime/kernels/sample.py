@@ -1,4 +1,8 @@
-"""The sampler. One program walks a row's logits as often as that row's settings need, and never sorts them."""
+"""The sampler. It never sorts.
+
+Many programs survey a row's logits, which is all that greedy decoding needs. One then walks them as often as that row's
+other settings need.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +14,13 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
+from dsa_runtime.memory.layout import cdiv
 
 # SplitMix64's constants.
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(GOLDEN), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
 LOWEST, HIGHEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
+SLICE = 2048  # logits that one program surveys
 FINITE = tl.constexpr(1 - INF_KEY.value)  # the key of the lowest finite logit
 
 
@@ -124,18 +130,43 @@ def _log_norm(logits: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.
 
 
 @triton.jit
+def _survey_kernel(
+    logits: tl.tensor, bests: tl.tensor, masses: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """A slice's best rank, and its mass relative to that logit."""
+    begin(PDL)
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    value, at = _load(logits + row * VOCAB, token, VOCAB), row * tl.num_programs(1) + tl.program_id(1)
+    best = tl.max(_rank(value, token))
+    tl.store(bests + at, best)
+    tl.store(masses + at, tl.sum(tl.where(value > float("-inf"), tl.exp(value - _unrank(best)[0]), 0.0)))
+
+
+@triton.jit
+def _surveyed(bests: tl.tensor, masses: tl.tensor, row: tl.tensor, SLICES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The row's best rank, and the log of its whole mass."""
+    part = tl.arange(0, triton.next_power_of_2(SLICES))
+    ranks = tl.load(bests + row * SLICES + tl.minimum(part, SLICES - 1))
+    mass, best = tl.load(masses + row * SLICES + part, part < SLICES, 0.0), tl.max(ranks)
+    top = _unrank(best)[0]
+    return best, top + tl.log(tl.sum(mass * tl.exp(_unrank(ranks)[0] - top)))
+
+
+@triton.jit
 def _sample_kernel(
-    logits: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
-    top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, alternatives: tl.tensor, tokens: tl.tensor,
-    logprobs: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    logits: tl.tensor, bests: tl.tensor, masses: tl.tensor, requests: tl.tensor, positions: tl.tensor,
+    temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor,
+    alternatives: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, VOCAB: tl.constexpr, SLICES: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     request, position = tl.load(requests + row), tl.load(positions + row)
     logits += row * VOCAB
     ceiling = tl.full((), HIGHEST, tl.int64)
-    top, choice = _unrank(_best_below(logits, ceiling, VOCAB, BLOCK))
-    log_norm, temperature = _log_norm(logits, top, VOCAB, BLOCK), tl.load(temperatures + request)
+    best, log_norm = _surveyed(bests, masses, row, SLICES)
+    top, choice = _unrank(best)
+    temperature = tl.load(temperatures + request)
     if temperature > 0:
         best = _draw_sample(
             logits, top, request, position, temperature, top_ks, top_ps, min_ps, seeds, None, VOCAB, BLOCK
@@ -159,15 +190,16 @@ def _sample_kernel(
 
 @triton.jit
 def _propose_kernel(
-    logits: tl.tensor, requests: tl.tensor, positions: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor,
-    top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor, noisy: tl.tensor, tokens: tl.tensor, chances: tl.tensor,
-    VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    logits: tl.tensor, bests: tl.tensor, masses: tl.tensor, requests: tl.tensor, positions: tl.tensor,
+    temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor, min_ps: tl.tensor, seeds: tl.tensor,
+    noisy: tl.tensor, tokens: tl.tensor, chances: tl.tensor, VOCAB: tl.constexpr, SLICES: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     request, position = tl.load(requests + row), tl.load(positions + row)
     scores, temperature = logits + row * VOCAB, tl.load(temperatures + request)
-    best = _best_below(scores, tl.full((), HIGHEST, tl.int64), VOCAB, BLOCK)
+    best, log_norm = _surveyed(bests, masses, row, SLICES)
     if temperature > 0:
         best = _draw_sample(
             scores, _unrank(best)[0], request, position, temperature, top_ks, top_ps, min_ps, seeds,
@@ -175,7 +207,7 @@ def _propose_kernel(
         )  # fmt: skip
         scores = noisy + row * VOCAB
         tl.debug_barrier()
-    log_norm = _log_norm(scores, _unrank(best)[0], VOCAB, BLOCK)
+        log_norm = _log_norm(scores, _unrank(best)[0], VOCAB, BLOCK)
     for place in range(WIDTH):
         if place > 0:
             best = _best_below(scores, best, VOCAB, BLOCK)
@@ -188,8 +220,13 @@ def _launch(kernel: object, logits: Tensor, arguments: Sequence[object], width: 
     rows, vocab = logits.shape
     outputs = logits.new_empty(rows, width, dtype=torch.int32), logits.new_empty(rows, width)
     block = min(max(power_of_two(vocab), 128), 8192)
-    warps = min(block // 128, 16)
-    launch(kernel, (rows,), logits, *arguments, *outputs, VOCAB=vocab, WIDTH=width, BLOCK=block, num_warps=warps)
+    slices = cdiv(vocab, SLICE)
+    survey = logits.new_empty(rows, slices, dtype=torch.int64), logits.new_empty(rows, slices)
+    launch(_survey_kernel, (rows, slices), logits, *survey, VOCAB=vocab, BLOCK=min(block, SLICE))
+    launch(
+        kernel, (rows,), logits, *survey, *arguments, *outputs, VOCAB=vocab, SLICES=slices, WIDTH=width, BLOCK=block,
+        num_warps=min(block // 128, 16),
+    )  # fmt: skip
     return outputs
 
 

@@ -1,39 +1,28 @@
 """Sizing arithmetic. It allocates nothing and asks no device."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from math import prod
 
 import torch
 
-from dsa_runtime.errors import DsaError
-from dsa_runtime.memory.layout import PAGE, cdiv, index_page, latent_page
+from dsa_runtime.memory.layout import PAGE, index_page, latent_page
 from dsa_runtime.shapes import Shapes
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels, cuBLAS workspaces and instantiated graphs
-COLLECTIVE_BYTES = 2**30  # NCCL's buffers
+COLLECTIVE_BYTES = 2**30  # NCCL's buffers, for each group
+FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
+FETCHED = "fetched cache"
 
 
-def bytes_per_token(shapes: Shapes, latent_dtype: torch.dtype, index_dtype: torch.dtype) -> dict[str, int]:
-    """For each pool, over all layers. Only layers that own an indexer have an index cache."""
+def bytes_per_token(
+    shapes: Shapes, layers: Mapping[int, bool], latent_dtype: torch.dtype, index_dtype: torch.dtype, fetches: bool
+) -> dict[str, int]:
+    """For each pool of a rank that keeps these `cached_layers`. Only those that own an indexer have an index cache."""
     pages = latent_page(shapes.latent, shapes.rope, latent_dtype), index_page(shapes.index_dim, index_dtype)
     latent, index = (prod(shape) * dtype.itemsize // PAGE for shape, dtype in pages)
-    return {
-        "latent cache": latent * len(shapes.cached_layers),
-        "index cache": index * sum(shapes.cached_layers.values()),
-    }
-
-
-def rank_share(s: Shapes, ranks: int) -> Shapes:
-    """Under tensor parallelism. Every rank has the whole of the caches, the indexers and the down projections."""
-    sizes = {"attention heads": s.heads}
-    sizes |= {"dense MLP columns": s.dense_width} if not all(s.has_experts) else {}
-    sizes |= {"expert columns": s.expert_width} if any(s.has_experts) or s.uses_mtp else {}
-    for name, size in sizes.items():
-        if size % ranks:
-            raise DsaError(f"parallel.tp={ranks} does not divide the model's {size} {name}. Choose one that does.")
-    dense, expert = s.dense_width // ranks, s.expert_width // ranks
-    return replace(s, heads=s.heads // ranks, vocab=cdiv(s.vocab, ranks), dense_width=dense, expert_width=expert)
+    kept = {"latent cache": latent * len(layers), "index cache": index * sum(layers.values())}
+    return kept | ({FETCHED: FETCH_BUFFERS * (latent + index)} if fetches else {})
 
 
 def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:

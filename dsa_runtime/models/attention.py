@@ -6,10 +6,9 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
-from dsa_runtime.models.parts import Build, Linear
+from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.ops.attention import attend, store_latent
-from dsa_runtime.ops.linear import per_head
-from dsa_runtime.ops.rowwise import rms_norm, rope
+from dsa_runtime.ops.linear import absorb, per_head
 
 
 class Attention(nn.Module):
@@ -23,45 +22,45 @@ class Attention(nn.Module):
         self.interleaved = s.interleaved
         down = [(f"{name}.q_a_proj.weight", s.query_rank), (f"{name}.kv_a_proj_with_mqa.weight", s.latent + s.rope)]
         self.down = Linear(build, down, s.hidden)
-        self.query_gain = weights.vector(f"{name}.q_a_layernorm.weight", s.query_rank)
+        self.query_norm = Norm(build, f"{name}.q_a_layernorm", s.query_rank)
         self.latent_gain = weights.vector(f"{name}.kv_a_layernorm.weight", s.latent)
         self.query = Linear(build, [(f"{name}.q_b_proj.weight", s.heads * (s.nope + s.rope))], s.query_rank)
         # A head's rows straddle the FP8 blocks, so this matrix is dequantized before it is split.
         up = weights.plain([(f"{name}.kv_b_proj.weight", s.heads * (s.nope + s.value))], s.latent)
         self.up = up.view(s.heads, s.nope + s.value, s.latent)
         self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], s.heads * s.value)
-        self.indexer = Indexer(build, f"{name}.indexer", table) if s.cached_layers[layer] else None
-        self.norm, self.rope, self.per_head = rms_norm.pick(tuned), rope.pick(tuned), per_head.pick(tuned)
+        self.indexer = Indexer(build, layer, table) if s.cached_layers[layer] else None
+        self.absorb, self.per_head = absorb.pick(tuned), per_head.pick(tuned)
         self.store, self.attend = store_latent.pick(tuned), attend.pick(tuned)
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+    def write_keys(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> None:
         """The cache writes of `forward` alone."""
-        self._write_latent(x, batch, pools)
+        self._write_latent(x, made, batch, pools)
         if self.indexer is not None:
             self.indexer.prologue.write_keys(x, batch, pools.index[self.layer])
 
-    def forward(self, x: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the output and the selection that it used. Without one, the layer's own indexer makes it."""
         s = self.shapes
-        query_latent = self.norm(self._write_latent(x, batch, pools), self.query_gain, s.eps)
-        operand = self.query.operand(query_latent)
+        query_latent, operand = self.query_norm(self._write_latent(x, made, batch, pools))
+        pools.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
-            selection = self.indexer(x, query_latent, operand, batch, pools.index[self.layer], pools.scratch)
+            selection = self.indexer(x, query_latent, operand, batch, pools)
 
-        query = self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope)
-        absorbed = self.per_head(query[..., : s.nope], self.up[:, : s.nope])
-        rotated = self.rotate(query[..., s.nope :], batch)
+        absorbed, rotated = self.absorbed(self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope), batch)
         mixed = self.attend(absorbed, rotated, pools.latent[self.layer], selection, self.scale)
         return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1)), selection
 
-    def rotate(self, queries: Tensor, batch: Batch) -> Tensor:
-        return self.rope(queries, self.table, batch.positions, self.interleaved)
+    def absorbed(self, queries: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self.absorb(queries, self.up[:, : self.shapes.nope], self.table, batch.positions, self.interleaved)
 
-    def _write_latent(self, x: Tensor, batch: Batch, pools: Pools) -> Tensor:
+    def _write_latent(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
         """Returns the query latent, which comes out of the same GEMM."""
         s = self.shapes
-        query_latent, key_value = self.down(x).split([s.query_rank, s.latent + s.rope], dim=1)
+        query_latent, key_value = self.down(x, made).split([s.query_rank, s.latent + s.rope], dim=1)
         self.store(
             key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, pools.latent[self.layer],
             RESERVED_SLOT, self.interleaved,

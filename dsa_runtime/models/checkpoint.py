@@ -22,6 +22,11 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 MTP_PLACE = "In the MTP layer, which spec=none does without"
 FP8_ENDINGS = ("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")
 FLOATS = ("F64", "F32", "BF16", "F16")
+Part = tuple[slice, ...]
+
+
+class BadShard(DsaError):
+    pass
 
 
 class Checkpoint(Protocol):
@@ -35,7 +40,7 @@ class Checkpoint(Protocol):
 
     def shard(self, name: str) -> str: ...
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor: ...
 
 
 class Stored(NamedTuple):
@@ -46,11 +51,11 @@ class Stored(NamedTuple):
 
 def _open(path: Path) -> Any:
     if not path.is_file():
-        raise DsaError(f"The shard {path} is missing. Download it again.")
+        raise BadShard(f"The shard {path} is missing. Download it again.")
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise DsaError(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
+        raise BadShard(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
 
 
 def _mtp_prefix(source: Source) -> str:
@@ -122,11 +127,11 @@ class Shards:
     def shard(self, name: str) -> str:
         return self.stored[name].path.name
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         path = self.stored[name].path
         if self.current is None or self.current[0] != path:  # only one shard is mapped at a time
             self.current = path, _open(path)
-        return self.current[1].get_tensor(name)
+        return self.current[1].get_slice(name)[part] if part else self.current[1].get_tensor(name)
 
 
 def _some(names: Iterable[str]) -> str:
@@ -152,9 +157,9 @@ class RandomTensors:
     def shard(self, name: str) -> str:
         return "random"
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        noise = torch.randn(shape, generator=generator, device=self.device)
+        noise = torch.randn(shape, generator=generator, device=self.device)[part]
         if name.endswith(SCALE):
             return (1 + noise / 8) / 64 * (128 * shape[1]) ** -0.5
         if self.is_fp8(name):

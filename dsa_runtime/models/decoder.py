@@ -1,5 +1,7 @@
 """The decoder of GLM-5.2 and DeepSeek-V3.2. The two differ only in their `Shapes`."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -9,9 +11,8 @@ from dsa_runtime.errors import blame
 from dsa_runtime.models.block import Block
 from dsa_runtime.models.checkpoint import MTP_PLACE
 from dsa_runtime.models.mtp import Mtp
-from dsa_runtime.models.parts import Build
+from dsa_runtime.models.parts import Build, Embedding, Head
 from dsa_runtime.models.rope import rope_table
-from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.rowwise import add_rms_norm
 
 
@@ -20,22 +21,24 @@ class Decoder(nn.Module):
         super().__init__()
         s, weights = build.shapes, build.weights
         table = rope_table(weights.ledger, s, positions)
-        self.embedding = weights.plain([("model.embed_tokens.weight", s.vocab)], s.hidden)
+        embedding = weights.plain([("model.embed_tokens.weight", s.vocab)], s.hidden)
+        self.embedding: nn.Module = Embedding(embedding)
         self.blocks = nn.ModuleList(Block(build, layer, table, moe) for layer, moe in enumerate(s.has_experts))
         self.gain = weights.vector("model.norm.weight", s.hidden)
-        self.head = self.embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden)
+        self.head = Head(build, embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden))
         with blame(MTP_PLACE):
             self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
         self.eps, self.owns_indexer = s.eps, s.owns_indexer
-        self.add_norm, self.linear = add_rms_norm.pick(build.variant.tuned), linear.pick(build.variant.tuned)
+        self.add_norm = add_rms_norm.pick(build.variant.tuned)
 
     def forward(self, batch: Batch, pools: Pools) -> Tensor:
         """Write the rows' keys to the caches, and return their normalized final states [rows, hidden]."""
-        update = self.embedding[batch.tokens]
+        update = self.embedding(batch.tokens)
         residual, selection = torch.zeros_like(update), None
-        for block, owns_indexer in zip(self.blocks, self.owns_indexer, strict=True):
-            update, residual, selection = block(update, residual, batch, pools, None if owns_indexer else selection)
+        for layer, block in enumerate(self.blocks):
+            run = partial(block, update, residual, batch, pools, None if self.owns_indexer[layer] else selection)
+            update, residual, selection = pools.during(layer, run)
         return self.add_norm(update, residual, self.gain, self.eps)[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.linear(states, None, self.head, None, torch.float32)
+        return self.head(states)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
+from dsa_runtime.cache.pools import Pools
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
@@ -92,19 +93,21 @@ class SplitPrologue(_Prologue):
 
 
 class Indexer(nn.Module):
-    def __init__(self, build: Build, name: str, table: Tensor) -> None:
+    def __init__(self, build: Build, layer: int, table: Tensor) -> None:
         super().__init__()
-        variant = build.variant
+        self.layer, variant, name = layer, build.variant, f"model.layers.{layer}.self_attn.indexer"
         self.prologue = FusedPrologue(build, name, table) if variant.fused else SplitPrologue(build, name, table)
         self.k = build.shapes.index_topk
         self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
         self.select, self.select_all = select.pick(variant.tuned), select_all.pick(variant.tuned)
 
-    def forward(self, x: Tensor, latent: Tensor, made: Operand, batch: Batch, cache: Tensor, scratch: Tensor) -> Tensor:
+    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
         """Slots [rows, index_topk] from the layer's input and its query latent, of which `made` is an operand."""
-        sight = batch.page_table, batch.requests, batch.prefix, batch.ancestors
+        cache, sight = pools.index[self.layer], (batch.page_table, batch.requests, batch.prefix, batch.ancestors)
         if batch.context <= self.unscored:
             self.prologue.write_keys(x, batch, cache)
+            pools.written("index", self.layer)
             return self.select_all(*sight, self.k)
         queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, cache)
-        return self.select(queries, gates, cache, *sight, scratch, batch.context, batch.window, self.k)
+        pools.written("index", self.layer)
+        return self.select(queries, gates, cache, *sight, pools.scratch, batch.context, batch.window, self.k)

@@ -1,6 +1,5 @@
 """The dense MLP and the mixture of experts."""
 
-import torch
 from torch import Tensor, nn
 
 from dsa_runtime.models.parts import Build, Linear, Operand
@@ -30,19 +29,24 @@ class Moe(nn.Module):
         s, weights, tuned = build.shapes, build.weights, build.variant.tuned
         self.gate = weights.plain([(f"{name}.gate.weight", s.experts)], s.hidden)
         self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", s.experts)
+        names = [f"{name}.experts.{expert}" for expert in s.held_experts]
+        # A shared expert that looks like the others joins their stacks, which saves its own kernels.
+        shared = f"{name}.shared_experts"
+        alike = len({weights.checkpoint.is_fp8(f"{expert}.up_proj.weight") for expert in (names[0], shared)}) == 1
+        joins = alike and s.shared_width == s.expert_width and len(names) == s.experts
+        names += [shared] if joins else []
+        self.shared = Mlp(build, shared, s.shared_width) if s.shared_width and not joins else None
         self.rule = s.experts_per_token, s.expert_groups, s.top_groups, s.normalize_routes, s.route_scale
-        names = [f"{name}.experts.{expert}" for expert in range(s.experts)]
+        self.first, self.joins = s.held_experts.start, joins
         self.gate_up, self.gate_up_scale = weights.stack([_gate_up(n, s.expert_width) for n in names], s.hidden)
         self.down, self.down_scale = weights.stack(
             [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
         )
-        shared_width = s.shared_experts * s.expert_width
-        self.shared = Mlp(build, f"{name}.shared_experts", shared_width) if shared_width else None
         self.route, self.experts, self.quantize = route.pick(tuned), experts.pick(tuned), quantize.pick(tuned)
 
-    def forward(self, x: Tensor) -> Tensor:
-        chosen, weights = self.route(x, self.gate, self.correction, *self.rule)
-        operand: Operand = (x, None) if self.gate_up_scale is None else self.quantize(x, False)
-        shared = torch.zeros_like(x) if self.shared is None else self.shared(x, operand)
+    def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
+        chosen, weights = self.route(x, self.gate, self.correction, *self.rule, self.first, self.joins)
+        operand: Operand = (x, None) if self.gate_up_scale is None else made or self.quantize(x, False)
         matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
-        return self.experts(*operand, chosen, weights, *matrices, shared)
+        routed = self.experts(*operand, chosen, weights, *matrices, x.dtype)
+        return routed if self.shared is None else routed + self.shared(x, operand)

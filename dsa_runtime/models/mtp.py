@@ -13,7 +13,7 @@ from dsa_runtime.ops.rowwise import add_rms_norm, rms_norm
 class Mtp(nn.Module):
     """A MoE block with its own indexer and caches. It shares the model's embedding and head."""
 
-    def __init__(self, build: Build, table: Tensor, embedding: Tensor) -> None:
+    def __init__(self, build: Build, table: Tensor, embedding: nn.Module) -> None:
         super().__init__()
         s, weights, layer = build.shapes, build.weights, build.shapes.mtp_layers.start
         name = f"model.layers.{layer}"
@@ -27,12 +27,13 @@ class Mtp(nn.Module):
 
     def merge(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The block's input, from normalized states and the tokens that follow them."""
-        embedded = self.norm(self.embedding[tokens], self.token_gain, self.eps)
+        embedded = self.norm(self.embedding(tokens), self.token_gain, self.eps)
         return self.projection(torch.cat([embedded, self.norm(states, self.state_gain, self.eps)], dim=1))
 
     def write_keys(self, merged: Tensor, batch: Batch, pools: Pools) -> None:
         """All that a row needs if nothing is drafted from it, since this is the only layer."""
-        self.block.attention.write_keys(self.norm(merged, self.block.attention_gain, self.eps), batch, pools)
+        x, made = self.block.attention_norm(merged)
+        self.block.attention.write_keys(x, made, batch, pools)
 
     def forward(self, merged: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
         """Normalized states, and the selection that they used. Without one, the layer's own indexer makes it."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.models.weights import Parts, Weights
 from dsa_runtime.ops.linear import linear
-from dsa_runtime.ops.rowwise import quantize
+from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
 from dsa_runtime.shapes import Shapes
 
 Operand = tuple[Tensor, Tensor | None]  # activations, and their scales if they are FP8
@@ -30,6 +30,53 @@ class Build:
     shapes: Shapes
     weights: Weights
     variant: Variant
+
+
+class Norm(nn.Module):
+    """An RMS norm before GEMMs. Where those take FP8, the same kernel makes their operand."""
+
+    def __init__(self, build: Build, name: str, width: int) -> None:
+        super().__init__()
+        self.gain, self.eps, tuned = (
+            build.weights.vector(f"{name}.weight", width),
+            build.shapes.eps,
+            build.variant.tuned,
+        )
+        self.quantized = build.shapes.fp8 and build.weights.dtype != torch.float32
+        self.norm, self.norm_fp8 = rms_norm.pick(tuned), rms_norm_fp8.pick(tuned)
+        self.add_norm, self.add_norm_fp8 = add_rms_norm.pick(tuned), add_rms_norm_fp8.pick(tuned)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Operand | None]:
+        if not self.quantized:
+            return self.norm(x, self.gain, self.eps), None
+        x, values, scales = self.norm_fp8(x, self.gain, self.eps)
+        return x, (values, scales)
+
+    def of_sum(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Operand | None, Tensor]:
+        """Also returns the sum."""
+        if not self.quantized:
+            x, total = self.add_norm(update, residual, self.gain, self.eps)
+            return x, None, total
+        x, total, values, scales = self.add_norm_fp8(update, residual, self.gain, self.eps)
+        return x, (values, scales), total
+
+
+class Embedding(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.weight[tokens]
+
+
+class Head(nn.Module):
+    def __init__(self, build: Build, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.linear = weight, linear.pick(build.variant.tuned)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.linear(states, None, self.weight, None, torch.float32)
 
 
 class Linear(nn.Module):

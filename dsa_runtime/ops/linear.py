@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import gemm as kernels
+from dsa_runtime.kernels import heads
 from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.ops.registry import op
-from dsa_runtime.ops.rowwise import dequantize
+from dsa_runtime.ops.rowwise import dequantize, rope
 
 
 def dequantize_blocks(weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -29,9 +30,20 @@ def linear(
     return (dequantize(x, x_scale) @ matrix.T).to(dtype)
 
 
-@op("gemm", tuned=None, fake=lambda x, weight: x.new_empty(*x.shape[:2], weight.shape[2]))
+@op("gemm", tuned=heads.per_head, fake=lambda x, weight: x.new_empty(*x.shape[:2], weight.shape[2]))
 def per_head(x: Tensor, weight: Tensor) -> Tensor:
-    """x [rows, heads, a], with any row and head stride, times each head's weight [heads, a, b]."""
-    out = x.new_empty(*x.shape[:2], weight.shape[2])
-    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))  # cuBLAS writes the strided result in place
-    return out
+    """x [rows, heads, a], with any row and head stride, times each head's weight [heads, a, b], with any strides."""
+    return (x.transpose(0, 1).float() @ weight.float()).transpose(0, 1).to(x.dtype).contiguous()
+
+
+def _absorbed_like(queries: Tensor, weight: Tensor, table: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return queries.new_empty(*queries.shape[:2], weight.shape[2]), queries.new_empty(*queries.shape[:2], table.shape[1])
+
+
+@op("gemm", tuned=heads.absorb, fake=_absorbed_like)
+def absorb(
+    queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """For queries [rows, heads, a + rope]: `per_head` of the first a columns, and `rope` of the others."""
+    plain, turned = queries.split([weight.shape[1], table.shape[1]], dim=2)
+    return per_head.reference(plain, weight), rope.reference(turned, table, positions, interleaved)

@@ -1,6 +1,7 @@
 """Mixture of experts."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import moe as kernels
@@ -9,18 +10,20 @@ from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import quantize, swiglu
 
 
-def _routes_like(x: Tensor, gate: Tensor, bias: Tensor, k: int, *_: object) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[0], k, dtype=torch.int32), x.new_empty(x.shape[0], k, dtype=torch.float32)
+def _routes_like(x: Tensor, gate: Tensor, bias: Tensor, k: int, *rest: int) -> tuple[Tensor, Tensor]:
+    shape = x.shape[0], k + rest[-1]
+    return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
 @op("moe", tuned=kernels.route, fake=_routes_like)
 def route(
-    x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Each row's k experts (int32, best first) and their float32 weights.
+    x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
+    first: int, shared: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Each row's k experts (int32, best first, counted from the expert `first`) and their float32 weights.
 
     Experts are ranked by sigmoid(x @ gate.T) + bias, within the `top_groups` groups whose two best sum highest. The
-    weights are the sigmoids without the bias.
+    weights are the sigmoids without the bias. `shared` adds a last choice of weight 1: the expert after the others.
     """
     scores = (x.float() @ gate.float().T).sigmoid()
     ranks = (scores + bias).unflatten(1, (groups, -1))
@@ -31,15 +34,15 @@ def route(
     weights = scores.gather(1, chosen)
     if normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return chosen.int().contiguous(), weights * scale
+    return F.pad(chosen.int(), (0, shared), value=len(gate)) - first, F.pad(weights * scale, (0, shared), value=1)
 
 
-@op("moe", tuned=kernels.experts, fake=lambda *args: torch.empty_like(args[-1]))
+@op("moe", tuned=kernels.experts, fake=lambda x, *args: x.new_empty(x.shape, dtype=args[-1]))
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, shared: Tensor,
+    down: Tensor, down_scale: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """`shared` [rows, hidden] plus the weighted SwiGLU MLPs of each row's chosen experts.
+    """The weighted sum of the SwiGLU MLPs of each row's chosen experts. A choice outside the stacks adds nothing.
 
     gate_up [experts, 2 * width, hidden] and down [experts, hidden, width] are stacks of what `linear` takes.
     """
@@ -47,12 +50,12 @@ def experts(
     def part(tensor: Tensor | None, index: Tensor | int) -> Tensor | None:
         return None if tensor is None else tensor[index]
 
-    out = shared.to(torch.float32, copy=True)
-    for expert in chosen.unique().tolist():
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    for expert in chosen[(chosen >= 0) & (chosen < len(down))].unique().tolist():
         rows, choice = (chosen == expert).nonzero(as_tuple=True)
         first = gate_up[expert], part(gate_up_scale, expert)
-        hidden = swiglu.reference(linear.reference(x[rows], part(x_scale, rows), *first, shared.dtype))
+        hidden = swiglu.reference(linear.reference(x[rows], part(x_scale, rows), *first, dtype))
         hidden, scale = (hidden, None) if down_scale is None else quantize.reference(hidden, False)
-        output = linear.reference(hidden, scale, down[expert], part(down_scale, expert), shared.dtype)
+        output = linear.reference(hidden, scale, down[expert], part(down_scale, expert), dtype)
         out[rows] += output * weights[rows, choice, None]
-    return out.to(shared.dtype)
+    return out.to(dtype)

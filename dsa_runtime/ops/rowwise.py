@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import rowwise as kernels
-from dsa_runtime.memory.layout import FP8, FP8_MAX, GROUP, MIN_AMAX, cdiv
+from dsa_runtime.memory.layout import FP8, FP8_MAX, GROUP, MIN_AMAX
 from dsa_runtime.ops.registry import op
 
 
@@ -46,11 +46,7 @@ def swiglu(x: Tensor) -> Tensor:
     return (F.silu(gate) * up).to(x.dtype)
 
 
-def _quantized_like(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=FP8), x.new_empty(x.shape[0], cdiv(x.shape[1], GROUP), dtype=torch.float32)
-
-
-@op("quantize", tuned=kernels.quantize, fake=_quantized_like)
+@op("quantize", tuned=kernels.quantize, fake=lambda x, _: kernels.operand_like(x))
 def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     """x [rows, width], with any row stride, as e4m3 values and a float32 scale for each 128 columns.
 
@@ -62,6 +58,24 @@ def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     if ue8m0:
         scales = scales.double().log2().ceil().exp2().float()
     return (groups / scales[..., None]).flatten(1)[:, :width].to(FP8).contiguous(), scales
+
+
+@op("norm", tuned=kernels.rms_norm_fp8, fake=lambda x, *_: (x.new_empty(x.shape), *kernels.operand_like(x)))
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`rms_norm`, then what `quantize` makes of it."""
+    out = rms_norm.reference(x, weight, eps)
+    return out, *quantize.reference(out, False)
+
+
+def _added_like(x: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return x.new_empty(x.shape), x.new_empty(x.shape), *kernels.operand_like(x)
+
+
+@op("norm", tuned=kernels.add_rms_norm_fp8, fake=_added_like)
+def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`add_rms_norm`, then what `quantize` makes of the norm."""
+    out, total = add_rms_norm.reference(x, residual, weight, eps)
+    return out, total, *quantize.reference(out, False)
 
 
 def dequantize(values: Tensor, scales: Tensor | None) -> Tensor:

@@ -22,12 +22,12 @@ class Round:
     ) -> None:
         self.forward, self.sampler, self.drafter, self.mover, self.depth = forward, sampler, drafter, mover, depth
 
-    def __call__(self, entries: Tensor, context: int) -> Tensor:
+    def __call__(self, entries: Tensor, context: int, occupied: Tensor | None = None) -> Tensor:
         """Results [requests, depth + 1, RESULT_WORDS]. A request that had already stopped gets no token."""
         with stage("draft"):
             batch = self.drafter.draft(entries, context)
         with stage("verify"):
-            states = self.forward(batch)
+            states = self.forward(replace(batch, occupied=occupied))
         with stage("accept"):
             verdict = self.sampler.accept(states, batch, self.depth)
         with stage("commit"):

@@ -1,6 +1,7 @@
 """The device's side of prefill. Nothing here reads a device value on the host."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class Prefill:
         """`absorb` is the drafter's."""
         self.forward, self.sampler, self.absorb, self.table = forward, sampler, absorb, sampler.table
 
-    def __call__(self, chunks: Sequence[Chunk]) -> tuple[Tensor | None, Tensor | None]:
+    def __call__(self, chunks: Sequence[Chunk], occupied: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
         """Returns the results of the chunks that choose a token, and the logprobs of all scored rows."""
 
         def ints(values: Sequence[int]) -> Tensor:
@@ -52,7 +53,7 @@ class Prefill:
                 context=max(chunk.start + len(chunk.tokens) for chunk in chunks),
                 window=max(len(chunk.tokens) for chunk in chunks),
             )
-            states, results, logprobs = self.forward(batch), None, None
+            states, results, logprobs = self.forward(replace(batch, occupied=occupied)), None, None
             if len(last_rows):
                 with stage("accept"):
                     verdict = self.sampler.accept(states[last_rows], batch.take(last_rows), depth=0)

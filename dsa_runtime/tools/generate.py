@@ -19,18 +19,19 @@ def generate(config: Mapping[Any, Any], prompts: Sequence[Line], stops: Sequence
     for place, prompt, namespace in prompts:
         with blame(place):
             setup.request(prompt, params, namespace)
+    caveat = {"ranks": setup.layout.describe()} if setup.layout.alone else {}
     with Engine(setup) as engine:
         started = time.perf_counter()
         generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in prompts]
         for (place, prompt, _), generation in zip(prompts, generations, strict=True):
             if as_json:
-                print(json.dumps(asdict(generation.result())), flush=True)
+                print(json.dumps(asdict(generation.result()) | caveat), flush=True)
                 continue
             print(f"--- {place}\n" if len(prompts) > 1 else "", end="", flush=True)
             if isinstance(prompt, str) and sys.stdout.isatty():  # context for a reader, but no part of the output
                 print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
             _stream(generation, as_text=setup.intake.tokenizer is not None)
-        print(_summary(engine.stats(), time.perf_counter() - started), file=sys.stderr)
+        print(_summary(engine.stats(), time.perf_counter() - started), *caveat.values(), sep="; ", file=sys.stderr)
 
 
 def _summary(stats: dict[str, Any], seconds: float) -> str:

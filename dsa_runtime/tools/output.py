@@ -55,7 +55,8 @@ def memory_table(phases: Mapping[str, Mapping[str, Any]]) -> str:
     readings = list(phases.values())
     rows = [row(owner, (reading["owners"].get(owner) for reading in readings)) for owner in readings[-1]["owners"]]
     for total in ("ledger", "allocated", "reserved", "driver", "unexplained"):
-        rows += [row(total.capitalize(), (r[total] for r in readings))] * (readings[-1][total] is not None)
+        if readings[-1][total] is not None:
+            rows.append(row(total.capitalize(), (reading[total] for reading in readings)))
     return table(rows, ["MiB", *phases])
 
 

@@ -11,12 +11,12 @@ from dsa_runtime.config import Settings, parse
 from dsa_runtime.engine.capacity import Budget, draw_budget, dry_run
 from dsa_runtime.engine.execution import resolve
 from dsa_runtime.engine.machine import GPU_MEBIBYTES, find_machine
-from dsa_runtime.engine.setup import describe, with_drafter
+from dsa_runtime.engine.setup import describe, with_likely_drafter
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.models.checkpoint import SCALE, RandomTensors
-from dsa_runtime.models.source import INDEX, Source, find_source
+from dsa_runtime.models.source import Source, find_source
 from dsa_runtime.tools.output import Result, table
 
 CONTEXT = 32768
@@ -37,17 +37,14 @@ class _Inventory(RandomTensors):
 class _Planner:
     def __init__(self, settings: Settings, whole: Source) -> None:
         kept = whole.shapes.first_layers(settings.model.layers or whole.shapes.layers)
-        folder = whole.folder
-        has_tensors = folder is not None and ((folder / INDEX).exists() or any(folder.glob("[!.]*.safetensors")))
         self.settings, self.whole, self.machine = settings, whole, find_machine(settings)
-        self.source, self.window = with_drafter(settings, replace(whole, shapes=kept), trust_config=not has_tensors)
+        self.source, self.window = with_likely_drafter(settings, replace(whole, shapes=kept))
         self.execution = resolve(settings, self.source.shapes, self.machine)
         self.budget = draw_budget(settings, self.source.shapes, self.execution, self.window, self.machine)
-        self.has_tensors = has_tensors
 
     def checkpoint_bytes(self) -> int:
         spec = replace(self.settings.spec, method="auto", steps=None, branching=None, rows=None)
-        shapes = with_drafter(replace(self.settings, spec=spec), self.whole, not self.has_tensors)[0].shapes
+        shapes = with_likely_drafter(replace(self.settings, spec=spec), self.whole)[0].shapes
         dry_run(
             shapes, inventory := _Inventory(shapes.fp8, shapes.float_bytes), torch.bfloat16, self.execution.variant, 1
         )
@@ -69,6 +66,9 @@ class _Planner:
 
         if budget.fitting_pages > 0:
             yield f"cache.tokens={budget.fitting_pages * PAGE}"
+            if s.parallel.cp > 1 and not s.parallel.layer_split:
+                split = {"parallel": replace(s.parallel, layer_split=True)}
+                yield from first_that_fits({"parallel.layer_split=true": split})
             if s.cache.dtype != "fp8":
                 yield from first_that_fits({"cache.dtype=fp8": {"cache": replace(s.cache, dtype="fp8")}})
         if self.window.uses_mtp and budget.shortfall < budget.exact["weights"] / self.source.shapes.layers * 3:
@@ -89,7 +89,7 @@ def _bytes_by_owner(budget: Budget) -> dict[str, int]:
 def plan(config: Mapping[Any, Any]) -> Result:
     settings = parse(config, planning=True)
     planner = _Planner(settings, find_source(replace(settings.model, layers=None, weights="random")))
-    budget, shapes, ranks = planner.budget, planner.source.shapes, settings.parallel.tp
+    budget, shapes, ranks = planner.budget, planner.source.shapes, settings.parallel.tp * settings.parallel.cp
     capacity, context = budget.capacity, settings.plan.context or min(CONTEXT, shapes.max_positions)
     if context > shapes.max_positions:
         raise DsaError(f"plan.context={context} exceeds the model's {shapes.max_positions} positions. Lower it.")
@@ -100,7 +100,7 @@ def plan(config: Mapping[Any, Any]) -> Result:
         "checkpoint_bytes": planner.checkpoint_bytes(),
         "available_bytes": budget.available,
         "bytes_per_rank": owners,
-        "estimates": [*budget.estimated, *["available_bytes"] * (settings.gpu is not None)],
+        "estimates": [*budget.estimated, *(["available_bytes"] if settings.gpu else [])],
         "bytes_per_token": capacity.bytes_per_token,
         "max_tokens": capacity.tokens,
         "context": context,
@@ -120,14 +120,15 @@ def _text(data: Mapping[str, Any], planner: _Planner) -> str:
     lines = [
         table(head, left=2),
         "",
-        table(rows, [f"Each of {data['ranks']} ranks" if data["ranks"] > 1 else "Owner", "Size", ""]),
+        table(rows, [f"The fullest of {data['ranks']} ranks" if data["ranks"] > 1 else "Owner", "Size", ""]),
         "",
     ]
     if data["fits"]:
         limited = " (scheduler.max_requests)" * (data["concurrent_requests"] == planner.settings.scheduler.max_requests)
+        requests = f"or {data['concurrent_requests']:,} requests{limited} of {data['context']:,} tokens at once"
         lines.append(
             f"It fits: {data['max_tokens']:,} tokens of {data['bytes_per_token']:,} bytes, "
-            f"or {data['concurrent_requests']:,} requests{limited} of {data['context']:,} tokens at once."
+            + (f"{requests}." if data["concurrent_requests"] else f"too few for one request of {data['context']:,}.")
         )
     else:
         lacking = f"It does not fit: a rank lacks {format_bytes(data['shortfall_bytes'])}."

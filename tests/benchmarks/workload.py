@@ -61,7 +61,7 @@ class Workload:
     def build_indexers(self, fused=True):
         weights = Weights(RandomTensors(True, self.x.device), Ledger(self.x.device), BF16)
         variant = Variant(tuned=True, fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True)
-        indexers = [Indexer(Build(GLM, weights, variant), f"{i}.indexer", self.rope) for i in range(self.indexers)]
+        indexers = [Indexer(Build(GLM, weights, variant), i, self.rope) for i in range(self.indexers)]
         weights.load()
         return indexers
 

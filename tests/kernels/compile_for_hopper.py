@@ -14,7 +14,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from dsa_runtime.kernels import attend, gemm, launch, moe, prologue, rowwise, sample, select, topk, transfer, window
+from dsa_runtime.kernels import (
+    attend,
+    gemm,
+    heads,
+    launch,
+    moe,
+    prologue,
+    rowwise,
+    sample,
+    select,
+    topk,
+    transfer,
+    window,
+)
 
 BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
 
@@ -58,11 +71,16 @@ def launch_everything(rows, fp8, index_heads=32):
     ancestors, gain = None if fp8 else empty(I64, rows), empty(F32, 128)
 
     rowwise.rms_norm(x, empty(F32, 6144), 1e-5)
-    rowwise.add_rms_norm(x, x, empty(F32, 6144), 1e-5)
+    rowwise.add_rms_norm_fp8(x, x, empty(F32, 6144), 1e-5)
+    rowwise.swiglu(x)
+    rowwise.quantize(x, fp8)
+    heads.absorb(empty(BF16, 1, 8, 256), empty(BF16, 8, 192, 512), table, each, fp8)
     rowwise.rope(empty(BF16, rows, 64, 64), table, each, fp8)
     gemm.linear(x, None, empty(FP8, 128, 6144), empty(F32, 1, 48), F32)
-    chosen, weights = moe.route(x, empty(BF16, 256, 6144), empty(F32, 256), 8, *((1, 1) if fp8 else (8, 4)), fp8, 2.5)
-    moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), x)
+    chosen, weights = moe.route(
+        x, empty(BF16, 256, 6144), empty(F32, 256), 8, *((1, 1) if fp8 else (8, 4)), fp8, 2.5, 0, fp8
+    )
+    moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), BF16)
     keys = x, empty(BF16, 128 + index_heads, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
     queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(128 * index_heads, 2048), False)
     prologue.store_index(*operand(rows, 128), each, index, 0)
@@ -70,8 +88,8 @@ def launch_everything(rows, fp8, index_heads=32):
     selection = select.select_all(pages, each, each, ancestors, 2048)
     topk.topk(empty(F32, 1, 2**20), each[:1], 2048)
     attend.store_latent(empty(BF16, rows, 576), empty(F32, 512), 1e-5, table, each, each, latent, 0, fp8)
-    for heads in (8, 16, 128):
-        attend.attend(empty(BF16, rows, heads, 512), empty(BF16, rows, heads, 64), latent, selection, 0.1)
+    for count in (8, 128):
+        attend.attend(empty(BF16, rows, count, 512), empty(BF16, rows, count, 64), latent, selection, 0.1)
     reals, counts = empty(F32, 2), empty(I64, 2)
     sample.sample(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, counts, 21)
     sample.propose(empty(F32, rows, 154880), each, each, reals, counts, reals, reals, counts, 3)

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
-from dsa_runtime.kernels.hopper import attend, nvrtc, prologue, select
+from dsa_runtime.kernels.hopper import attend, nvrtc, prologue, select, thin
 from dsa_runtime.kernels.launch import MAX_SHARED
 from tests.tensors import BF16, FP8, I32
 
@@ -23,6 +23,8 @@ def launch_everything():
         select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows)
     for rows, width in ((6, 2**21), (600, 32768)):
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None)
+    thin.linear(empty(1, 6144), each, empty(2624, 6144), each)
+    thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each)
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):
         prologue.finish(

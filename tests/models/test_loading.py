@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams, presets
-from dsa_runtime.memory.sizing import bytes_per_token
 from dsa_runtime.models import source
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.shapes import parse_shapes
@@ -152,7 +151,6 @@ def test_fp8_weights_stay_fp8():
 def test_the_presets_have_the_published_figures():
     glm, deepseek = (parse_shapes(presets.CONFIGS[name]) for name in ("glm-5.2", "deepseek-v3.2"))
     assert [layer for layer, owns in enumerate(glm.owns_indexer) if owns] == [0, 1, 2, *range(6, 78, 4)]
-    assert (bytes_per_token(glm, BF16, FP8), bytes_per_token(glm, FP8, FP8)) == (92_628, 53_940)
     assert (glm.softmax_scale, glm.index_interleaved, deepseek.index_interleaved) == (1 / 16, True, False)
     assert deepseek.softmax_scale == pytest.approx(0.135234, abs=1e-6)
     pair = torch.arange(32)

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from dsa_runtime.kernels.gemm import split_linear
-from dsa_runtime.ops.linear import linear, per_head
+from dsa_runtime.ops.linear import absorb, linear, per_head
 from dsa_runtime.ops.moe import experts, route
-from dsa_runtime.ops.rowwise import quantize
-from tests.tensors import BF16, both_paths, error, on_gpu, random_weight
+from dsa_runtime.ops.rowwise import quantize, rope
+from tests.tensors import BF16, angle_table, both_paths, error, on_gpu, random_weight
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -37,15 +37,32 @@ def test_split_products_sum_to_the_whole(rows, outputs, inputs):
     assert error(split_linear(x, weight).sum(0), x.double() @ weight.double().T) < 1e-4
 
 
-def test_per_head():
-    x, weight = torch.randn(5, 3, 20)[..., :12], torch.randn(3, 7, 12).mT
-    assert error(per_head.tuned(x, weight), torch.einsum("rha,hab->rhb", x.double(), weight.double())) < 1e-6
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [on_gpu(1, 2624, 6144), on_gpu(5, 6144, 2048), on_gpu(11, 48, 1536), on_gpu(8, 7168, 16384), on_gpu(2, 16, 128)],
+)
+def test_a_few_rows(rows, outputs, inputs):
+    x = torch.randn(rows, inputs) * torch.rand(rows, inputs // 128).repeat_interleave(128, 1)
+    operand, weight = quantize.reference(x, False), random_weight(outputs, inputs, True)
+    assert error(linear.tuned(*operand, *weight, BF16), meaning(*operand, 1) @ meaning(*weight, 128).T) < 3e-3
+
+
+@both_paths
+@pytest.mark.parametrize(("rows", "a", "b"), [(1, 192, 70), (19, 20, 32), (70, 16, 8), on_gpu(6, 512, 256)])
+def test_per_head(tuned, rows, a, b):
+    x, weight = torch.randn(rows, 3, a + 64, dtype=BF16), torch.randn(3, b, a, dtype=BF16).mT
+    expected = torch.einsum("rha,hab->rhb", x[..., :a].double(), weight.double())
+    assert error(per_head.pick(tuned)(x[..., :a], weight), expected) < 3e-3
+    turning = angle_table(100), torch.randint(100, (rows,), dtype=torch.int32), rows == 1
+    absorbed, rotated = absorb.pick(tuned)(x, weight.contiguous(), *turning)
+    assert error(absorbed, expected) < 3e-3
+    assert error(rotated, rope.reference(x[..., a:].float(), *turning)) < 3e-3
 
 
 @pytest.mark.parametrize(
     ("hidden", "count", "k", "groups", "top_groups", "normalize"),
     [
-        (256, 8, 2, 1, 1, True),
+        (1024, 8, 2, 1, 1, True),
         (128, 18, 3, 3, 2, False),
         on_gpu(6144, 256, 8, 1, 1, True),
         on_gpu(7168, 256, 8, 8, 4, True),
@@ -53,19 +70,36 @@ def test_per_head():
 )
 def test_route(hidden, count, k, groups, top_groups, normalize):
     x, (gate, _) = torch.randn(9, hidden, dtype=BF16), random_weight(count, hidden, False)
-    arguments = gate, torch.randn(count) / 4 - 1, k, groups, top_groups, normalize, 2.5
+    arguments = (
+        gate,
+        torch.randn(count) / 4 - 1,
+        k,
+        groups,
+        top_groups,
+        normalize,
+        2.5,
+        0 if normalize else 6,
+        normalize,
+    )
     (chosen, weights), expected = route.tuned(x, *arguments), route.reference(x, *arguments)
     assert torch.equal(chosen, expected[0])
     assert error(weights, expected[1]) < 1e-4
     x[0] = torch.nan
     picks = route.tuned(x, *arguments)[0][0].tolist()
-    assert len(set(picks) & set(range(count))) == k
+    assert len({pick + arguments[-2] for pick in picks} & set(range(count))) == k
 
 
 @pytest.mark.parametrize("fp8", [True, False])
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "count", "k"),
-    [(1, 128, 128, 6, 2), (45, 256, 128, 6, 3), on_gpu(6, 6144, 2048, 16, 8), on_gpu(1500, 7168, 2048, 16, 8)],
+    [
+        (1, 128, 128, 6, 2),
+        (45, 256, 128, 6, 3),
+        on_gpu(6, 6144, 2048, 16, 8),
+        on_gpu(1, 6144, 256, 16, 9),
+        on_gpu(64, 6144, 256, 64, 9),
+        on_gpu(1500, 7168, 2048, 16, 8),
+    ],
 )
 def test_experts(fp8, rows, hidden, width, count, k):
     def stack(outputs, inputs):
@@ -73,9 +107,9 @@ def test_experts(fp8, rows, hidden, width, count, k):
         return torch.stack(weights), torch.stack(scales) if fp8 else None
 
     x = torch.randn(rows, hidden, dtype=BF16)
-    preference = torch.rand(rows, count)
-    preference[:, 1], preference[:, 2] = -1, 2  # an idle expert, and one that takes every row
-    routes = preference.topk(k).indices.int(), torch.rand(rows, k)
+    preference = torch.rand(rows, count + 2)  # the first and the last are another rank's
+    preference[:, 2], preference[:, 3] = -1, 2  # an idle expert, and one that takes every row
+    routes = preference.topk(k).indices.int() - 1, torch.rand(rows, k)
     operand = quantize.reference(x, False) if fp8 else (x, None)
-    arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), torch.randn_like(x) / 8
+    arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), BF16
     assert error(experts.tuned(*arguments), experts.reference(*arguments)) < 1e-2

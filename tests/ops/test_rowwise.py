@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dsa_runtime.ops.rowwise import add_rms_norm, quantize, rms_norm, rope, swiglu
+from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8, rope, swiglu
 from tests.tensors import BF16, angle_table, both_paths, error, ints
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -20,6 +20,13 @@ def test_norms(tuned, width):
     out, total = add_rms_norm.pick(tuned)(x.contiguous(), residual, gain, 0.1)
     assert torch.equal(total, x + residual)
     assert error(out, expected(total)) < 3e-3
+    for plain, (normed, *_, values, scales) in (
+        (x, rms_norm_fp8.pick(tuned)(x, gain, 0.1)),
+        (total, add_rms_norm_fp8.pick(tuned)(x.contiguous(), residual, gain, 0.1)),
+    ):
+        assert error(normed, expected(plain)) < 3e-3
+        wanted = quantize.reference(normed, False)
+        assert torch.equal(values.float(), wanted[0].float()) and torch.equal(scales, wanted[1])
 
 
 @both_paths

@@ -66,10 +66,18 @@ def test_the_table_and_the_folder(run_command, tmp_path):
         ("plan.context=9000", "exceeds the model's 8192 positions"),
         ("gpu=a100", "gpu must be h100 or h200"),
         ("gpu=h100 device=cpu", "contradict"),
-        ("parallel.cp=2", "not built yet"),
+        ("parallel.cp=3", "parallel.cp=3 does not divide"),
         (f"--out {DEMO / 'config.json'}", "it is a file"),
     ],
 )
 def test_a_mistake(run_command, arguments, cause):
     code, out, err = run_command("plan", *arguments.split())
     assert (code, out) == (2, "") and cause in err
+
+
+def test_the_layer_split_saves_seven_tenths_of_a_tokens_bytes(run_json):
+    layout = "model=glm-5.2", "gpu=b300", "parallel.cp=4", "spec=none"
+    whole, split = (run_json("plan", *layout, f"parallel.layer_split={on}")[1] for on in ("false", "true"))
+    # The first rank keeps 20 layers, 7 of them with an indexer, and there are two buffers for fetched layers.
+    assert split["bytes_per_token"] == (20 + 2) * 1152 + (7 + 2) * 132 < 0.3 * whole["bytes_per_token"]
+    assert split["max_tokens"] > 3 * whole["max_tokens"] > 0

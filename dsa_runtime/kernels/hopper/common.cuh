@@ -63,6 +63,15 @@ INLINE u32 pack_f16(float low, float high) {
   return pair;
 }
 
+INLINE u32 pack_e4m3(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+// BF16 inputs often fall exactly between two FP8 values, so a quotient is corrected by its remainder.
+INLINE float divide(float a, float b, float inverse) { return fmaf(fmaf(-a * inverse, b, a), inverse, a * inverse); }
+
 INLINE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
 
 INLINE float2 unpack_f16(u32 pair) {

@@ -82,18 +82,12 @@ INLINE float encode(Piece x, u8* vector, bool wanted) {
   float largest = 1e-4f;
   UNROLL for (float value : x.v) largest = fmaxf(largest, fabsf(value));
   UNROLL for (int lanes = 1; lanes < 16; lanes *= 2) largest = fmaxf(largest, __shfl_xor_sync(WARP, largest, lanes));
-  // BF16 inputs often fall exactly between two FP8 values, so a quotient is corrected by its remainder.
-  auto divide = [](float a, float b, float inverse) { return fmaf(fmaf(-a * inverse, b, a), inverse, a * inverse); };
   float scale = divide(largest, 448, 1.0f / 448);
   if (UE8M0) scale = __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000);  // the mantissa carries over
   const float inverse = __fdividef(1, scale);
   u32 pairs[4];
   UNROLL for (int i = 0; i < 4; ++i) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
-        : "=h"(pair)
-        : "f"(divide(x.v[2 * i], scale, inverse)), "f"(divide(x.v[2 * i + 1], scale, inverse)));
-    pairs[i] = pair;
+    pairs[i] = pack_e4m3(divide(x.v[2 * i], scale, inverse), divide(x.v[2 * i + 1], scale, inverse));
   }
   if (wanted)
     reinterpret_cast<uint2*>(vector)[threadIdx.x % 16] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};

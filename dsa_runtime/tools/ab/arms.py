@@ -8,7 +8,7 @@ from typing import Any
 
 from dsa_runtime.config import Settings, compose, parse
 from dsa_runtime.engine.setup import Setup
-from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.errors import DsaError
 
 ARMS = "a", "b"
 OF_THE_TEST = "ab", "thresholds", "sampling", "plan", "profile"  # groups that say how to measure, and not what
@@ -33,8 +33,15 @@ def compose_arms(
 ) -> dict[str, Settings]:
     arms = {}
     for arm in ARMS:
-        with blame(f"--{arm}"):
+        try:
             arms[arm] = parse(compose([*common, *own[arm]], config_dir))
+        except DsaError as error:
+            try:
+                parse(compose(common, config_dir))
+            except DsaError as shared:
+                if str(shared) == str(error):
+                    raise
+            raise DsaError(f"--{arm}: {error}") from error
     for key in difference(*(flatten(asdict(settings)) for settings in arms.values())):
         if key.startswith(OF_THE_TEST):
             raise DsaError(f"{key} belongs to the test, so both arms must share it. Give it without --a or --b.")
@@ -58,6 +65,7 @@ def resolved(setup: Setup) -> dict[str, Any]:
         "cache.tokens": setup.capacity.tokens if flat["cache.tokens"] or execution.device.type == "cpu" else None,
         "graphs.enabled": execution.captured,
         "graphs.max_streams": flat["graphs.max_streams"] if execution.device.type == "cuda" else None,
+        "parallel.experts": "whole" if setup.layout.whole_experts else "width",
         "spec": window.method,
         "spec.steps": window.depth,
         "spec.branching": window.branching,
@@ -72,6 +80,7 @@ def rollback(arms: Mapping[str, Settings]) -> list[str]:
         if not isinstance(value, str):
             return json.dumps(value)
         plain = re.fullmatch(r"[A-Za-z/][\w./-]*", value) and value.lower() not in ("true", "false", "null")
+        # In Hydra's quotes, backslashes are doubled only before a quote or the end.
         return value if plain else "'" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + "\\'" * bool(m[2]), value) + "'"
 
     changed = difference(*(flatten(asdict(arms[arm])) for arm in ARMS))

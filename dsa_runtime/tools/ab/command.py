@@ -10,6 +10,7 @@ from typing import Any
 
 from dsa_runtime.config import Settings
 from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.prompt_file import Line
 from dsa_runtime.tools.ab import report
 from dsa_runtime.tools.ab.arms import ARMS, difference, rollback
@@ -22,6 +23,7 @@ from dsa_runtime.tools.output import EXIT_CODES, Result, table, to_json, version
 
 TRIALS, PAGE = "ab.trials.jsonl", "ab.html"
 FILES = TRIALS, PAGE
+SPARSE = 1.5  # times index_topk: a prompt in which selection drops a third of the keys
 INTERRUPTED = Gate("run", "open", "it was interrupted")
 
 
@@ -56,12 +58,15 @@ def _run_trials(
 
 
 def _coverage(design: Design, index_topk: int) -> Iterator[Gate]:
-    if all(len(case.tokens) <= index_topk for case in design.cases):
-        blind = f"no prompt is longer than index_topk={index_topk}, so a wrong selection cannot show"
-        yield Gate("sparse prompts", "open", f"{blind}; give a longer one, or raise cache.tokens")
+    least = int(SPARSE * index_topk)
+    if all(len(case.tokens) < least for case in design.cases):
+        blind = f"no prompt is well past index_topk={index_topk}, so a wrong selection may not show"
+        yield Gate("sparse prompts", "open", f"{blind}; give one of {least} tokens, or raise cache.tokens")
 
 
 def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) -> Result:
+    if any(launched_rank(settings.parallel.processes) is not None for settings in arms.values()):
+        raise DsaError("ab starts each trial's ranks itself, on one host. Run it without torchrun.")
     surveys, limits, trials = {}, arms["a"].thresholds, list[dict[str, Any]]()
     for arm, settings in arms.items():
         with blame(f"--{arm}"):
@@ -81,7 +86,9 @@ def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) ->
 
     more = [*_coverage(design, a.index_topk), *filter(None, [obstacle])]
     pairs = list(zip(*([trial for trial in trials if trial["arm"] == arm] for arm in ARMS), strict=False))
-    data: dict[str, Any] = judge(pairs, [case.place for case in design.cases], a.drafts + b.drafts, limits, more) | {
+    data: dict[str, Any] = judge(
+        pairs, [case.place for case in (*design.cases, *design.crowd)], a.drafts + b.drafts, limits, more
+    ) | {
         "difference": changed,
         "rollback": rollback(arms),
         "pairs": len(pairs),

@@ -15,6 +15,7 @@ from dsa_runtime.tools.ab.arms import resolved
 from dsa_runtime.tools.corpus import source_tokens
 
 CORPUS = Path(__file__).with_name("corpus.jsonl")
+CROWDED = "near capacity"
 FULL = 0.95  # of the control's pool, in the cell near capacity
 STREAM_TOKENS = 2**16
 
@@ -72,9 +73,15 @@ def survey(settings: dict[str, Any], lines: Sequence[Line]) -> Survey:
     stream = [token for case in cases for token in case.tokens] or source_tokens(setup.intake, STREAM_TOKENS)
     capacity, shapes = setup.capacity, setup.source.shapes
     return Survey(
-        resolved(setup), capacity.tokens, capacity.max_context, setup.settings.scheduler.max_requests,
-        shapes.index_topk, setup.window.depth > 0, cases or _shipped_cases(setup, stream), stream,
-    )  # fmt: skip
+        resolved=resolved(setup),
+        capacity=capacity.tokens,
+        max_context=capacity.max_context,
+        max_requests=setup.settings.scheduler.max_requests,
+        index_topk=shapes.index_topk,
+        drafts=setup.window.depth > 0,
+        cases=cases or _shipped_cases(setup, stream),
+        stream=stream,
+    )
 
 
 def cut(stream: Sequence[int], start: int, length: int) -> list[int]:
@@ -88,6 +95,13 @@ class Design:
     new_tokens: int
     cells: list[Cell]
     stream: list[int]
+
+    @property
+    def crowd(self) -> list[Case]:
+        """For the output gates too, since some faults show only in a full pool."""
+        [cell] = (cell for cell in self.cells if cell.name == CROWDED)
+        about = f"({cell.prompt_tokens:,} tokens of the corpus)"
+        return [Case(f"{CROWDED}, request {n}", tokens, about) for n, tokens in enumerate(self.prompts(cell, 0), 1)]
 
     def prompts(self, cell: Cell, pair: int) -> list[list[int]]:
         """Both trials of a pair get the same, and each pair others."""
@@ -106,11 +120,12 @@ def lay_out(a: Survey, b: Survey, own: AbSettings) -> Design:
 
     short, long = a.index_topk // 2 + new, min(own.long_context, context)
     crowd = max(min(a.max_requests, int(FULL * a.capacity) // short), 1)
+    several = min(own.concurrency, a.max_requests)
     cells = [
         cell("batch 1, short", 1, short),
         cell("batch 1, long", 1, long),
-        cell("moderate concurrency", own.concurrency, min(2 * a.index_topk, long, a.capacity // (2 * own.concurrency))),
-        cell("near capacity", crowd, int(FULL * a.capacity) // crowd),
+        cell("moderate concurrency", several, min(2 * a.index_topk, long, a.capacity // (2 * several))),
+        cell(CROWDED, crowd, int(FULL * a.capacity) // crowd),
     ]
     if a.drafts or b.drafts:
         cells.append(cell("speculation", 1, min(a.index_topk, long) + 2 * new, 2 * new))

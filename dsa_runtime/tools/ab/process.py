@@ -7,11 +7,15 @@ touched a GPU, so each gets a context of its own.
 import io
 import multiprocessing
 import signal
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from dsa_runtime.errors import DsaError
 
@@ -25,6 +29,7 @@ class Crashed(DsaError):
 
 def _serve(connection: Connection, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # each engine's start-up report
             answer = function(*arguments)
@@ -38,6 +43,11 @@ def _serve(connection: Connection, function: Callable[..., object], arguments: t
 def in_fresh_process(function: Callable[..., Answer], *arguments: object) -> Answer:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, or Ctrl-C would break into its imports
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.signal(signal.SIGINT, previous)
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(theirs, function, arguments))
     with ours:

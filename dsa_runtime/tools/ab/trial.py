@@ -8,14 +8,14 @@ import numpy as np
 
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.step.params import MAX_TOP_LOGPROBS, SamplingParams
-from dsa_runtime.tools.ab.design import Cell, Design
+from dsa_runtime.tools.ab.design import Case, Cell, Design
 from dsa_runtime.tools.stepper import Stepper
 
 
-def _outputs(engine: Stepper, design: Design) -> list[dict[str, Any]]:
+def _outputs(engine: Stepper, cases: list[Case], new_tokens: int) -> list[dict[str, Any]]:
     """Greedy, so that the margin of a divergence can be read off the logprobs."""
-    params = SamplingParams(max_tokens=design.new_tokens, top_logprobs=MAX_TOP_LOGPROBS)
-    tokenizer, engine_outputs = engine.setup.intake.tokenizer, engine.generate([c.tokens for c in design.cases], params)
+    params = SamplingParams(max_tokens=new_tokens, top_logprobs=MAX_TOP_LOGPROBS)
+    tokenizer, engine_outputs = engine.setup.intake.tokenizer, engine.generate([c.tokens for c in cases], params)
     return [
         {
             "prompt": case.text or (None if tokenizer is None else tokenizer.backend.decode(case.tokens)),
@@ -25,7 +25,7 @@ def _outputs(engine: Stepper, design: Design) -> list[dict[str, Any]]:
             "logprobs": output.logprobs,
             "top_logprobs": [list(likeliest.items()) for likeliest in output.top_logprobs or ()],
         }
-        for case, output in zip(design.cases, engine_outputs, strict=True)
+        for case, output in zip(cases, engine_outputs, strict=True)
     ]
 
 
@@ -60,7 +60,9 @@ def run_trial(settings: dict[str, Any], design: Design, pair: int) -> dict[str, 
         engine.generate([design.cases[0].tokens[:8]], SamplingParams(max_tokens=2, ignore_eos=True))
         trial: dict[str, Any] = {"cold_start_s": time.perf_counter() - started, "cells": {}}
         if pair == 0:
-            trial["outputs"] = _outputs(engine, design)
+            trial["outputs"] = [
+                out for cases in (design.cases, design.crowd) for out in _outputs(engine, cases, design.new_tokens)
+            ]
 
         def run(cell: Cell, new_tokens: int) -> dict[str, float]:
             changes = {"stop": (), "stop_token_ids": (), "ignore_eos": True, "seed": pair, "max_tokens": new_tokens}

@@ -14,6 +14,7 @@ from dsa_runtime.tools.ab.statistics import Figures, at_equal_acceptance, compar
 
 Trial = Mapping[str, Any]
 Pair = tuple[Trial, Trial]
+SIZED_BY_CONTEXT = "score scratch", "rope table", "request table"  # which a larger pool lengthens
 METRICS = {
     "throughput": "tokens/s",
     "adjusted_throughput": "tokens/s at equal acceptance",
@@ -78,6 +79,8 @@ def _resource_gates(pairs: Sequence[Pair], limits: Thresholds) -> list[Gate]:
             if steady["driver"] is None
             else steady["driver"] - trial["memory_phases"]["before load"]["driver"]
         )
+        if tokens[0] != tokens[1]:
+            used -= sum(steady["owners"].get(owner, 0) for owner in SIZED_BY_CONTEXT)
         return used - pools * (1 - min(tokens) / trial["capacity_tokens"])
 
     used, streams = [median(map(memory, arm)) for arm in arms], [arm[0]["streams"]["round"] for arm in arms]
@@ -90,7 +93,10 @@ def _resource_gates(pairs: Sequence[Pair], limits: Thresholds) -> list[Gate]:
         gate("capacity", lost <= limits.capacity, capacity),
         gate("memory", grown <= limits.memory and not warnings, growth),
     ]
-    if streams[1] != "not measured":  # an arm without graphs has no streams to bound
+    if streams[1] == "not measured":
+        if arms[1][0]["path"]["graphs"] == "captured":  # otherwise there are no streams to bound
+            gates.append(Gate("streams", "open", "they were not measured, since another profiler holds CUPTI"))
+    else:
         gates.append(
             gate("streams", streams[1] <= limits.streams, f"{streams[0]} to {streams[1]} (limit {limits.streams})")
         )

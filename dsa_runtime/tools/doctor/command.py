@@ -10,11 +10,13 @@ from typing import Any
 from dsa_runtime.config import Settings, parse
 from dsa_runtime.engine.execution import resolve
 from dsa_runtime.engine.machine import find_machine
-from dsa_runtime.engine.setup import Setup, describe, with_drafter
-from dsa_runtime.errors import DsaError
+from dsa_runtime.engine.setup import Setup, describe, with_likely_drafter
+from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.graphs.region import TooManyStreams
 from dsa_runtime.models.source import Source, find_source
+from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.shapes import Shapes
+from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.doctor import checkpoint, kernels, rope, running, writers
 from dsa_runtime.tools.doctor.check import Check, NotRun, run_check
 from dsa_runtime.tools.output import EXIT_CODES, Result, memory_table, table, versions
@@ -41,7 +43,7 @@ def _not_run(reason: str) -> Callable[..., str]:
 def _understood(s: Shapes) -> dict[str, str]:
     yarn = f", YaRN factor {s.yarn.factor:g}" if s.yarn else ""
     owners = ", ".join(str(layer) for layer, owns in s.cached_layers.items() if owns)
-    experts = f"{s.experts_per_token} of {s.experts} and {s.shared_experts} shared"
+    experts = f"{s.experts_per_token} of {s.experts} and {s.shared_width // s.expert_width} shared"
     return {
         "attention": f"{s.heads} heads, latent {s.latent} + {s.rope}, softmax scale {s.softmax_scale:.4g}",
         "RoPE": f"theta {s.theta:g}{yarn}, {s.max_positions:,} positions",
@@ -57,9 +59,20 @@ def _engine_settings(settings: Settings, source: Source) -> dict[str, Any]:
     return asdict(replace(settings, cache=cache, compile=False))
 
 
+def _failed_start(error: Exception) -> Check:
+    if isinstance(error, TooManyStreams):
+        return Check("stream bound", "fail", str(error))
+    if isinstance(error, DsaError):  # such as a model too large for this machine
+        return Check("start-up", "not run", str(error))
+    return Check("start-up", "fail", f"{type(error).__name__}: {error}")
+
+
 def doctor(config: Mapping[Any, Any]) -> Result:
     settings, checks, memory = parse(config), list[Check](), {}
-    source, window = with_drafter(settings, find_source(settings.model))
+    source, window = with_likely_drafter(settings, find_source(settings.model))
+    with blame("sampling"):
+        SamplingParams(**settings.sampling)
+    resolve_layout(settings.parallel, source.shapes)  # the user's mistakes come first, and are no verdict
     machine = find_machine(settings)
     execution = resolve(replace(settings, compile=False), source.shapes, machine)
 
@@ -77,10 +90,11 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     with ExitStack() as stack:
         try:
             engine = stack.enter_context(Stepper(Setup(_engine_settings(settings, source))))
-        except DsaError as error:
-            failed = "stream bound" if isinstance(error, TooManyStreams) else None
-            checks.append(Check(failed, "fail", str(error)) if failed else Check("start-up", "not run", str(error)))
-            checks += [Check(name, "not run", "the engine did not start") for name in ENGINE_CHECKS if name != failed]
+        except Exception as error:
+            checks.append(first := _failed_start(error))
+            checks += [
+                Check(name, "not run", "the engine did not start") for name in ENGINE_CHECKS if name != first.name
+            ]
         else:
             for name, work in ENGINE_CHECKS.items():
                 check(name, partial(work, engine))
@@ -106,6 +120,8 @@ def doctor(config: Mapping[Any, Any]) -> Result:
         table(checks, ["Check", "Result", ""], left=3),
     ]
     parts += [memory_table(memory)] if memory else []
-    names = ", ".join(check.name for check in checks if check.status == worst)
-    parts.append(f"verdict: {verdict}" + f" ({'failed' if worst == 'fail' else worst}: {names})" * bool(names))
+    names = "; ".join(check.name for check in checks if check.status == worst)
+    parts.append(
+        f"verdict: {verdict} ({'failed' if worst == 'fail' else worst}: {names})" if names else "verdict: promote"
+    )
     return Result(data, "\n\n".join(parts), EXIT_CODES[verdict])

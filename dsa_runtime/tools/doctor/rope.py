@@ -45,6 +45,8 @@ def pairing_in_use(engine: Stepper) -> str:
 
     def judge(what: str, both: Tensor, interleaved: bool) -> None:
         first, second = both.cpu()[..., : shapes.rope]
+        if not first.any():
+            raise Failed(f"{what} are all zero")
         errors = [
             (second - _turned(first, shapes, position, way)).norm() / second.norm()
             for way in (interleaved, not interleaved)
@@ -59,14 +61,14 @@ def pairing_in_use(engine: Stepper) -> str:
 
     for attention in attentions(engine):
         name, pools = f"layer {attention.layer}'s", small_pools(engine, attention.layer)
-        attention.write_keys(x, batch, pools)
+        attention.write_keys(x, None, batch, pools)
         judge(
             f"{name} attention keys",
             latents(pools.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
             shapes.interleaved,
         )
-        vectors = torch.randn(shapes.rope, generator=chance).repeat(2, 1, 1).to(x)
-        judge(f"{name} attention queries", attention.rotate(vectors, batch).float(), shapes.interleaved)
+        vectors = torch.randn(shapes.nope + shapes.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
+        judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.interleaved)
         if attention.indexer is not None:
             own, cache = attention.indexer.prologue, pools.index[attention.layer]
             judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.index_interleaved)
@@ -98,6 +100,8 @@ def pairing_for_weights(engine: Stepper) -> str:
         or shapes.layers < shapes.mtp_layers.start
     ):
         raise NotRun("it needs a tokenizer and all of a trained model's layers")
+    if setup.layout.ranks > 1:
+        raise NotRun("it changes the layers in place, and so needs a single rank")
     if length <= shapes.index_topk + 1:
         raise NotRun("it needs a context longer than index_topk")
     prompt, scored = source_tokens(setup.intake, length), SamplingParams(max_tokens=1, prompt_logprobs=True)

@@ -3,7 +3,6 @@
 import math
 from contextlib import ExitStack
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from dsa_runtime.batch import Batch
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import format_bytes
+from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
@@ -37,22 +37,20 @@ def generation(engine: Stepper) -> str:
         raise NotRun(f"a request holds {room + NEW_TOKENS} tokens, which leaves no prompt past index_topk={k}")
     picked: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def note(layer: int, batch: Batch, selection: Tensor) -> None:
-        if layer not in picked and int(batch.prefix[-1]) == length:  # the prompt's last row
-            positions = torch.arange(length, device=selection.device)
-            picked[layer] = (
-                selection[-1],
-                batch.page_table[batch.requests[-1], positions // PAGE] * PAGE + positions % PAGE,
-            )
-
-    def hook(layer: int) -> Any:
-        return lambda module, arguments, selection: note(layer, arguments[3], selection)
+    def note(indexer: Indexer, arguments: tuple, selection: Tensor) -> None:
+        """The prompt's last row, of those that this rank computes."""
+        [batch] = (argument for argument in arguments if isinstance(argument, Batch))
+        seen = int(batch.prefix[row := batch.prefix.argmax()])
+        if indexer.layer not in picked and seen > max(length - engine.setup.layout.cp, k):
+            positions = torch.arange(seen, device=selection.device)
+            slots = batch.page_table[batch.requests[row], positions // PAGE] * PAGE + positions % PAGE
+            picked[indexer.layer] = selection[row], slots
 
     engine.flush_cache()
     indexers = {attention.layer: attention.indexer for attention in attentions(engine) if attention.indexer is not None}
     with ExitStack() as hooks:
-        for layer, indexer in indexers.items():
-            hooks.enter_context(indexer.register_forward_hook(hook(layer)))
+        for indexer in indexers.values():
+            hooks.enter_context(indexer.register_forward_hook(note))
         params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0.8, seed=0, ignore_eos=True, prompt_logprobs=True)
         [output] = engine.generate([source_tokens(engine.setup.intake, length)], params)  # it refuses NaN logits itself
     if not all(map(math.isfinite, output.prompt_logprobs or ())):
@@ -64,11 +62,9 @@ def generation(engine: Stepper) -> str:
         selection, visible = picked[layer]
         chosen = torch.isin(visible, selection)
         if int(chosen.sum()) != k:
-            raise Failed(f"layer {layer} selected {int(chosen.sum())} of {length} visible keys, and not {k}")
-    if all(
-        torch.isin(visible[:k], own).all() or torch.isin(visible[-k:], own).all() for own, visible in picked.values()
-    ):
-        raise Failed(f"every indexer selected just the first or the last {k} keys, whatever their scores")
+            raise Failed(f"layer {layer} selected {int(chosen.sum())} of {len(visible)} visible keys, and not {k}")
+        if chosen[:k].all() or chosen[-k:].all():
+            raise Failed(f"layer {layer} selected just the first or the last {k} keys, as if it had no scores")
     return f"{NEW_TOKENS} tokens after {length:,}, finite and not stuck; every indexer picked {k:,} keys"
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.pools import PoolFormat, Pools
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.kernels.window import plane_directory
@@ -45,12 +45,12 @@ def index_keys(cache: Tensor) -> Tensor:
 
 def small_pools(engine: Stepper, layer: int) -> Pools:
     """One layer's, in zeros."""
-    pools = engine.runner.pools
-    latent, index = (
-        {n: pool[n].new_zeros(PAGES, *pool[n].shape[1:]) for n in pool if n == layer}
-        for pool in (pools.latent, pools.index)
-    )
-    return Pools(latent, index, pools.scratch)
+    shapes, execution = engine.setup.source.shapes, engine.setup.execution
+    form = PoolFormat(shapes, PAGES - 1, execution.latent_dtype, execution.index_dtype)
+    pools = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.pools.scratch)
+    for pool in (pools.latent[layer], pools.index[layer]):
+        pool.zero_()
+    return pools
 
 
 def rows_for(positions: list[int], slots: list[int], device: torch.device) -> Batch:
@@ -169,7 +169,7 @@ def every_layer(engine: Stepper) -> str:
     x[0] = torch.nan
     for attention in attentions(engine):
         layer = attention.layer
-        attention.write_keys(x, batch, pools := small_pools(engine, layer))
+        attention.write_keys(x, None, batch, pools := small_pools(engine, layer))
         _judge(f"layer {layer}'s latent writer", latents(pools.latent[layer], shapes.rope))
         if attention.indexer is not None:
             _judge(f"layer {layer}'s index writer", index_keys(pools.index[layer]))

@@ -55,8 +55,9 @@ def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
         "streams": timeline.streams,
     }
     if out is not None:
-        (out / TRACE).write_text(to_json({"traceEvents": timeline.trace_events()}))
+        (out / TRACE).write_text(to_json({"traceEvents": timeline.trace_events(), "metadata": data["path"]}))
         axis = f"Microseconds in a step. {CLOCKS[clock]}: {data['path']['device']}"
+        axis += f"\nRanks: {data['path']['ranks']}" if "ranks" in data["path"] else ""
         (out / CHART).write_text(charts.bars(list(stages), [stage["us"] for stage in stages.values()], axis), "utf-8")
     return Result(data, _text(data))
 
@@ -68,7 +69,8 @@ def _text(data: Mapping[str, Any]) -> str:
         (name, f"{stage['us']:,.1f}", f"{stage['us'] / total:.1%}", f"{stage['kernels']:,.1f}")[: 3 + on_gpu]
         for name, stage in stages.items()
     ]
-    head = [(key, data["path"][key]) for key in ("model", "device", "spec")] + [("workload", data["workload"]["text"])]
+    head = [(key, value) for key, value in data["path"].items() if key in ("model", "device", "spec", "ranks")]
+    head.append(("workload", data["workload"]["text"]))
     watched = "on the host's clock, under Nsight Systems" if data["clock"] == "nsys" else "without the profiler"
     lines = [table(head, left=2), "", f"{CLOCKS[data['clock']]}. One step:", ""]
     lines += [table(rows, ["Stage", "\N{MICRO SIGN}s", "Share", "Kernels"][: 3 + on_gpu]), ""]

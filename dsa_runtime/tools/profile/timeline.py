@@ -6,11 +6,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-STAGES = ("prologue", "select", "attend", "dense GEMMs", "MoE", "draft", "accept", "transfer", "other", "idle")
+STAGES = (
+    "prologue",
+    "select",
+    "attend",
+    "dense GEMMs",
+    "MoE",
+    "draft",
+    "accept",
+    "transfer",
+    "collectives",
+    "other",
+    "idle",
+)
 # By the name of a range. The outermost of these decides, so the drafter's own attention counts as drafting.
 STAGE_OF_RANGE = {name: name for name in ("prologue", "select", "attend", "draft", "accept", "transfer")} | {
     "gemm": "dense GEMMs",
     "moe": "MoE",
+    "collective": "collectives",
+    "fetch": "collectives",
     "commit": "draft",  # the drafter takes in the accepted tokens
 }
 

@@ -1,0 +1,78 @@
+"""Many small BF16 products at once, as for each head. A program loads its weights while the kernel before it runs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.kernels.launch import begin, launch, power_of_two
+from dsa_runtime.kernels.rowwise import rope
+from dsa_runtime.kernels.tiles import rotate
+from dsa_runtime.memory.layout import cdiv
+
+MAX_ROWS, MAX_INPUTS = 64, 512
+BLOCK_ROWS, BLOCK = 16, 32
+ROPE = tl.constexpr(64)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _per_head_kernel(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, table: tl.tensor, positions: tl.tensor, rotated: tl.tensor,
+    rows: tl.tensor, x_row: tl.tensor, x_head: tl.tensor, weight_head: tl.tensor, weight_a: tl.tensor,
+    weight_b: tl.tensor, out_row: tl.tensor, out_head: tl.tensor, A: tl.constexpr, B: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """With a table, one more program for each head rotates the columns that follow its first A."""
+    first, head = tl.program_id(0) * BLOCK, tl.program_id(1)
+    row = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    x += row * x_row + head * x_head
+    if table is not None:  # noqa: SIM102, since only this test is made at compile time
+        if first >= B:
+            begin(PDL)
+            column = tl.arange(0, ROPE)[None, :]
+            tile = tl.load(x + A + column, row < rows, 0.0).to(tl.float32)
+            tile = rotate(tile, table, tl.load(positions + row, row < rows, 0), INTERLEAVED)
+            tl.store(rotated + (row * tl.num_programs(1) + head) * ROPE + column, tile, row < rows)
+            return
+    a, b = tl.arange(0, SPAN), first + tl.arange(0, BLOCK)[None, :]
+    matrix = tl.load(
+        weight + head * weight_head + a[:, None] * weight_a + b * weight_b, (a[:, None] < A) & (b < B), 0.0
+    )
+    begin(PDL)
+    values = tl.load(x + a[None, :], (row < rows) & (a[None, :] < A), 0.0)
+    tl.store(out + row * out_row + head * out_head + b, tl.dot(values, matrix), (row < rows) & (b < B))
+
+
+def fits(x: Tensor, inputs: int) -> bool:
+    return len(x) <= MAX_ROWS and inputs <= MAX_INPUTS and x.dtype == torch.bfloat16
+
+
+def per_head_into(
+    out: Tensor, x: Tensor, weight: Tensor, table: Tensor | None = None, positions: Tensor | None = None,
+    rotated: Tensor | None = None, interleaved: bool = False,
+) -> Tensor:  # fmt: skip
+    heads, a, b = weight.shape
+    launch(
+        _per_head_kernel, (cdiv(b, BLOCK) + (table is not None), heads, cdiv(len(x), BLOCK_ROWS)), x, weight, out,
+        table, positions, rotated, len(x), *x.stride()[:2], *weight.stride(), *out.stride()[:2], A=a, B=b,
+        SPAN=max(power_of_two(a), 16), BLOCK_ROWS=BLOCK_ROWS, BLOCK=BLOCK, INTERLEAVED=interleaved,
+    )  # fmt: skip
+    return out
+
+
+def per_head(x: Tensor, weight: Tensor) -> Tensor:
+    out = x.new_empty(*x.shape[:2], weight.shape[2])
+    if fits(x, x.shape[2]):
+        return per_head_into(out, x, weight)
+    torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))  # cuBLAS writes the strided result in place
+    return out
+
+
+def absorb(
+    queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    _, nope, latent = weight.shape
+    if not fits(queries, nope):
+        return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
+    out, rotated = (queries.new_empty(*queries.shape[:2], width) for width in (latent, ROPE.value))
+    return per_head_into(out, queries, weight, table, positions, rotated, interleaved), rotated

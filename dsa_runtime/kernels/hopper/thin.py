@@ -1,0 +1,57 @@
+"""Launches `linear.cu`, `gate_up.cu` and `down.cu`."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
+from dsa_runtime.memory.layout import GROUP, cdiv
+
+MAX_STEPS, MAX_CHOICES = 32, 16
+WARPS, LINEAR_STAGES, GATE_UP_STAGES, DOWN_STAGES = 8, 6, 4, 3
+LINEAR_ROWS, EXPERT_ROWS = 16, 8
+
+
+def _shares(inputs: int) -> tuple[int, int]:
+    """Warps, and the groups that each takes."""
+    warps = max(count for count in range(1, WARPS + 1) if inputs // GROUP % count == 0)
+    return warps, inputs // GROUP // warps
+
+
+def _fits(x: Tensor) -> bool:
+    return is_hopper(x.device) and x.shape[1] % GROUP == 0 and _shares(x.shape[1])[1] <= MAX_STEPS
+
+
+def fits_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    return len(x) <= LINEAR_ROWS and dtype == torch.bfloat16 and len(weight) % 16 == 0 and _fits(x)
+
+
+def linear(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(weight)
+    (warps, steps), out = _shares(inputs), x.new_empty(rows, outputs, dtype=torch.bfloat16)
+    launch = kernel("linear", WARPS=warps, STEPS=steps, STAGES=min(steps, LINEAR_STAGES))
+    launch(cdiv(rows, 8) * outputs // 16, 32 * warps, (x, x_scale, weight, weight_scale, out, rows, outputs))
+    return out
+
+
+def fits_experts(x: Tensor, chosen: Tensor, down: Tensor) -> bool:
+    (rows, choices), width = chosen.shape, down.shape[2]
+    shaped = choices <= MAX_CHOICES and width % GROUP == 0 and width <= MAX_STEPS * GROUP
+    return rows <= EXPERT_ROWS and shaped and _fits(x)
+
+
+def experts(
+    x: Tensor, x_scale: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor,
+    down_scale: Tensor,
+) -> Tensor:  # fmt: skip
+    (rows, choices), (count, outputs, width) = chosen.shape, down.shape
+    hidden, out = (x.new_empty(shape, dtype=torch.bfloat16) for shape in ((rows * choices, width), (rows, outputs)))
+    warps, steps = _shares(outputs)
+    launch = kernel("gate_up", WARPS=warps, STEPS=steps, STAGES=min(steps, GATE_UP_STAGES))
+    launch(
+        len(hidden) * width // 8,
+        32 * warps,
+        (x, x_scale, chosen, gate_up, gate_up_scale, hidden, choices, count, width),
+    )
+    launch = kernel("down", WARPS=choices, STEPS=width // GROUP, STAGES=min(width // GROUP, DOWN_STAGES))
+    launch(rows * outputs // 16, 32 * choices, (hidden, chosen, weights, down, down_scale, out, count, outputs))
+    return out

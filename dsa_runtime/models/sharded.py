@@ -1,0 +1,54 @@
+"""Joins the ranks' shares of a model with collectives. The layers themselves know nothing of them."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from dsa_runtime.models.block import Block
+from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.mlp import Moe
+from dsa_runtime.parallel.collectives import Group
+from dsa_runtime.parallel.groups import Groups
+
+
+class _Embedding(nn.Module):
+    def __init__(self, share: nn.Module, rows: int, group: Group) -> None:
+        super().__init__()
+        self.share, self.rows, self.group = share, rows, group
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.group.pick(self.share(tokens % self.rows), tokens // self.rows)
+
+
+def _after(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    module.register_forward_hook(lambda module, arguments, output: function(output))
+
+
+def _connect_block(block: Block, groups: Groups, interleaved: bool) -> None:
+    """The experts are shared among all ranks. Where context ranks hold different rows, those come together there."""
+    if (context := groups.context) is not None and isinstance(block.mlp, Moe):
+        if interleaved:
+            block.mlp.register_forward_pre_hook(lambda module, arguments: (context.gather(arguments[0]),))
+        _after(block.mlp, context.sum_scatter if interleaved else context.sum)
+    if groups.tensor is not None:
+        _after(block.attention.out, groups.tensor.sum)
+        _after(block.mlp, groups.tensor.sum)
+
+
+def connect(model: Decoder, groups: Groups, vocab: int) -> None:
+    for block in model.blocks:
+        assert isinstance(block, Block)
+        _connect_block(block, groups, interleaved=True)
+    if model.mtp is not None:  # it runs few rows, so every context rank runs them all
+        _connect_block(model.mtp.block, groups, interleaved=False)
+    if (tensor := groups.tensor) is None:
+        return
+
+    def whole_logits(share: Tensor) -> Tensor:
+        by_rank = tensor.gather(share).unflatten(0, (tensor.size, -1))
+        return by_rank.transpose(0, 1).flatten(1)[:, :vocab].contiguous()
+
+    _after(model.head, whole_logits)
+    model.embedding = _Embedding(model.embedding, len(model.head.weight), tensor)
+    if model.mtp is not None:
+        model.mtp.embedding = model.embedding

@@ -1,0 +1,1 @@
+"""Several ranks: who holds what, their processes, and the collectives between them."""

@@ -1,0 +1,86 @@
+"""Collectives among some ranks. Each runs on the current stream, so a capture records it and opens no other."""
+
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.ops.registry import op
+
+# An op's arguments cannot hold a group, so they hold its number.
+_groups: WeakValueDictionary[int, "Group"] = WeakValueDictionary()
+_numbers = count()
+
+
+def _run(collective: Any, options: Any, *tensors: object) -> None:
+    options.asyncOp = False
+    with stage("collective"):
+        if (work := collective(*tensors, options)) is not None:
+            work.wait()
+
+
+@op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
+def all_reduce(x: Tensor, group: int) -> None:
+    """The one collective that a compiled model holds."""
+    _run(_groups[group].backend.allreduce, c10d.AllreduceOptions(), [x])
+
+
+class Group:
+    """Tensors are contiguous, and have the same shape on every rank."""
+
+    def __init__(self, backend: Any, rank: int, size: int) -> None:
+        self.backend, self.rank, self.size = backend, rank, size
+        self._number = next(_numbers)
+        _groups[self._number] = self
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place. All ranks get the same bits, and so go on to select, route and sample alike."""
+        all_reduce.reference(x, self._number)
+        return x
+
+    def pick(self, x: Tensor, owners: Tensor) -> Tensor:
+        """Each row from the rank that `owners` names."""
+        return self.sum(torch.where(owners[:, None] == self.rank, x, 0))
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The ranks' rows, one rank after another."""
+        out = x.new_empty(self.size * len(x), *x.shape[1:])
+        _run(self.backend._allgather_base, c10d.AllgatherOptions(), out, x)
+        return out
+
+    def sum_scatter(self, x: Tensor) -> Tensor:
+        """This rank's rows of the sum, for rows in the order of `gather`."""
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        _run(self.backend._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
+        return out
+
+    def broadcast(self, x: Tensor, root: int) -> None:
+        options = c10d.BroadcastOptions()
+        options.rootRank = root
+        _run(self.backend.broadcast, options, [x])
+
+
+class Skipped(Group):
+    """For one rank alone. Results have their true shapes, and plausible values that mean nothing."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(None, 0, size)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def pick(self, x: Tensor, owners: Tensor) -> Tensor:
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x.expand(self.size, *x.shape).flatten(0, 1)
+
+    def sum_scatter(self, x: Tensor) -> Tensor:
+        return x[: len(x) // self.size]
+
+    def broadcast(self, x: Tensor, root: int) -> None:
+        """The buffer keeps what it held."""

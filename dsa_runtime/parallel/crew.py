@@ -1,0 +1,132 @@
+"""The other ranks, as rank 0 sees them. If one is lost, all end."""
+
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from dsa_runtime.errors import DsaError
+from dsa_runtime.parallel.line import encode
+from dsa_runtime.parallel.rendezvous import Gathered
+
+LEAVING_SECONDS = 10  # that ranks get to shut down by themselves
+NOTICE_SECONDS = 2  # between a collective's failure and the news of the death that caused it
+
+
+class RankLost(DsaError):
+    pass
+
+
+class Crew:
+    """A thread watches each line, so a loss is noticed while rank 0 is idle, and while it waits in a collective."""
+
+    def __init__(self, gathered: Gathered, timeout: float) -> None:
+        self.store, self._lines, self.processes = gathered
+        self.on_loss: Callable[[], None] = lambda: None
+        self._timeout, self._ending, self._lost = timeout, threading.Lock(), threading.Event()
+        self._cause: str | None = None
+        self._answers = {rank: SimpleQueue[dict[str, Any]]() for rank in self._lines}
+        self._watchers = [threading.Thread(target=self._watch, args=(rank,), daemon=True) for rank in self._lines]
+        for watcher in self._watchers:
+            watcher.start()
+
+    def tell(self, **message: object) -> None:
+        self.check()
+        encoded = encode(**message)
+        for line in self._lines.values():
+            line.send(encoded)
+
+    def hear(self) -> list[dict[str, Any]]:
+        """The next answer of each rank."""
+        answers, deadline = dict[int, dict[str, Any]](), time.monotonic() + self._timeout
+        for rank, queue in self._answers.items():
+            while rank not in answers:
+                if time.monotonic() > deadline:
+                    self.end(f"Rank {rank} did not answer within parallel.timeout_s={self._timeout:g}")
+                self.check()
+                with suppress(Empty):
+                    answers[rank] = queue.get(timeout=0.1)
+        return list(answers.values())
+
+    def check(self) -> None:
+        if self._cause is not None:
+            self._lost.wait()
+            raise RankLost(f"{self._cause.rstrip('.')}. All ranks have ended.")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Ranks cannot resume what one of them left half done, so any failure ends them all."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, RuntimeError):
+                self._lost.wait(NOTICE_SECONDS)
+            if not self.end(f"Rank 0 stopped: {str(error) or type(error).__name__}") and isinstance(error, Exception):
+                self.check()
+            raise
+
+    def end(self, cause: str) -> bool:
+        """At once. False if they were already ending."""
+        if not self._ending.acquire(blocking=False):
+            return False
+        self._cause = cause
+        try:
+            self._reap(0)
+            if not self.processes:  # a line whose reader has stopped reading must not hold this up
+                last = threading.Thread(target=self._say_lost, args=(cause,), daemon=True)
+                last.start()
+                last.join(1)
+            self._hang_up()
+            self.on_loss()
+        finally:
+            self._lost.set()
+        return True
+
+    def dismiss(self, meanwhile: Callable[[], None]) -> None:
+        """Let the ranks shut down, as rank 0 does `meanwhile`."""
+        if not self._ending.acquire(blocking=False):
+            self._lost.wait()
+            return
+        try:
+            self.tell(done=True)
+            meanwhile()
+            self._reap(LEAVING_SECONDS)
+        finally:
+            self._reap(0)
+            self._hang_up()
+            self._lost.set()
+
+    def _say_lost(self, cause: str) -> None:
+        for line in self._lines.values():
+            line.send(encode(lost=cause))
+
+    def _hang_up(self) -> None:
+        for line in self._lines.values():
+            line.close()
+
+    def _reap(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for process in self.processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()
+        for process in self.processes.values():
+            process.wait()
+
+    def _watch(self, rank: int) -> None:
+        while (message := self._lines[rank].receive()) is not None and "error" not in message:
+            self._answers[rank].put(message)
+        self.end(f"Rank {rank} died{self._fate(rank)}" if message is None else f"Rank {rank}: {message['error']}")
+
+    def _fate(self, rank: int) -> str:
+        if rank not in self.processes:
+            return ", or its host was lost"
+        try:
+            status = self.processes[rank].wait(NOTICE_SECONDS / 2)
+        except subprocess.TimeoutExpired:
+            return ""
+        return f" with status {status}" if status >= 0 else f" of signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,105 @@
+"""Which rank holds what. It is arithmetic alone, which `plan` shares."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dsa_runtime.config import ParallelSettings
+from dsa_runtime.errors import DsaError
+from dsa_runtime.memory.layout import GROUP, cdiv
+from dsa_runtime.shapes import Shapes
+
+
+class Cut(NamedTuple):
+    """A rank's slice of a matrix. It may reach past the end, where it holds zeros."""
+
+    axis: int
+    start: int
+    size: int
+    whole: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Neighbouring ranks form a tensor group, since those exchange the most."""
+
+    tp: int = 1
+    cp: int = 1
+    layer_split: bool = False
+    whole_experts: bool = False
+    alone: bool = False
+    rank: int = 0
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.cp
+
+    def share(self, s: Shapes) -> Shapes:
+        """What this rank computes. It has the whole of the indexers, the routers and the down projections."""
+        count = s.experts // self.ranks
+        return replace(
+            s,
+            heads=s.heads // self.tp,
+            vocab=cdiv(s.vocab, self.tp),
+            dense_width=s.dense_width // self.tp,
+            shared_width=s.shared_width // self.ranks,
+            expert_width=s.expert_width if self.whole_experts else s.expert_width // self.ranks,
+            held_experts=range(self.rank * count, (self.rank + 1) * count) if self.whole_experts else s.held_experts,
+        )
+
+    def cuts(self, s: Shapes) -> dict[tuple[str, str], Cut]:
+        """By a matrix's module and its own name."""
+
+        def cut(axis: int, whole: int, ranks: int) -> Cut:
+            return Cut(axis, self.rank % ranks * cdiv(whole, ranks), cdiv(whole, ranks), whole)
+
+        found = {
+            ("model", "embed_tokens"): cut(0, s.vocab, self.tp),
+            ("", "lm_head"): cut(0, s.vocab, self.tp),
+            ("self_attn", "q_b_proj"): cut(0, s.heads * (s.nope + s.rope), self.tp),
+            ("self_attn", "kv_b_proj"): cut(0, s.heads * (s.nope + s.value), self.tp),
+            ("self_attn", "o_proj"): cut(1, s.heads * s.value, self.tp),
+        }
+        for module, width, ranks in (
+            ("mlp", s.dense_width, self.tp),
+            ("shared_experts", s.shared_width, self.ranks),
+            ("experts", s.expert_width, 1 if self.whole_experts else self.ranks),
+        ):
+            for matrix, axis in (("gate_proj", 0), ("up_proj", 0), ("down_proj", 1)):
+                found[module, matrix] = cut(axis, width, ranks)
+        return {key: own for key, own in found.items() if own.size < own.whole}
+
+    def owners(self, s: Shapes) -> list[int]:
+        """Under the layer split, the context rank that keeps each layer's caches."""
+        return [rank for rank in range(self.cp) for _ in range(cdiv(s.layers - rank, self.cp))]
+
+    def kept_layers(self, s: Shapes) -> dict[int, bool]:
+        """This rank's `cached_layers`. Every rank keeps the MTP layer's, which a round reads many times."""
+        owners = dict(enumerate(self.owners(s))) if self.layer_split else {}
+        own = self.rank // self.tp
+        return {layer: indexes for layer, indexes in s.cached_layers.items() if owners.get(layer, own) == own}
+
+    def describe(self) -> str:
+        parts = [f"tp {self.tp}"] * (self.tp > 1) + [f"cp {self.cp}"] * (self.cp > 1)
+        parts += ["layer split"] * self.layer_split + ["experts whole" if self.whole_experts else "experts by width"]
+        count = f"rank 0 of {self.ranks} alone, collectives skipped" if self.alone else self.ranks
+        return f"{count} ({', '.join(parts)})"
+
+
+def resolve_layout(given: ParallelSettings, s: Shapes, rank: int = 0) -> Layout:
+    """Refuses one that does not divide the model."""
+    tp, ranks, has_experts = given.tp, given.tp * given.cp, any(s.has_experts) or s.uses_mtp
+    # By width every rank has the same work, but a slice that cuts the FP8 blocks takes twice the memory.
+    by_width = s.expert_width % (ranks * (GROUP if s.fp8 else 1)) == 0 or s.experts % ranks != 0
+    whole = ranks > 1 and has_experts and (not by_width if given.experts == "auto" else given.experts == "whole")
+    both = " x ".join(f"parallel.{key}={n}" for key, n in (("tp", tp), ("cp", given.cp)) if n > 1)
+    sizes = [(f"parallel.tp={tp}", tp, s.heads, "attention heads")]
+    sizes += [(f"parallel.tp={tp}", tp, s.dense_width, "dense MLP columns")] * (not all(s.has_experts))
+    if has_experts:
+        sizes.append((both, ranks, s.experts, "experts") if whole else (both, ranks, s.expert_width, "expert columns"))
+        sizes.append((both, ranks, s.shared_width, "shared expert columns"))
+    for setting, count, size, name in sizes:
+        if size % count:
+            raise DsaError(f"{setting} does not divide the model's {size} {name}. Choose a layout that does.")
+    if given.layer_split and given.cp > s.layers:
+        raise DsaError(f"parallel.layer_split cannot share {s.layers} layers among parallel.cp={given.cp}. Lower it.")
+    return Layout(tp, given.cp, given.layer_split, whole, given.alone, rank)
