@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import partial
 
 import nvtx
 import torch
 
 DOMAIN = "dsa_runtime"
 Opener = Callable[[str], AbstractContextManager[object]]
-_opener: ContextVar[Opener] = ContextVar("opener", default=partial(nvtx.annotate, domain=DOMAIN))  # noqa: B039
+_opener: ContextVar[Opener] = ContextVar("opener", default=lambda name: nvtx.annotate(name, domain=DOMAIN))
 
 
 def stage(name: str) -> AbstractContextManager[object]:

@@ -78,6 +78,10 @@ def test_a_loss_of_capacity_is_rejected(ab):
     assert ab("--a", "cache.tokens=256", "--b", "cache.tokens=192")[:2] == (4, ["capacity"])
 
 
+def test_a_larger_pool_is_no_growth_in_memory(ab):
+    assert ab("--b", "cache.tokens=960")[0] == 0
+
+
 def test_too_little_evidence_is_held(ab):
     assert ab("--b", "indexer.fused=false", noise=0.2)[:2] == (3, ["throughput", "first token p95", "inter-token p95"])
     assert ab("--b", "indexer.fused=false", "ab.pairs=4", noise=0)[:2] == (3, ["pairs"])
@@ -101,7 +105,12 @@ def test_real_processes_and_a_prompt_that_holds_a_script(run_command, tmp_path):
     code, out, err = run_command(
         "ab", *small, "--b", "indexer.fused=false", "--input", tmp_path / "in.jsonl", "--out", tmp_path
     )
-    assert code == 3 and "1 of 1 outputs are the same" in out and "trial    4 of 4" in err
+    assert (
+        code == 3
+        and "4 of 4 outputs are the same" in out
+        and "well past index_topk" in out
+        and "trial    4 of 4" in err
+    )
     page = Page(tmp_path / "ab.html")
     assert HOSTILE in page.text and "indexer.fused=true" in page.text
     assert "svg" in page.tags and page.tags.isdisjoint({"script", "link", "img"})
@@ -120,6 +129,7 @@ def test_real_processes_and_a_prompt_that_holds_a_script(run_command, tmp_path):
         ),
         ("--b sampling.temperature=1", "sampling.temperature belongs to the test"),
         ("--b cache.token=1", "--b: cache.token is not a setting"),
+        ("--b spec=none ab.pairs=1", "error: ab.pairs must be"),
         ("--a model.layers=9", "--a: model.layers is 9"),
         ("--b spec=none thresholds=lax", "thresholds must be default or exact"),
     ],

@@ -31,7 +31,7 @@ def examine(run_json, checkpoint, monkeypatch):
 def test_what_cannot_run_is_no_pass(run_command, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     code, out, _ = run_command("doctor", "device=cpu")
-    assert (code, out.splitlines()[-1]) == (3, "verdict: hold (not run: slot 0, kernels, stream bound, kernels)")
+    assert (code, out.splitlines()[-1]) == (3, "verdict: hold (not run: slot 0, kernels; stream bound; kernels)")
     assert out.count(" pass ") == 9
 
 
@@ -92,7 +92,22 @@ def test_a_nan_weight_and_a_stray_tensor(examine, checkpoint, tmp_path, fp8):
 def test_a_selection_that_ignores_the_scores(examine, monkeypatch):
     best = selection.best_positions
     monkeypatch.setattr(selection, "best_positions", lambda scores, *rest: best(torch.zeros_like(scores), *rest))
-    assert "whatever their scores" in examine()["generation"]
+    assert "as if it had no scores" in examine()["generation"]
+
+
+def test_one_dead_indexer_and_a_truncated_shard(examine, checkpoint, tmp_path):
+    folder, name = shutil.copytree(checkpoint().folder, tmp_path / "model"), "layers.3.self_attn.indexer.weights_proj"
+    [file] = (file for file in folder.glob("*.safetensors") if any(name in key for key in load_file(file)))
+    save_file({key: tensor * (name not in key) for key, tensor in load_file(file).items()}, file)
+    failed = examine(folder=folder)
+    assert failed["generation"].startswith("layer 3 selected") and "all zero" in failed["RoPE in use"]
+    (folder / "model.safetensors.index.json").unlink()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "truncated" in examine(folder=folder)["tensors"]
+
+
+def test_a_users_mistake_is_no_verdict(run_command):
+    assert run_command("doctor", "sampling.top_p=7")[0] == run_command("doctor", "parallel.tp=3")[0] == 2
 
 
 def test_a_stuck_token(examine, checkpoint, monkeypatch):

@@ -22,6 +22,7 @@ def test_the_published_figures(run_json, cache, size):
 def test_the_checkpoints_bytes_come_from_its_config_alone(run_json, checkpoint, tmp_path):
     for folder in (DEMO, checkpoint("glm", False, True).folder):
         shutil.copy(folder / "config.json", tmp_path)
+        (tmp_path / "model.safetensors").write_bytes(b"still downloading")
         stored = sum(tensor.nbytes for file in folder.glob("*.safetensors") for tensor in load_file(file).values())
         assert run_json("plan", f"model.path={tmp_path}", "model.layers=1")[1]["checkpoint_bytes"] == stored
 

@@ -65,6 +65,8 @@ def _resource_rows(data: Mapping[str, Any]) -> Rows:
     ]
     rows.append(row("preemptions", "g", lambda t: sum(cell["preemptions"] for cell in t["cells"].values())))
     rows.append(["streams in a round", *(str(trials[0]["streams"]["round"]) for trials in arms)])
+    if any("ranks" in trials[0]["path"] for trials in arms):
+        rows.append(["ranks", *(trials[0]["path"].get("ranks", "1") for trials in arms)])
     on_gpu = all(trials[0]["memory_phases"]["steady"]["driver"] is not None for trials in arms)
     for total in ("ledger", "driver")[: 1 + on_gpu]:
         for phase in arms[0][0]["memory_phases"]:

@@ -1,0 +1,91 @@
+"""One full-depth GLM-5.2 rank of eight, with random weights and no collectives. It needs an H200's memory."""
+
+from dataclasses import replace
+from statistics import fmean, median
+
+import pytest
+
+from dsa_runtime.config import ProfileSettings, compose
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.memory.sizing import bytes_per_token
+from dsa_runtime.models.mlp import Moe
+from dsa_runtime.tools.profile.record import record_gpu
+from dsa_runtime.tools.profile.workload import Workload
+from dsa_runtime.tools.stepper import Stepper
+from tests.benchmarks.timing import ceilings
+
+pytestmark = pytest.mark.gpu
+
+RANK = "model=glm-5.2", "model.weights=random", "parallel.tp=8", "parallel.alone=true", "cache.dtype=fp8"
+LABEL = "rank 0 of 8 alone, collectives skipped, random weights"
+# Requests, context, and the most times its floor that a step should take.
+CELLS = {"none": [(1, 32768, 3), (64, 8192, 2)], "mtp": [(1, 32768, None)]}
+
+
+def touched_experts(workload):
+    """For each MoE layer, the routed experts that one step chooses."""
+    counts, runner = {}, workload.engine.runner
+
+    def count(moe, arguments):
+        counts[moe] = len(moe.route(arguments[0], moe.gate, moe.correction, *moe.rule, 0, False)[0].unique())
+
+    hooks = [moe.register_forward_pre_hook(count) for moe in runner.model.modules() if isinstance(moe, Moe)]
+    with runner.round.uncaptured():
+        workload.run(1)
+    for hook in hooks:
+        hook.remove()
+    return counts
+
+
+def floor_bytes(workload, touched):
+    """Each weight and each selected or scored key once. Activations count for nothing."""
+    setup, runner = workload.setup, workload.engine.runner
+    shapes, dtypes = setup.source.shapes, (setup.execution.latent_dtype, setup.execution.index_dtype)
+    idle = runner.model.head.weight.nbytes  # the embedding's
+    for moe, count in touched.items():
+        expert = sum(stack[0].nbytes for stack in (moe.gate_up, moe.gate_up_scale, moe.down, moe.down_scale))
+        idle += (shapes.experts - count) * expert
+    token = bytes_per_token(shapes, shapes.cached_layers, *dtypes, fetches=False)
+    keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)
+    return runner.ledger.bytes["weights"] - idle + workload.batch * keys
+
+
+def measure(engine, phase, batch, context, steps):
+    engine.setup.settings = replace(engine.setup.settings, profile=ProfileSettings(phase, batch, context, 2 * steps))
+    workload = Workload(engine.setup)
+    workload.begin(engine)
+    workload.steps = min(steps, 5)
+    return workload, median(workload.run(steps) for _ in range(3 if phase == "decode" else 1))
+
+
+@pytest.mark.parametrize("spec", CELLS)
+def test_a_rank_of_eight(tabulate, spec):
+    bandwidth, requests = ceilings().bytes, max(batch for batch, _, _ in CELLS[spec])
+    limits = f"scheduler.max_requests={requests}", f"cache.tokens={max(b * c for b, c, _ in CELLS[spec])}"
+    with Stepper(Setup(compose([*RANK, *limits, f"spec={spec}"]))) as engine:
+
+        def by_stage(name, workload):
+            stages = record_gpu(workload).stages()
+            row = {stage: f"{found['us']:,.0f}" for stage, found in stages.items() if stage != "collectives"}
+            row["Kernels"] = f"{sum(found['kernels'] for found in stages.values()):,.0f}"
+            tabulate("Microseconds by stage, under the profiler", {"Workload": name} | row)
+
+        for batch, context, target in CELLS[spec]:
+            workload, seconds = measure(engine, "decode", batch, context, 10)
+            name = f"{batch} at {context // 1024}K" + f", {engine.setup.window}" * (spec != "none")
+            row = {"Requests": name, "Step, ms": f"{seconds * 1e3:.2f}"}
+            if target:
+                least = floor_bytes(workload, touched := touched_experts(workload))
+                row |= {"Experts touched": f"{fmean(touched.values()):.0f}", "GB to read": f"{least / 1e9:.1f}"}
+                row |= {"Floor, ms": f"{least / bandwidth * 1e3:.2f}"}
+                row |= {"Times the floor": f"{seconds * bandwidth / least:.2f}", "Target": target}
+            tabulate(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
+            by_stage(name, workload)
+            engine._abort(workload._requests)
+        if spec == "none":
+            workload, seconds = measure(engine, "prefill", 1, 32768, 1)
+            tabulate(
+                f"Prefill: {LABEL}",
+                {"Prompt": "32K", "Seconds": f"{seconds:.2f}", "Tokens/s": f"{32767 / seconds:,.0f}"},
+            )
+            by_stage("prefill of 32K", workload)
