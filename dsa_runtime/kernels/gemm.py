@@ -28,18 +28,22 @@ class Tiling(NamedTuple):
 
 def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
     """Few rows are bound by the weights' latency: many small tiles, with deep pipelines."""
+    if itemsize == 1 and rows <= (64 if outputs <= 4096 else 32):
+        return Tiling(16, 64, 4, 8)
     if rows <= 32:
-        return Tiling(max(power_of_two(rows), 16), 64, 4, 8 // itemsize)
-    if rows <= 128 and outputs <= 4096:
+        return Tiling(max(power_of_two(rows), 16), 64, 4, 4)
+    if rows <= (128 if outputs <= 4096 else 64):
         return Tiling(32, 64, 4, 8 // itemsize)
     if rows <= 512 or outputs <= 512:
         return Tiling(64, 64, 4, 4 if itemsize == 1 else 3)
-    return Tiling(128, 128, 8, 4 if itemsize == 1 else 3)
+    return Tiling(64, 128, 4, 3) if itemsize == 1 else Tiling(128, 128, 8, 3)
 
 
-def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
-    """For experts that take `rows` on average."""
-    return tiling(rows, 1 << 30, itemsize)
+def expert_tiling(rows: int, inputs: int) -> Tiling:
+    """For experts that take `rows` on average. There are tiles enough, so several share a multiprocessor."""
+    if rows <= 8:
+        return Tiling(16, 64 if inputs > 512 else 128, 4, 3)
+    return Tiling(32 if rows <= 32 else 64, 128, 4, 3)
 
 
 @triton.jit
@@ -121,10 +125,10 @@ def _gemm(
 
 
 def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
-    """Its block-scaled GEMM is three times as fast on many rows. It needs CUDA 13, Hopper and aligned scales."""
+    """Its block-scaled GEMM is over twice as fast on many rows. It needs CUDA 13, Hopper and aligned scales."""
     (rows, k), group = x.shape, layout.GROUP
     aligned = rows % 4 == 0 and k % (4 * group) == 0 and len(weight) % group == 0
-    return rows > 512 and aligned and is_hopper(x.device) and int((torch.version.cuda or "0").split(".")[0]) >= 13
+    return rows > 128 and aligned and is_hopper(x.device) and int((torch.version.cuda or "0").split(".")[0]) >= 13
 
 
 def linear(
@@ -171,7 +175,7 @@ def grouped_linear(
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
     (experts, rows), n = members.shape, weight.shape[1]
-    tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
+    tile = expert_tiling(cdiv(rows, experts), x.shape[1])
     out = x.new_empty(rows, n, dtype=torch.bfloat16)
     row_tiles = min(rows, experts + rows // tile.rows)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members)

@@ -66,11 +66,11 @@ struct alignas(16) Histogram {
   // Finds the `wanted`-th best of the scores that the cluster has counted.
   INLINE Verdict search(int wanted, Verdict& result) {
     __syncthreads();
+    if (threadIdx.x == 0) bins[BINS - 1] += bins[BINS];
+    __syncthreads();  // other blocks read the bins once the sums reach them
     if (threadIdx.x < BINS / 4) {
       const int4 four = reinterpret_cast<const int4*>(bins)[threadIdx.x];
       int sum = four.x + four.y + four.z + four.w;
-      if (threadIdx.x == BINS / 4 - 1) sum += bins[BINS], bins[BINS - 1] += bins[BINS];
-      __syncwarp();
       UNROLL for (int lanes : {1, 2, 4}) sum += __shfl_xor_sync(WARP, sum, lanes);
       int& place = coarse[own_rank()][threadIdx.x / 8];
       if (CLUSTER == 1 && threadIdx.x % 8 == 0) place = sum;
