@@ -39,10 +39,10 @@ def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
     return Tiling(64, 128, 4, 3) if itemsize == 1 else Tiling(128, 128, 8, 3)
 
 
-def expert_tiling(rows: int, inputs: int) -> Tiling:
-    """For experts that take `rows` on average. There are tiles enough, so several share a multiprocessor."""
+def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
+    """For experts that take `rows` on average."""
     if rows <= 8:
-        return Tiling(16, 64 if inputs > 512 else 128, 4, 3)
+        return Tiling(16, 64, 4, 8 // itemsize) if inputs > 512 else Tiling(16, 128, 4, 3)
     return Tiling(32 if rows <= 32 else 64, 128, 4, 3)
 
 
@@ -175,7 +175,7 @@ def grouped_linear(
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
     (experts, rows), n = members.shape, weight.shape[1]
-    tile = expert_tiling(cdiv(rows, experts), x.shape[1])
+    tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
     out = x.new_empty(rows, n, dtype=torch.bfloat16)
     row_tiles = min(rows, experts + rows // tile.rows)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members)

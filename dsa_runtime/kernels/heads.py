@@ -11,7 +11,7 @@ from dsa_runtime.kernels.tiles import rotate
 from dsa_runtime.memory.layout import cdiv
 
 MAX_ROWS, MAX_INPUTS = 64, 512
-BLOCK_ROWS, BLOCK = 16, 32
+BLOCK_ROWS, BLOCK = 16, 64
 ROPE = tl.constexpr(64)
 
 

@@ -7,7 +7,7 @@ from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
 from dsa_runtime.memory.layout import GROUP, cdiv
 
 MAX_STEPS, MAX_CHOICES = 32, 16
-WARPS, LINEAR_STAGES, GATE_UP_STAGES, DOWN_STAGES = 8, 6, 4, 3
+WARPS, LINEAR_STAGES, GATE_UP_STAGES, DOWN_STAGES = 4, 8, 6, 3
 LINEAR_ROWS, EXPERT_ROWS = 16, 8
 
 
