@@ -19,6 +19,7 @@ from omegaconf import DictConfig
 from dsa_runtime.config import CONFIG_PATH, hydra_errors, parse
 from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError
+from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.prompt_file import Line, read_prompts, read_text
 from dsa_runtime.tools import plan
 from dsa_runtime.tools.doctor import command as doctor
@@ -100,8 +101,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, config: DictConfig, args: argparse.Namespace, lines: Callable[[], list[Line]]) -> int:
     # Under torchrun every rank runs this command, and only rank 0 reads and prints.
-    if command in ("generate", "profile", "doctor") and follow(parse(config)):
-        return 0
+    if command in ("generate", "profile", "doctor"):
+        settings = parse(config)
+        if launched_rank(settings.parallel.processes, exclusive=True):
+            follow(settings)
+            return 0
     if command != "generate":
         return _run_tool(command, config, args, lines())
     generate(config, lines(), args.stop, args.json)
@@ -175,7 +179,7 @@ def _run_hydra(args: argparse.Namespace, task: Callable[[DictConfig], None]) -> 
 
     def job(config: DictConfig) -> None:
         state = HydraConfig.get()
-        if state.mode == RunMode.MULTIRUN:
+        if state.mode == RunMode.MULTIRUN and os.environ.get("RANK", "0") == "0":
             print(f"job      {' '.join(state.overrides.task)}", file=sys.stderr)
         # Leaving by SystemExit gets past Hydra, which would add its own report and go on with the sweep.
         try:

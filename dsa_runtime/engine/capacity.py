@@ -1,6 +1,7 @@
 """Decides how many tokens the pools hold, and refuses what cannot fit before any weight is read."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 import torch
 
@@ -100,7 +101,9 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         "prefill": sizing.working_bytes(whole_logits, execution.dtype, chunk, sizing.LOGIT_ROWS, tuned),
     }
     if machine.is_gpu:
-        estimated["runtime"] = sizing.RUNTIME_BYTES + 8 * shapes.layers * SEGMENT_BYTES
+        graphs = prod(map(len, sizing.round_buckets(shapes, requests, pages, layout.layer_split)))
+        nodes = graphs * sizing.NODE_BYTES * (2 if layout.cp > 1 else 1)  # the exchanges double a layer's kernels
+        estimated["runtime"] = sizing.RUNTIME_BYTES + shapes.layers * (8 * SEGMENT_BYTES + nodes)
     if machine.is_gpu and settings.parallel.processes > 1:
         estimated["collectives"] = sizing.COLLECTIVE_BYTES * ((layout.tp > 1) + (layout.cp > 1) + layout.layer_split)
     dtypes = execution.latent_dtype, execution.index_dtype

@@ -1,6 +1,7 @@
 """The ranks that run an engine's steps, as rank 0 leads them."""
 
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -68,7 +69,7 @@ class SeveralRanks(OneRank):
         weakref.finalize(self, crew.end, "Rank 0 dropped its engine")
         with self.watching():
             crew.tell(settings=asdict(setup.settings), threads=self._threads, local=local)
-            setup.fit(free := min(setup.machine.free_bytes, *(answer["free_bytes"] for answer in crew.hear())))
+            setup.fit(free := min(setup.machine.free_bytes, *crew.hear("free_bytes")))
             crew.tell(free_bytes=free)
             self.groups = join_groups(crew.store, setup.layout, device, timeout, local)
             crew.on_loss = self.groups.abort
@@ -76,10 +77,10 @@ class SeveralRanks(OneRank):
     def load(self) -> None:
         with self.watching():
             self.runner = Runner(self.setup, self.groups)
-            self.crew.hear()
+            self.crew.hear("loaded")
             self.crew.tell(capture=True)
             self.runner.capture()
-            self.crew.hear()
+            self.crew.hear("captured")
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -92,7 +93,12 @@ class SeveralRanks(OneRank):
                 torch.set_num_threads(threads)
 
     def wait(self, flight: Flight) -> None:
-        super().wait(flight)
+        deadline = time.monotonic() + self.crew.timeout  # torch's own watchdog does not see into a graph
+        while flight.results.done is not None and not flight.results.done.query():
+            if time.monotonic() > deadline:
+                self.crew.time_out()
+            self.crew.check()
+            time.sleep(0)
         self.crew.check()  # aborted collectives end too, but leave nonsense
 
     def close(self) -> None:
@@ -101,9 +107,10 @@ class SeveralRanks(OneRank):
             self.groups.shut_down()
 
         self.crew.dismiss(shut_down)
+        self.runner.round.graphs.clear()  # after a loss too, which lets the aborts end
 
     def _launch(self, orders: Orders) -> Results:
-        self.crew.tell(orders=orders.to_json())
+        self.crew.tell(orders=orders.to_json(), replay=bool(self.runner.round.graphs))  # a tool may have set them aside
         return super()._launch(orders)
 
 

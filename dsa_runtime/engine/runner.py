@@ -20,6 +20,7 @@ from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.sizing import round_buckets
 from dsa_runtime.models.checkpoint import RandomTensors, Shards
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
@@ -37,21 +38,6 @@ from dsa_runtime.step.sampler import RESULT_WORDS, Sampler
 from dsa_runtime.step.table import RequestTable
 
 DRAFTERS: dict[str, type[ChainDrafter | TreeDrafter]] = {"mtp": ChainDrafter, "tree": TreeDrafter}
-
-
-def row_buckets(most: int) -> list[int]:
-    sizes = (1, 2, 4, 8, 16, 24, 32, *range(48, 128, 16), *range(128, most, 64))
-    return [*(size for size in sizes if size < most), most]
-
-
-def context_buckets(index_topk: int, most: int) -> list[int]:
-    """The first is the shortcut's. The rest can be coarse, since kernels stop at each row's real length."""
-    return [*(size for size in (index_topk, 8192, 32768, 131072) if index_topk <= size < most), most]
-
-
-def occupancy_buckets(most: int) -> list[int]:
-    """Under the layer split a round sends the tokens of its bucket, so that is at most twice those in use."""
-    return [*(size for power in range(31) if (size := PAGE << power) < most), most]
 
 
 class Runner:
@@ -138,16 +124,15 @@ class Runner:
         """Under the layer split its graphs go by the tokens of the whole batch, which also bound each row's context."""
         capacity, requests, split = self.setup.capacity, self.setup.settings.scheduler.max_requests, self.split
         function: Callable[[Tensor, int], Tensor] = run
-        contexts = context_buckets(self.setup.source.shapes.index_topk, capacity.max_context)
         if split is not None:
 
             def function(entries: Tensor, tokens: int) -> Tensor:
                 return run(entries, min(tokens, capacity.max_context), split.occupied[: tokens // PAGE])
 
-            contexts = occupancy_buckets(capacity.tokens)
         inputs = self.ledger.zeros("region buffers", (requests,), torch.int32)
         outputs = self.ledger.zeros("region buffers", (requests, run.depth + 1, RESULT_WORDS), torch.int32)
-        return Region("round", function, inputs, outputs, row_buckets(min(requests, capacity.pages)), contexts)
+        buckets = round_buckets(self.setup.source.shapes, requests, capacity.pages, split is not None)
+        return Region("round", function, inputs, outputs, *buckets)
 
 
 def _download(tensor: Tensor | None) -> Tensor | None:

@@ -2,11 +2,14 @@
 
 import io
 import os
+import socket
 import sys
 import threading
 import time
-from contextlib import redirect_stderr
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,9 +22,9 @@ from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.crew import NOTICE_SECONDS
-from dsa_runtime.parallel.groups import join_groups
+from dsa_runtime.parallel.groups import LOOPBACK, join_groups
 from dsa_runtime.parallel.line import Line, encode
-from dsa_runtime.parallel.rendezvous import join_launched, join_starter, launched_rank
+from dsa_runtime.parallel.rendezvous import join_launched, launched_rank
 
 Inbox = SimpleQueue[dict[str, Any]]
 
@@ -30,7 +33,8 @@ def follow(settings: Settings) -> bool:
     """Under torchrun, on every rank but 0, serve that rank's engine until it closes. Says whether it did."""
     own = settings.parallel
     if rank := launched_rank(own.processes):
-        _serve(rank, *join_launched(rank, timedelta(seconds=own.timeout_s)), int(os.environ.get("LOCAL_RANK", 0)))
+        store, line = join_launched(rank, timedelta(seconds=own.timeout_s))
+        _serve(rank, lambda: store, line, int(os.environ.get("LOCAL_RANK", 0)))
     return bool(rank)
 
 
@@ -47,13 +51,14 @@ def _listen(rank: int, line: Line, inbox: Inbox) -> None:
         os._exit(1)
 
 
-def _serve(rank: int, store: dist.Store, line: Line, gpu: int) -> None:
+def _serve(rank: int, store: Callable[[], dist.Store], line: Line, gpu: int) -> None:
+    """The line is watched before the store is called, which would wait minutes for a dead rank 0."""
     inbox = Inbox()
     listener = threading.Thread(target=_listen, args=(rank, line, inbox), daemon=True)
     listener.start()
     try:
         with redirect_stderr(io.StringIO()):  # rank 0 reports progress for all
-            _work(rank, store, line, gpu, inbox)
+            _work(rank, store(), line, gpu, inbox)
     except Exception as error:
         if not isinstance(error, DsaError):  # if another rank's death caused it, that news should come first
             time.sleep(NOTICE_SECONDS)
@@ -77,15 +82,16 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
     groups = join_groups(store, setup.layout, setup.execution.device, timeout, start["local"])
     runner = Runner(setup, groups)
     line.send(encode(loaded=True))
-    inbox.get()
+    inbox.get().pop("capture")
     runner.capture()
     line.send(encode(captured=True))
     while "orders" in (message := inbox.get()):
-        runner.launch(Orders.from_json(message["orders"]))
+        with nullcontext() if message["replay"] else runner.round.uncaptured():
+            runner.launch(Orders.from_json(message["orders"]))
     runner.close()
     groups.shut_down()
 
 
 def main() -> None:
     rank, port, descriptor, gpu = map(int, sys.argv[1:])
-    _serve(rank, *join_starter(port, descriptor), gpu)
+    _serve(rank, partial(dist.TCPStore, LOOPBACK, port), Line(socket.socket(fileno=descriptor)), gpu)

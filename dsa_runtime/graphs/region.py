@@ -34,6 +34,8 @@ class Region:
     `function(inputs, context)` returns a row of output for each row of input. It reads no device value on the host,
     and treats an input of 0 as padding. Regions nest by calling each other's functions. Until `capture`, the same
     buffers and padding run uncaptured.
+
+    A function may hold collectives, so all ranks must run, capture and replay the same buckets in the same order.
     """
 
     def __init__(
@@ -102,7 +104,7 @@ class Region:
 
     def _check_streams(self, most: int) -> None:
         # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
-        graphs = {self.graphs[rows, self.contexts[-1]] for rows in (self.rows[0], self.rows[-1])}
+        graphs = [self.graphs[rows, self.contexts[-1]] for rows in sorted({self.rows[0], self.rows[-1]})]
         self.streams = count_streams(*(graph.replay for graph in graphs))
         if self.streams is not None and self.streams > most:
             raise TooManyStreams(

@@ -80,9 +80,12 @@ def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]
 def count_streams(*works: Callable[[], object]) -> int | None:
     """The most streams that the kernels of one graph launch in `works` ran on, or None where that cannot be seen.
 
-    The driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed.
+    The driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed. The works run
+    either way, since other ranks may be running theirs.
     """
     if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
+        for work in works:
+            work()
         return None
     events = trace(lambda: [work() for work in works])  # of the whole process, other threads' work included
     launches: dict[int, set[int]] = {e["args"]["correlation"]: set() for e in events if "GraphLaunch" in e["name"]}

@@ -1,6 +1,6 @@
 """Sizing arithmetic. It allocates nothing and asks no device."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 
 import torch
@@ -9,7 +9,8 @@ from dsa_runtime.memory.layout import PAGE, index_page, latent_page
 from dsa_runtime.shapes import Shapes
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
-RUNTIME_BYTES = 2**30  # loaded kernels, cuBLAS workspaces and instantiated graphs
+RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces
+NODE_BYTES = 2**17  # that the driver takes for a layer in one graph
 COLLECTIVE_BYTES = 2**30  # NCCL's buffers, for each group
 FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
 FETCHED = "fetched cache"
@@ -23,6 +24,23 @@ def bytes_per_token(
     latent, index = (prod(shape) * dtype.itemsize // PAGE for shape, dtype in pages)
     kept = {"latent cache": latent * len(layers), "index cache": index * sum(layers.values())}
     return kept | ({FETCHED: FETCH_BUFFERS * (latent + index)} if fetches else {})
+
+
+def round_buckets(shapes: Shapes, requests: int, pages: int, fetches: bool) -> tuple[list[int], list[int]]:
+    """The requests and the contexts for which a round is captured.
+
+    The first context is the shortcut's. The rest can be coarse, since kernels stop at each row's real length. But a
+    round that fetches sends its whole bucket, so those are powers of two, and count the tokens of all its requests.
+    """
+
+    def up_to(most: int, sizes: Iterable[int]) -> list[int]:
+        return [*(size for size in sizes if size < most), most]
+
+    rows = up_to(min(requests, pages), (1, 2, 4, 8, 16, 24, 32, *range(48, 128, 16), *range(128, requests, 64)))
+    if fetches:
+        return rows, up_to(pages * PAGE, (PAGE << power for power in range(31)))
+    coarse = (size for size in (8192, 32768, 131072) if size > shapes.index_topk)
+    return rows, up_to(min(shapes.max_positions, pages * PAGE), (shapes.index_topk, *coarse))
 
 
 def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:

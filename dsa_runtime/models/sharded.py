@@ -27,7 +27,7 @@ def _after(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
 def _connect_block(block: Block, groups: Groups, interleaved: bool) -> None:
     """The experts are shared among all ranks. Where context ranks hold different rows, those come together there."""
     if (context := groups.context) is not None and isinstance(block.mlp, Moe):
-        if interleaved:
+        if interleaved:  # the operand is left behind: making it again is cheaper than another exchange
             block.mlp.register_forward_pre_hook(lambda module, arguments: (context.gather(arguments[0]),))
         _after(block.mlp, context.sum_scatter if interleaved else context.sum)
     if groups.tensor is not None:

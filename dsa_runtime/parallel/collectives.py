@@ -1,5 +1,6 @@
 """Collectives among some ranks. Each runs on the current stream, so a capture records it and opens no other."""
 
+from datetime import timedelta
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
@@ -20,7 +21,19 @@ def _run(collective: Any, options: Any, *tensors: object) -> None:
     options.asyncOp = False
     with stage("collective"):
         if (work := collective(*tensors, options)) is not None:
-            work.wait()
+            _await(work)
+
+
+def _await(work: Any) -> None:
+    """Only gloo's work is waited for on the host. It is done in short spells, between which Ctrl-C gets through."""
+    while True:
+        try:
+            work.wait(timedelta(seconds=1))
+        except RuntimeError as error:
+            if "Operation timed out" not in str(error):
+                raise
+        else:
+            return
 
 
 @op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
@@ -77,7 +90,7 @@ class Skipped(Group):
         return x
 
     def gather(self, x: Tensor) -> Tensor:
-        return x.expand(self.size, *x.shape).flatten(0, 1)
+        return torch.cat([x] * self.size)
 
     def sum_scatter(self, x: Tensor) -> Tensor:
         return x[: len(x) // self.size]

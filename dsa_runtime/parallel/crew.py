@@ -27,7 +27,7 @@ class Crew:
     def __init__(self, gathered: Gathered, timeout: float) -> None:
         self.store, self._lines, self.processes = gathered
         self.on_loss: Callable[[], None] = lambda: None
-        self._timeout, self._ending, self._lost = timeout, threading.Lock(), threading.Event()
+        self.timeout, self._ending, self._lost = timeout, threading.Lock(), threading.Event()
         self._cause: str | None = None
         self._answers = {rank: SimpleQueue[dict[str, Any]]() for rank in self._lines}
         self._watchers = [threading.Thread(target=self._watch, args=(rank,), daemon=True) for rank in self._lines]
@@ -40,17 +40,20 @@ class Crew:
         for line in self._lines.values():
             line.send(encoded)
 
-    def hear(self) -> list[dict[str, Any]]:
-        """The next answer of each rank."""
-        answers, deadline = dict[int, dict[str, Any]](), time.monotonic() + self._timeout
+    def hear(self, subject: str) -> list[Any]:
+        """Each rank's next answer, which is about `subject`."""
+        answers, deadline = dict[int, dict[str, Any]](), time.monotonic() + self.timeout
         for rank, queue in self._answers.items():
             while rank not in answers:
                 if time.monotonic() > deadline:
-                    self.end(f"Rank {rank} did not answer within parallel.timeout_s={self._timeout:g}")
+                    self.end(f"Rank {rank} did not answer within parallel.timeout_s={self.timeout:g}")
                 self.check()
                 with suppress(Empty):
                     answers[rank] = queue.get(timeout=0.1)
-        return list(answers.values())
+        return [answer[subject] for answer in answers.values()]
+
+    def time_out(self) -> None:
+        self.end(f"A step took longer than parallel.timeout_s={self.timeout:g}, so some rank is stuck")
 
     def check(self) -> None:
         if self._cause is not None:
@@ -65,6 +68,8 @@ class Crew:
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 self._lost.wait(NOTICE_SECONDS)
+                if "Timed out waiting" in str(error):  # gloo's words
+                    self.time_out()
             if not self.end(f"Rank 0 stopped: {str(error) or type(error).__name__}") and isinstance(error, Exception):
                 self.check()
             raise

@@ -1,5 +1,6 @@
 """A rank's process groups. They are its engine's own, so torch's default group stays the user's."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,9 +27,9 @@ class Groups:
         return (group for group in (self.tensor, self.context, self.fetch) if group is not None)
 
     def abort(self) -> None:
-        """Releases the kernels that wait for a lost rank. Any thread may call it."""
+        """Releases the kernels that wait for a lost rank. NCCL then waits for the graphs to be freed, but we do not."""
         for group in self:
-            group.backend.abort()
+            threading.Thread(target=group.backend.abort, daemon=True).start()
 
     def shut_down(self) -> None:
         """Graphs that hold a collective must be freed first, or NCCL waits for them."""

@@ -23,10 +23,13 @@ class Gathered(NamedTuple):
     processes: dict[int, subprocess.Popen[bytes]]  # that this one started
 
 
-def launched_rank(processes: int) -> int | None:
-    """This process's rank, if torchrun started it as one of an engine's."""
+def launched_rank(processes: int, exclusive: bool = False) -> int | None:
+    """This process's rank, if torchrun started it as one of an engine's.
+
+    A program may give each of its processes an engine of one rank. An `exclusive` one, like the command, may not.
+    """
     size = int(os.environ.get("WORLD_SIZE", 1)) if {"RANK", "MASTER_ADDR"} <= os.environ.keys() else 1
-    if 1 in (size, processes):
+    if size == 1 or (processes == 1 and not (exclusive and dist.is_torchelastic_launched())):
         return None
     if size != processes:
         raise DsaError(f"torchrun started {size} processes, but parallel.tp x parallel.cp is {processes}. Match them.")
@@ -34,7 +37,7 @@ def launched_rank(processes: int) -> int | None:
 
 
 def start_workers(module: str, devices: list[int], timeout: timedelta) -> Gathered:
-    """One for each device after the first. The module's `main` gets a rank, `join_starter`'s arguments and a device."""
+    """One for each device after the first. The module's `main` gets a rank, the store's port, its line and a device."""
     listener = socket.create_server((LOOPBACK, 0))  # left to itself, the store would listen on every interface
     port = listener.getsockname()[1]
     store = dist.TCPStore(LOOPBACK, port, None, True, timeout, master_listen_fd=listener.detach())
@@ -59,10 +62,6 @@ def start_workers(module: str, devices: list[int], timeout: timedelta) -> Gather
             undo.callback(process.kill)
         undo.pop_all()
     return gathered
-
-
-def join_starter(port: int, descriptor: int) -> tuple[dist.Store, Line]:
-    return dist.TCPStore(LOOPBACK, port), Line(socket.socket(fileno=descriptor))
 
 
 def _launched_store(timeout: timedelta) -> dist.Store:

@@ -1,4 +1,6 @@
 from contextlib import contextmanager
+from functools import partial
+from unittest.mock import Mock
 
 import torch
 
@@ -17,6 +19,16 @@ def test_work_is_padded_to_the_smallest_bucket():
     assert region([1, 2, 3, 4, 5], 101).tolist() == [2, 4, 6, 8, 10]
     assert region([7, 8], 100).tolist() == [14, 16]
     assert seen == [([1, 2, 3, 4, 5, 0, 0, 0], 1000), ([7, 8, 0, 0], 100)]
+
+
+def test_every_rank_checks_its_streams_with_the_same_replays(monkeypatch):
+    """Also one that another profiler watches. Otherwise their collectives would not match."""
+    monkeypatch.setenv("NSYS_PROFILING_SESSION_ID", "1")
+    for _ in range(20):
+        region, replayed = Region("round", None, None, None, [64, 1, 8], [10]), []
+        region.graphs = {(rows, 10): Mock(replay=partial(replayed.append, rows)) for rows in (8, 64, 1)}
+        region._check_streams(2)
+        assert replayed == [1, 64]
 
 
 def test_stages_carry_nvtx_ranges(checkpoint, monkeypatch):

@@ -3,11 +3,14 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,6 +41,30 @@ def test_a_killed_rank_is_named_and_all_end(checkpoint):
             with pytest.raises(DsaError, match=r"Rank 3 died of signal 9"):
                 call()
         assert not any(alive(worker.pid) for worker in workers.values())
+
+
+def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoint):
+    """NCCL's abort returns only once the graphs have been freed."""
+    with checkpoint("sharded").engine(*TWO) as engine:
+        group, freed, [worker] = engine._ranks.groups.tensor, threading.Event(), engine._ranks.crew.processes.values()
+        backend = group.backend
+        backend.set_timeout(timedelta(seconds=1.5))
+        group.backend = SimpleNamespace(allreduce=backend.allreduce, abort=freed.wait)
+        worker.send_signal(signal.SIGSTOP)
+        with pytest.raises(DsaError, match="some rank is stuck"):
+            engine.generate([[1]])
+    freed.set()
+    assert not alive(worker.pid)
+
+
+def test_a_worker_does_not_wait_for_the_store_of_a_dead_rank_0():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, socket.create_server(("127.0.0.1", 0)) as silent:
+        ours.close()
+        arguments = map(str, (1, silent.getsockname()[1], theirs.fileno(), 0))
+        command = sys.executable, "-c", "from dsa_runtime.engine.worker import main; main()", *arguments
+        run = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, timeout=100)
+    assert "Rank 0 died" in run.stderr
 
 
 def test_closing_lets_the_workers_leave_by_themselves(checkpoint):
@@ -80,11 +107,13 @@ def test_under_torchrun_rank_0_alone_prints():
         assert json.loads(run.stdout)["text"] == engine.generate(["import os\n"], SamplingParams(max_tokens=8))[0].text
 
 
-def test_torchrun_must_start_as_many_as_the_layout_has(monkeypatch):
+def test_torchrun_must_start_as_many_as_the_layout_has(monkeypatch, run_command):
     for key, value in {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(key, value)
     with pytest.raises(DsaError, match=r"torchrun started 4 processes, but .* is 2"):
         Engine.from_overrides(TWO)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    assert "torchrun started 4 processes" in run_command("generate", "--prompt", "import")[2]
 
 
 def test_one_rank_alone_says_so_wherever_it_prints(run_command, tmp_path):

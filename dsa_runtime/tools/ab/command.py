@@ -65,7 +65,7 @@ def _coverage(design: Design, index_topk: int) -> Iterator[Gate]:
 
 
 def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) -> Result:
-    if any(launched_rank(settings.parallel.processes) is not None for settings in arms.values()):
+    if any(launched_rank(settings.parallel.processes, exclusive=True) is not None for settings in arms.values()):
         raise DsaError("ab starts each trial's ranks itself, on one host. Run it without torchrun.")
     surveys, limits, trials = {}, arms["a"].thresholds, list[dict[str, Any]]()
     for arm, settings in arms.items():

@@ -42,6 +42,8 @@ def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
     settings = parse(config)
     if nsys and (settings.device == "cpu" or not torch.cuda.device_count()):
         raise DsaError("--nsys profiles a GPU, and this would run on the CPU. Leave --nsys out.")
+    if nsys and settings.parallel.processes > 1:
+        raise DsaError("--nsys reads one rank's kernels. Add parallel.alone=true, or leave --nsys out.")
     timeline, found = record_under_nsight(settings, out) if nsys else _record_here(config)
     clock, stages = "nsys" if nsys else "wall" if timeline.streams is None else "cupti", timeline.stages()
     data: dict[str, Any] = found | {
