@@ -29,6 +29,8 @@ cache:
   dtype: auto
   tokens: null
   prefix: true
+  checkpoints: null
+  checkpoint_dtype: auto
 
 scheduler:
   chunk_tokens: 4096

@@ -11,7 +11,7 @@ class Batch:
     """A flat list of rows. Prefill chunks, decode steps and speculative windows differ only in these values.
 
     A row sees the first `prefix` cache entries of its request, and entry `prefix + j` for every bit j of its
-    `ancestors`. A committed row sees itself as the end of its prefix. A padding row has slot -1 and sees nothing.
+    `ancestors`. A row without any sees itself as its prefix's end. A padding row has slot -1 and sees nothing.
     """
 
     tokens: Tensor  # int32 [rows]
@@ -19,12 +19,13 @@ class Batch:
     requests: Tensor  # int32 [rows], the row of `page_table`
     slots: Tensor  # int32 [rows], where the row's own keys go
     prefix: Tensor  # int32 [rows]
-    ancestors: Tensor | None  # int64 [rows]; None says that all rows are committed
+    ancestors: Tensor | None  # int64 [rows]; None says that each row sees just its prefix
     row_starts: Tensor  # int32 [requests + 1]; each request's rows are adjacent
     page_table: Tensor  # int32 [table entries, pages]
     # Bounds that the host knows without asking the device. Ops size their launches by them.
     context: int  # no row sees further than this many entries
     window: int  # no request has more rows than this
+    committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
     occupied: Tensor | None = None  # int32, for the layer split: the pages that the rows see, then zeros
 
     def take(self, rows: Tensor) -> "Batch":

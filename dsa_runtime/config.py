@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -48,6 +49,8 @@ class CacheSettings:
     dtype: Literal["auto", "fp8"]
     tokens: Count | None
     prefix: bool
+    checkpoints: Count | None
+    checkpoint_dtype: Literal["auto", "int8"]
 
 
 @dataclass(frozen=True)
@@ -173,7 +176,7 @@ def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
     for group, key in (("model", "name"), ("spec", "method")):
         if isinstance(given.get(group), str):
             given[group] = {key: given[group]}
-    tree = _merged(OmegaConf.to_object(compose([])), given)
+    tree = _merged(deepcopy(_defaults()), given)
     if isinstance(tree["indexer"], dict) and tree["indexer"]["fused"] is None:
         tree["indexer"]["fused"] = os.environ.get(FUSION_SWITCH, "").lower() not in ("1", "true")
     settings = check("", tree, Settings)
@@ -187,6 +190,11 @@ def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
             )
     _check_parallel(settings)
     return settings
+
+
+@cache
+def _defaults() -> Any:
+    return OmegaConf.to_object(compose([]))
 
 
 def _check_parallel(settings: Settings) -> None:

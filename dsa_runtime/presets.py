@@ -17,7 +17,11 @@ _COMMON = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 
-HUB_IDS = {"glm-5.2": "zai-org/GLM-5.2-FP8", "deepseek-v3.2": "deepseek-ai/DeepSeek-V3.2"}
+HUB_IDS = {
+    "glm-5.2": "zai-org/GLM-5.2-FP8",
+    "deepseek-v3.2": "deepseek-ai/DeepSeek-V3.2",
+    "glm-5.3-flash": "zai-org/GLM-5.3-Flash",
+}
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "glm-5.2": _COMMON
@@ -67,5 +71,42 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "index_n_heads": 64,
         "n_group": 8,
         "topk_group": 4,
+    },
+    "glm-5.3-flash": {
+        "model_type": "glm5_next",
+        "quantization_config": _COMMON["quantization_config"],
+        "text_config": _COMMON
+        | {
+            "vocab_size": 154880,
+            "eos_token_id": [154820, 154827, 154829],
+            "max_position_embeddings": 1048576,
+            "num_hidden_layers": 45,
+            "layer_types": ["deepseek_sparse_attention" if n % 4 == 3 else "linear_attention" for n in range(45)],
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "swiglu_limit": 10.0,
+            "rms_norm_eps": 1e-5,
+            "num_attention_heads": 64,
+            "q_lora_rank": 1536,
+            "qk_nope_head_dim": 256,
+            "qk_rope_head_dim": 0,
+            "v_head_dim": 256,
+            "index_n_heads": 32,
+            "index_kpool": 4,
+            "indexer_rope_interleave": True,
+            "index_share_for_mtp_iteration": True,
+            "n_routed_experts": 288,
+            "n_group": 1,
+            "topk_group": 1,
+            "linear_attn_config": {
+                "num_heads": 64,
+                "head_dim": 128,
+                "short_conv_kernel_size": 4,
+                "gate_lower_bound": -5,
+            },
+            "hc_mult": 4,
+            "hc_sinkhorn_iters": 20,
+            "hc_eps": 1e-6,
+        },
     },
 }

@@ -10,6 +10,7 @@ from dsa_runtime.schema import Between, Count, check
 
 Natural = Annotated[int, Between(0)]
 Positive = Annotated[float, Between(1e-30)]
+MODEL_TYPES = "glm_moe_dsa", "deepseek_v32", "glm5_next"
 REQUIRED: Any = object()
 
 
@@ -25,8 +26,30 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class KdaShapes:
+    layers: frozenset[int]
+    heads: int
+    dim: int
+    taps: int  # of the convolution
+    floor: float  # of a step's log decay
+
+    @property
+    def inputs(self) -> int:
+        """The values that determine a row's step."""
+        return self.heads * (4 * self.dim + 1)
+
+
+@dataclass(frozen=True)
+class HyperShapes:
+    streams: int
+    iterations: int
+    eps: float
+
+
+@dataclass(frozen=True)
 class Shapes:
     model_type: str
+    prefix: str  # of the decoder's tensors
     vocab: int
     hidden: int
     max_positions: int
@@ -53,6 +76,7 @@ class Shapes:
     index_dim: int
     index_topk: int
     index_interleaved: bool
+    index_pool: int  # the tokens that share an index key
     # MLPs
     has_experts: tuple[bool, ...]
     dense_width: int
@@ -65,6 +89,9 @@ class Shapes:
     top_groups: int
     normalize_routes: bool
     route_scale: float
+    swiglu_limit: float
+    kda: KdaShapes | None
+    hyper: HyperShapes | None
     uses_mtp: bool = False  # the first MTP layer is loaded, and has caches
 
     @property
@@ -72,9 +99,20 @@ class Shapes:
         return len(self.owns_indexer)
 
     @property
+    def recurrent_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if self.kda is not None and layer in self.kda.layers]
+
+    @property
     def cached_layers(self) -> dict[int, bool]:
-        """The layers that run, by number, and whether each owns an indexer."""
-        return dict(enumerate(self.owns_indexer)) | ({self.mtp_layers.start: True} if self.uses_mtp else {})
+        """The attention layers that run, by number, and whether each owns an indexer."""
+        recurrent = () if self.kda is None else self.kda.layers
+        own = {layer: owns for layer, owns in enumerate(self.owns_indexer) if layer not in recurrent}
+        return own | ({self.mtp_layers.start: True} if self.uses_mtp else {})
+
+    @property
+    def selection_width(self) -> int:
+        """The most keys that a row attends to. A pooled indexer adds the open pool's."""
+        return self.index_topk + self.index_pool - 1
 
     @property
     def softmax_scale(self) -> float:
@@ -83,6 +121,8 @@ class Shapes:
     def first_layers(self, count: int) -> "Shapes":
         if count > self.layers:
             raise DsaError(f"model.layers is {count}, but the model has only {self.layers}.")
+        if not any(self.owns_indexer[:count]):
+            raise DsaError(f"model.layers must be at least {self.owns_indexer.index(True) + 1}, for one that attends.")
         return replace(self, owns_indexer=self.owns_indexer[:count], has_experts=self.has_experts[:count])
 
 
@@ -108,8 +148,14 @@ def token_ids(name: str, value: object) -> tuple[int, ...]:
 def parse_shapes(config: Mapping[str, Any]) -> Shapes:
     get = _Keys(config)
     model_type = get("model_type", str)
-    if model_type not in ("glm_moe_dsa", "deepseek_v32"):
-        raise DsaError(f"config.json: model_type {model_type} is not supported; glm_moe_dsa and deepseek_v32 are.")
+    if model_type not in MODEL_TYPES:
+        raise DsaError(f"config.json: model_type {model_type} is not supported; {', '.join(MODEL_TYPES)} are.")
+    fp8, tied = _is_fp8(get), get("tie_word_embeddings", bool, None)
+    if hybrid := model_type == "glm5_next":
+        get = _Keys(config := {**config, **get("text_config", dict)}, "text_config.")
+        for key in ("index_kpool_always_select_tail", "index_kpool_compress", "mhc", "mla_use_nope"):
+            if not get(key, bool, True):
+                raise DsaError(f"config.json: text_config.{key} is false, which is not supported.")
     get("hidden_act", Literal["silu", "swish"], None)
     get("scoring_func", Literal["sigmoid"], None)
     get("topk_method", Literal["noaux_tc"], None)
@@ -117,16 +163,18 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         if get(key, bool, False):
             raise DsaError(f"config.json: {key} is true, and projections with a bias are not supported.")
     layers = get("num_hidden_layers", Annotated[int, Between(1, 4096)])
-    theta, yarn = _rope(get)
+    theta, yarn = (1.0, None) if hybrid else _rope(get)
+    kda = _kda(get, layers) if hybrid else None
     experts = get("num_experts", Count, None) or get("num_local_experts", Count, None) or get("n_routed_experts")
     shapes = Shapes(
         model_type=model_type,
+        prefix="model.language_model" if hybrid else "model",
         vocab=get("vocab_size"),
         hidden=get("hidden_size"),
         max_positions=get("max_position_embeddings"),
         eps=get("rms_norm_eps", Positive),
-        tied_head=get("tie_word_embeddings", bool, False),
-        fp8=_is_fp8(get),
+        tied_head=get("tie_word_embeddings", bool, False) if tied is None else tied,
+        fp8=fp8,
         float_bytes=4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2,
         eos_tokens=token_ids("config.json: eos_token_id", config.get("eos_token_id")),
         mtp_layers=range(layers, layers + get("num_nextn_predict_layers", Natural, 1)),
@@ -135,16 +183,19 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         query_rank=get("q_lora_rank"),
         latent=get("kv_lora_rank"),
         nope=get("qk_nope_head_dim"),
-        rope=get("qk_rope_head_dim"),
+        rope=get("qk_rope_head_dim", Annotated[int, Between(0, 0)] if hybrid else Count),
         value=get("v_head_dim"),
         theta=theta,
         yarn=yarn,
         interleaved=get("rope_interleave", bool, True),
-        owns_indexer=_indexer_owners(get, layers),
+        owns_indexer=tuple(
+            owns and not (kda and n in kda.layers) for n, owns in enumerate(_indexer_owners(get, layers))
+        ),
         index_heads=get("index_n_heads"),
         index_dim=get("index_head_dim"),
         index_topk=get("index_topk"),
         index_interleaved=get("indexer_rope_interleave", bool, model_type == "glm_moe_dsa"),
+        index_pool=get("index_kpool") if hybrid else 1,
         has_experts=_expert_layers(get, layers),
         dense_width=get("intermediate_size"),
         expert_width=get("moe_intermediate_size"),
@@ -156,6 +207,9 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         top_groups=get("topk_group"),
         normalize_routes=get("norm_topk_prob", bool),
         route_scale=get("routed_scaling_factor", float),
+        swiglu_limit=get("swiglu_limit", Positive) if hybrid else math.inf,
+        kda=kda,
+        hyper=HyperShapes(get("hc_mult"), get("hc_sinkhorn_iters"), get("hc_eps", Positive)) if hybrid else None,
     )
     _check_consistent(shapes)
     return shapes
@@ -164,7 +218,8 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
 def _check_consistent(s: Shapes) -> None:
     group = s.experts // s.expert_groups
     for holds, rule in (
-        (s.owns_indexer[0], "the first layer must own an indexer"),
+        (next(iter(s.cached_layers.values()), False), "the first layer that attends must own an indexer"),
+        (64 % s.index_pool == 0 and s.index_topk % s.index_pool == 0, "index_kpool must divide 64 and index_topk"),
         (s.rope % 2 == 0 and s.rope <= s.index_dim, "qk_rope_head_dim must be even and at most index_head_dim"),
         (s.experts % s.expert_groups == 0, "n_group must divide n_routed_experts"),
         (s.top_groups <= s.expert_groups, "topk_group must be at most n_group"),
@@ -228,6 +283,21 @@ def _per_layer(get: _Keys, key: str, layers: int, meanings: dict[str, bool]) -> 
     if not known or len(kinds) < layers:
         raise DsaError(f"config.json: {key} must give one of {', '.join(meanings)} for each of the {layers} layers.")
     return tuple(meanings[kind] for kind in kinds[:layers])
+
+
+def _kda(get: _Keys, layers: int) -> KdaShapes:
+    """The published config nests these sizes. transformers also writes them flat, and lets the nested ones win."""
+    nested = _Keys(get("linear_attn_config", dict, {}), f"{get.prefix}linear_attn_config.")
+    attends = dict.fromkeys(("deepseek_sparse_attention", "full_attention", "indexed_attention"), False)
+    kinds = _per_layer(get, "layer_types", layers, {"linear_attention": True} | attends) or get("layer_types")
+    floor = Annotated[float, Between(-100, 0)]
+    return KdaShapes(
+        layers=frozenset(layer for layer, recurs in enumerate(kinds) if recurs),
+        heads=nested("num_heads", Count, None) or get("linear_num_heads"),
+        dim=nested("head_dim", Count, None) or get("linear_head_dim"),
+        taps=nested("short_conv_kernel_size", Count, None) or get("linear_conv_kernel_dim"),
+        floor=nested("gate_lower_bound", floor, None) or get("linear_lower_bound", floor),
+    )
 
 
 def _indexer_owners(get: _Keys, layers: int) -> tuple[bool, ...]:

@@ -135,7 +135,7 @@ def write_checkpoint(folder, shape, fp8, mtp=False):
     _random_model(config).save_pretrained(folder, max_shard_size="500KB")
     if mtp:
         _add_mtp(folder, shape, config)
-    weights = _quantize(folder) if fp8 else read_tensors(folder)
+    weights = quantize_shards(folder) if fp8 else read_tensors(folder)
     mtp_prefix = f"model.layers.{config.num_hidden_layers}."
     oracle = load_oracle(config, {name: tensor for name, tensor in weights.items() if not name.startswith(mtp_prefix)})
     return Checkpoint(folder, oracle, weights)
@@ -184,6 +184,10 @@ def _add_mtp(folder, shape, config):
     layer |= {f"{norm}.weight": 1 + 0.2 * torch.randn(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
     layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * (2 * hidden) ** -0.5
     tensors = {f"model.layers.{config.num_hidden_layers}.{name}": tensor for name, tensor in layer.items()}
+    add_shard(folder, tensors)
+
+
+def add_shard(folder, tensors):
     save_file(tensors, folder / "mtp.safetensors")
     index = folder / "model.safetensors.index.json"
     edit_json(index, weight_map=json.loads(index.read_text())["weight_map"] | dict.fromkeys(tensors, "mtp.safetensors"))
@@ -199,13 +203,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if changes.get(key, 0) is not None}))
 
 
-def _quantize(folder):
+def quantize_shards(folder, plain=("weights_proj.weight", "gate.weight")):
     """Rewrite the shards in the published FP8 form, and return what they now mean."""
     meant, files = {}, {}
     for path in folder.glob("*.safetensors"):
         tensors = load_file(path)
         for name, tensor in list(tensors.items()):
-            if tensor.ndim == 2 and ".layers." in name and not name.endswith(("weights_proj.weight", "gate.weight")):
+            if tensor.ndim == 2 and ".layers." in name and not any(part in name for part in plain):
                 values, scale = tensors[name], tensors[f"{name}_scale_inv"] = block_quantize(tensor)
                 tensor = values.float() * torch.kron(scale, torch.ones(128, 128))[: len(values), : values.shape[1]]
             meant[name] = tensor.clone()

@@ -41,4 +41,6 @@ def enable():
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
     interpreter._patch_lang_tensor = patch_index
+    # Its checks for overflow take a third of the time, and are acted on only when debugging.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     np.seterr(all="ignore")  # NaN and infinity are inputs here

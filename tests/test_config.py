@@ -43,7 +43,10 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("gpu=h200", "gpu=h200 is for the plan command"),
         ("deterministic=true", "deterministic=true needs"),
         ("lora.path=x", "lora.path=x needs LoRA"),
-        ("model=glm-5.3-flash", "glm-5.3-flash is not built yet"),
+        ("cache.checkpoint_dtype=int8", "for models with recurrent layers"),
+        ("model=glm-5.3-flash model.weights=random spec=tree", "spec=tree needs a state for each branch"),
+        ("model=glm-5.3-flash model.weights=random parallel.cp=2", "parallel.cp deals out"),
+        ("model=glm-5.3-flash model.weights=random model.layers=3", "model.layers must be at least 4"),
     ],
 )
 def test_a_bad_setting_is_named(overrides, cause):

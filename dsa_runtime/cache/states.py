@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.shapes import Shapes
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,15 @@ class State:
     live: Tensor  # by entry of the request table
     checkpoints: Tensor
     scales: Tensor | None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A KDA layer's."""
+
+    state: State
+    history: State  # the convolution's last inputs
+    records: Tensor  # the inputs of a round's rows, until it is known which were accepted
 
 
 def allocate_state(
@@ -28,3 +38,31 @@ def allocate_state(
         checkpoints=ledger.empty("state checkpoints", (1 + checkpoints, *shape), torch.int8 if int8 else dtype),
         scales=ledger.empty("state checkpoints", (1 + checkpoints, *shape[:-1], 1), torch.float32) if int8 else None,
     )
+
+
+@dataclass(frozen=True)
+class StateFormat:
+    shapes: Shapes  # a rank's share
+    dtype: torch.dtype
+    requests: int
+    window: int  # a request's rows in a round
+    checkpoints: int
+    int8: bool
+
+    def allocate(self, ledger: Ledger) -> tuple[dict[int, Recurrence], dict[int, State]]:
+        """By layer: the recurrences, and the rings of the open pools."""
+        s, counts = self.shapes, (self.requests, self.checkpoints)
+        if (kda := s.kda) is None:
+            return {}, {}
+        recorded = self.requests * self.window if self.window > 1 else 0
+        recurrent = {
+            layer: Recurrence(
+                allocate_state(ledger, (kda.heads, kda.dim, kda.dim), torch.float32, *counts, self.int8),
+                allocate_state(ledger, (kda.taps - 1, 3 * kda.heads * kda.dim), self.dtype, *counts),
+                ledger.empty("speculative records", (recorded, kda.inputs), self.dtype),
+            )
+            for layer in s.recurrent_layers
+        }
+        ring = s.index_pool + self.window, 2 * s.index_dim
+        indexers = (layer for layer, owns in s.cached_layers.items() if owns)
+        return recurrent, {layer: allocate_state(ledger, ring, torch.float32, *counts) for layer in indexers}

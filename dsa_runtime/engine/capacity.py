@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from dsa_runtime.cache.states import StateFormat
 from dsa_runtime.config import Settings
 from dsa_runtime.engine.execution import Execution
 from dsa_runtime.engine.machine import Machine
@@ -23,7 +24,7 @@ from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.table import RequestTable
 from dsa_runtime.window import Window
 
-CPU_TOKENS = 32768
+CPU_TOKENS, LEAST_CHECKPOINTS = 32768, 16
 SEGMENT_BYTES = 2 * 2**20  # the CUDA allocator rounds each large tensor up to this
 MAX_PAGES = 2**31 // PAGE - 1  # slots are int32
 
@@ -34,6 +35,7 @@ class Capacity:
     max_context: int  # of one request, prompt and output together
     scratch_words: int
     bytes_per_token: int
+    checkpoints: int  # of recurrent state
 
     @property
     def tokens(self) -> int:
@@ -74,6 +76,16 @@ def dry_run(shapes: Shapes, checkpoint: Checkpoint, dtype: torch.dtype, variant:
     return ledger
 
 
+def state_format(settings: Settings, share: Shapes, execution: Execution, window: Window) -> StateFormat:
+    own, requests = settings.cache, settings.scheduler.max_requests
+    if share.kda is None and (own.checkpoints is not None or own.checkpoint_dtype != "auto"):
+        raise DsaError(
+            "cache.checkpoints and cache.checkpoint_dtype are for models with recurrent layers. Leave them out."
+        )
+    count = 0 if share.kda is None or not own.prefix else own.checkpoints or max(2 * requests, LEAST_CHECKPOINTS)
+    return StateFormat(share, execution.dtype, requests, window.rows, count, own.checkpoint_dtype == "int8")
+
+
 def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window: Window, machine: Machine) -> Budget:
     chunk, requests = settings.scheduler.chunk_tokens, settings.scheduler.max_requests
     round_rows, tuned = requests * max(window.rows, window.branching), execution.variant.tuned
@@ -91,9 +103,11 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     scratch = min(most, max(chunk, round_rows) * row_words)
 
     layout = resolve_layout(settings.parallel, shapes)
-    share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes.fp8, torch.device("meta")), layout, shapes)
+    share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes, torch.device("meta")), layout, shapes)
     ledger = dry_run(share, tensors, execution.dtype, execution.variant, context)
     RequestTable(ledger, requests, context, shapes.vocab, tuned)
+    states = state_format(settings, share, execution, window)
+    states.allocate(ledger)
     ledger.record("score scratch", 4 * scratch)
     whole_logits = replace(share, vocab=shapes.vocab)
     estimated = {
@@ -112,7 +126,7 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         for rank in range(0, layout.ranks, layout.tp)
     )
     per_token = max(by_rank, key=lambda pools: sum(pools.values()))
-    wanted = Capacity(pages, context, scratch, sum(per_token.values()))
+    wanted = Capacity(pages, context, scratch, sum(per_token.values()), states.checkpoints)
     return Budget(machine.free_bytes, dict(ledger.bytes), estimated, per_token, wanted, pages if asked else 1)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from dsa_runtime.config import compose, parse
+from dsa_runtime.engine.checkpoints import Checkpoints
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
 from dsa_runtime.engine.pages import Pages
@@ -176,7 +177,8 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         limits, capacity, window = self._setup.settings.scheduler, self._setup.capacity, self._setup.window
-        pages = Pages(capacity.pages, self._setup.settings.cache.prefix, looks_ahead=window.uses_mtp)
+        checkpoints = None if self._setup.source.shapes.kda is None else Checkpoints(capacity.checkpoints)
+        pages = Pages(capacity.pages, self._setup.settings.cache.prefix, window.uses_mtp, checkpoints)
         return Scheduler(pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:

@@ -76,6 +76,8 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
 
 def _obstacle(dtype: torch.dtype, s: Shapes) -> str | None:
     """Why the tuned kernels cannot run this model, if there is a reason."""
+    if s.kda is not None:
+        return "recurrent layers and pooled keys have no kernels yet"
     if dtype != torch.bfloat16:
         return "the kernels need model.dtype=bfloat16"
     if (s.latent, s.rope, s.index_dim) != (512, 64, 128):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
+from dsa_runtime.engine.checkpoints import Move
 from dsa_runtime.engine.scheduler import Plan, Span
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.step.params import SamplingParams
@@ -21,11 +22,12 @@ class Admission(NamedTuple):
 @dataclass(frozen=True)
 class Orders:
     admitted: list[Admission]
-    copies: Sequence[tuple[int, int]]
+    moves: Sequence[Move]
     mappings: Sequence[tuple[int, int, int]]
     decode: list[int]  # entries
     context: int
     chunks: list[Chunk]
+    saves: Sequence[Move]
     # For the layer split: the pages that the round and the prefill use.
     round_pages: list[int]
     prefill_pages: list[int]
@@ -37,11 +39,12 @@ class Orders:
 
         return cls(
             [Admission(r.entry, r.params, r.seed, r.limit, list(r.stop_tokens)) for r in plan.admitted],
-            plan.copies,
+            plan.moves,
             plan.mappings,
             [request.entry for request in plan.decode],
             plan.context,
             [_chunk(span) for span in plan.prefill],
+            plan.saves,
             pages(request.pages for request in plan.decode),
             pages(request.pages[: cdiv(end, PAGE)] for request, _, end in plan.prefill),
         )

@@ -1,27 +1,27 @@
 """Where requests get their pages, and leave them for later requests with the same prefix."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from dsa_runtime.cache.allocator import PageAllocator
-from dsa_runtime.cache.components import Full
+from dsa_runtime.cache.components import Component, Full, Units
 from dsa_runtime.cache.radix import Hit, Keys, RadixTree, common_length, keys_of
+from dsa_runtime.engine.checkpoints import Checkpoints, Move
 from dsa_runtime.engine.request import Request
+from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.layout import PAGE
-
-
-class Grant(NamedTuple):
-    pages: list[int]
-    copies: list[tuple[int, int]]  # source and target: a partly shared page
 
 
 class Pages:
     """Without `reuse` nothing is published, so the tree stays empty."""
 
-    def __init__(self, count: int, reuse: bool, looks_ahead: bool) -> None:
+    def __init__(self, count: int, reuse: bool, looks_ahead: bool, checkpoints: Checkpoints | None = None) -> None:
         self.allocator, self.reuse, self.looks_ahead = PageAllocator(count), reuse, looks_ahead
-        self.full = Full(self.allocator)
-        self.tree = RadixTree([self.full])
+        self.full, self.checkpoints = Full(self.allocator), checkpoints
+        self.components: dict[str, Component] = {"full": self.full}
+        if checkpoints is not None:
+            self.components["state"] = checkpoints.component
+        self.tree = RadixTree(list(self.components.values()))
+        self.moves: list[Move] = []  # for the start of the next step, in order
         self.hits = self.hit_tokens = self.flushes = 0
 
     @property
@@ -47,8 +47,8 @@ class Pages:
                 return None
         return hit
 
-    def grant(self, request: Request, hit: Hit, count: int) -> Grant | None:
-        """A request's first `count` pages. None if too few are available."""
+    def grant(self, request: Request, hit: Hit, count: int, entry: int) -> list[int] | None:
+        """A request's first `count` pages, and its state in `entry`. None if too few are available."""
         found = list(hit.units[self.full].values())
         whole, partial = found[: hit.length // PAGE], found[hit.length // PAGE :]
         self.allocator.hold(whole)
@@ -56,17 +56,30 @@ class Pages:
         if (own := self.tree.take(self.full, count - len(whole))) is None:
             self.allocator.release(whole)
             return None
-        request.flushes = self.flushes
+        request.flushes, request.entry = self.flushes, entry
         if request.cached_tokens is None:  # not when it resumes
             request.cached_tokens = hit.length
             self.hits, self.hit_tokens = self.hits + bool(hit.length), self.hit_tokens + hit.length
-        return Grant(whole + own, [(page, own[0]) for page in partial])
+        self.moves += [(Kind.COPY, page, own[0]) for page in partial]
+        if self.checkpoints is not None:
+            self.moves.append(self.checkpoints.start(request, hit))
+        return whole + own
+
+    def save(self, request: Request, rows: int) -> list[Move]:
+        """What keeps the request's state after `rows` tokens, for `publish` to offer."""
+        return [] if self.checkpoints is None else self.checkpoints.save(self.tree, request, rows)
 
     def publish(self, request: Request, rows: int) -> None:
         """Offer a request's first rows, which steps that have landed wrote for tokens that it kept."""
         request.published = rows
-        if self.reuse and request.error is None and request.flushes == self.flushes:
-            self.tree.insert(request.namespace, self._keys(request, rows), {self.full: dict(enumerate(request.pages))})
+        units: dict[Component, Units] = {self.full: dict(enumerate(request.pages))}
+        if self.checkpoints is not None:
+            units[self.checkpoints.component] = self.checkpoints.held(request, rows)
+        # Pages that no checkpoint ends could never be hit.
+        if self.reuse and request.error is None and request.flushes == self.flushes and all(units.values()):
+            self.tree.insert(request.namespace, self._keys(request, rows), units)
+        if self.checkpoints is not None:
+            self.checkpoints.hand_over(request, rows)
 
     def flush(self) -> None:
         """Running requests publish no more, since that would bring their whole prefixes back."""
@@ -75,17 +88,20 @@ class Pages:
 
     def keep_counts(self, old: "Pages") -> None:
         self.hits, self.hit_tokens = old.hits, old.hit_tokens
-        self.tree.evictions[self.full] = old.tree.evictions[old.full]
+        for name, component in self.components.items():
+            self.tree.evictions[component] = old.tree.evictions[old.components[name]]
 
     def report(self) -> dict[str, object]:
-        pool = self.allocator
-        full = {
-            "free": pool.free,
-            "cached": pool.cached,
-            "held": pool.held,
-            "evictions": self.tree.evictions[self.full],
+        components = {
+            name: {
+                "free": c.pool.free,
+                "cached": c.pool.cached,
+                "held": c.pool.held,
+                "evictions": self.tree.evictions[c],
+            }
+            for name, c in self.components.items()
         }
-        return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": {"full": full}}
+        return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
 
     def _keys(self, request: Request, rows: int) -> Keys:
         # Only for new tokens, since converting a long prompt costs more than matching it.

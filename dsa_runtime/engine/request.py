@@ -8,7 +8,7 @@ from typing import Literal
 from dsa_runtime.cache.radix import keys_of
 from dsa_runtime.engine.text import TextStream
 from dsa_runtime.errors import DsaError
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.step.params import STOP_TOKENS, SamplingParams
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -54,6 +54,7 @@ class Request:
         # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
         self.entry = 0  # in the device's request table
         self.pages: list[int] = []
+        self.checkpoints: dict[int, int] = {}  # that steps in flight save, by position
         self.prefill_end = 0
         self.prefilled = 0
         self.published = 0
@@ -76,6 +77,12 @@ class Request:
             self._end("length", text, [token])
         else:
             self.deltas.append(Delta(text, [token]))
+
+    @property
+    def in_step_with_device(self) -> bool:
+        """Once no step is in flight. The device runs on past an end that only the host can see."""
+        stopped = self.tokens[-1] in list(self.stop_tokens)[:STOP_TOKENS] or len(self.tokens) == self.limit
+        return self.finish_reason is None or (self.finish_reason != "abort" and stopped)
 
     def abort(self, error: Exception | None = None) -> None:
         if self.finish_reason is None:

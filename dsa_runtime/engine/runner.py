@@ -1,6 +1,7 @@
 """Owns the device: builds the model, its pools and its graphs, and launches the scheduler's plans."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,12 +13,12 @@ from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.pools import PoolFormat
 from dsa_runtime.cache.shared import Sharing
 from dsa_runtime.cache.transfer import Transfer
+from dsa_runtime.engine.capacity import state_format
 from dsa_runtime.engine.flight import Results
 from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.graphs.streams import pin_stream
-from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.sizing import round_buckets
@@ -52,7 +53,9 @@ class Runner:
         build = self._load(groups)
         form = PoolFormat(shapes, capacity.pages, execution.latent_dtype, execution.index_dtype)
         scratch = self.ledger.empty("score scratch", (capacity.scratch_words,), torch.float32)
-        self.pools = form.allocate(self.ledger, setup.layout.kept_layers(shapes), scratch)
+        recurrent, open_pools = state_format(settings, build.shapes, execution, window).allocate(self.ledger)
+        paged = form.allocate(self.ledger, setup.layout.kept_layers(shapes), scratch)
+        self.pools = replace(paged, recurrent=recurrent, open_pools=open_pools)
         self.table = RequestTable(self.ledger, requests, capacity.max_context, shapes.vocab, tuned)
 
         self.split = None
@@ -70,8 +73,10 @@ class Runner:
             drafter = DRAFTERS[window.method](build, self.model.mtp, self.pools, sampler, window)
         self.prefill = Prefill(forward, sampler, drafter.absorb)
         mover = Mover(self.ledger, self.pools, shapes.layers, tuned)
-        self.round = self._round_region(Round(forward, sampler, drafter, mover, window.depth))
-        self.transfer = Transfer(self.ledger, self.table.pages, tuned, self.pools.planes(shapes.cached_layers))
+        replay = partial(self.model.replay, pools=self.pools)
+        self.round = self._round_region(Round(forward, sampler, drafter, mover, replay, window.depth))
+        planes = self.pools.planes(shapes.cached_layers)
+        self.transfer = Transfer(self.ledger, self.table.pages, tuned, planes, states=self.pools.states())
         self.regions = [self.round, self.transfer.region]
 
     def capture(self) -> None:
@@ -84,7 +89,7 @@ class Runner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             for admission in orders.admitted:
                 self.table.admit(*admission)
-            self.transfer([(Kind.COPY, *copy) for copy in orders.copies], orders.mappings)
+            self.transfer(orders.moves, orders.mappings)
             decoded = first_tokens = logprobs = done = None
             if orders.decode:
                 bound = orders.context if self.split is None else PAGE * len(self.split.occupy(orders.round_pages))
@@ -92,6 +97,7 @@ class Runner:
             if orders.chunks:
                 occupied = None if self.split is None else self.split.occupy(orders.prefill_pages)
                 first_tokens, logprobs = self.prefill(orders.chunks, occupied)
+                self.transfer(orders.saves)
             decoded, first_tokens, logprobs = map(_download, (decoded, first_tokens, logprobs))
             if self.device.type == "cuda":
                 done = torch.cuda.Event()
@@ -110,7 +116,7 @@ class Runner:
     def _load(self, groups: Groups) -> Build:
         setup, shapes = self.setup, self.setup.source.shapes
         random = setup.settings.model.weights == "random"
-        checkpoint = RandomTensors(shapes.fp8, self.device) if random else Shards(setup.source)
+        checkpoint = RandomTensors(shapes, self.device) if random else Shards(setup.source)
         weights = Weights(Sliced(checkpoint, setup.layout, shapes), self.ledger, setup.execution.dtype)
         build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
         self.model = Decoder(build, setup.capacity.max_context)

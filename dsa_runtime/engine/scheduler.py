@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dsa_runtime.cache.radix import Hit
+from dsa_runtime.engine.checkpoints import Move
 from dsa_runtime.engine.pages import Pages
 from dsa_runtime.engine.request import Request
 from dsa_runtime.memory.layout import PAGE, cdiv
@@ -27,10 +28,11 @@ class Span(NamedTuple):
 @dataclass
 class Plan:
     admitted: list[Request] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)  # source and target page
+    moves: list[Move] = field(default_factory=list)
     mappings: list[tuple[int, int, int]] = field(default_factory=list)  # entry, number within the request, page
     prefill: list[Span] = field(default_factory=list)
     decode: list[Request] = field(default_factory=list)
+    saves: list[Move] = field(default_factory=list)  # of the state after each chunk
     context: int = 0  # no row of the round sees further
 
     @property
@@ -86,6 +88,9 @@ class Scheduler:
                 break
         for request in plan.requests:
             request.in_flight += 1
+        if plan.requests:  # or it is not launched
+            plan.moves, self.pages.moves = self.pages.moves, []
+        plan.saves = [move for request, _, end in plan.prefill for move in self.pages.save(request, end)]
         return plan
 
     def landed(self, plan: Plan) -> None:
@@ -113,14 +118,15 @@ class Scheduler:
 
     def _admit(self, request: Request, hit: Hit, plan: Plan) -> bool:
         # With room for the first round, or it might be preempted as soon as its prefill is done.
-        if (grant := self.pages.grant(request, hit, cdiv(self._round_end(request, 1), PAGE))) is None:
+        pages = self.pages.grant(request, hit, cdiv(self._round_end(request, 1), PAGE), self.free_entries[-1])
+        if pages is None:
             return False
         self.running.append(request)
         self.waiting.remove(request)
-        request.entry, request.prefill_end = self.free_entries.pop(), len(request.tokens)
+        self.free_entries.pop()
+        request.prefill_end = len(request.tokens)
         request.prefilled = request.published = hit.length
-        self._map(request, grant.pages, plan)
-        plan.copies += grant.copies
+        self._map(request, pages, plan)
         plan.admitted.append(request)
         return True
 
@@ -143,8 +149,10 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
-        if len(request.tokens) - 1 > request.prefill_end:  # the device may have run further, past a stop string
-            self.pages.publish(request, len(request.tokens) - 1)
+        if (rows := len(request.tokens) - 1) > request.prefill_end:  # the device may have run further
+            if request.in_step_with_device:
+                self.pages.moves += self.pages.save(request, rows)
+            self.pages.publish(request, rows)
         self.pages.allocator.release(request.pages)
         self.free_entries.append(request.entry)
         request.pages, request.entry = [], 0

@@ -11,7 +11,7 @@ from dsa_runtime.engine.execution import Execution, resolve
 from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.engine.machine import find_machine
 from dsa_runtime.engine.request import Request
-from dsa_runtime.errors import blame
+from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.models.checkpoint import BadShard, stores_mtp
 from dsa_runtime.models.source import INDEX, Source, find_source
 from dsa_runtime.parallel.layout import resolve_layout
@@ -23,6 +23,8 @@ from dsa_runtime.window import Window, resolve_window
 
 def with_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, Window]:
     """Unless config.json is trusted, the checkpoint's tensors say whether it has an MTP layer."""
+    if settings.spec.method == "tree" and source.shapes.kda is not None:
+        raise DsaError("spec=tree needs a state for each branch, and recurrent layers keep one. Use spec=mtp.")
     named = settings.spec.method != "none" and bool(source.shapes.mtp_layers)
     has_mtp = named and (trust_config or settings.model.weights == "random" or stores_mtp(source))
     window = resolve_window(settings.spec, has_mtp)
@@ -42,6 +44,7 @@ def describe(settings: Settings, source: Source, execution: Execution, window: W
     """Which path runs, and why."""
     shapes, model, spec = source.shapes, settings.model, str(window)
     layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"
+    layers += f", {len(shapes.recurrent_layers)} recurrent" if shapes.kda else ""
     weights = ", random weights" if model.weights == "random" else ""
     if settings.spec.method == "auto" and not window.depth:
         spec += " (the checkpoint has no MTP layer)"
@@ -83,5 +86,7 @@ class Setup:
         capacity = self.capacity
         return describe(self.settings, self.source, self.execution, self.window) | {
             "capacity": f"{capacity.tokens:,} tokens of {capacity.bytes_per_token:,} bytes, "
-            f"at most {capacity.max_context:,} in a request" + ", prefixes reused" * self.settings.cache.prefix,
+            f"at most {capacity.max_context:,} in a request"
+            + ", prefixes reused" * self.settings.cache.prefix
+            + (f" from {capacity.checkpoints:,} checkpoints" if capacity.checkpoints else ""),
         }

@@ -10,7 +10,7 @@ from dsa_runtime.kernels.gemm import grouped_linear, split_linear
 from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
-from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, sum_splits, to_fp8, to_key
+from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, gated, sum_splits, to_fp8, to_key
 from dsa_runtime.memory.layout import cdiv
 
 
@@ -93,8 +93,8 @@ def _members_kernel(
 
 @triton.jit(do_not_specialize=["groups"])
 def _activate_kernel(
-    x: tl.tensor, values: tl.tensor, scales: tl.tensor, groups: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, groups: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`swiglu`, then `quantize`. A program takes groups from several rows, since a rank's experts are narrow."""
     begin(PDL)
@@ -102,18 +102,18 @@ def _activate_kernel(
     live, at = group[:, None] < groups, group[:, None].to(tl.int64) * GROUP
     x += at + (group[:, None] // (WIDTH // GROUP)).to(tl.int64) * WIDTH + column
     gate, up = tl.load(x, live, 0.0).to(tl.float32), tl.load(x + WIDTH, live, 0.0).to(tl.float32)
-    tile, scale = to_fp8((gate * tl.sigmoid(gate) * up).to(tl.bfloat16).to(tl.float32), False)
+    tile, scale = to_fp8(gated(gate, up, limit).to(tl.bfloat16).to(tl.float32), False)
     tl.store(values + at + column, tile, live)
     tl.store(scales + group, scale, group < groups)
 
 
-def _activate(x: Tensor, quantized: bool) -> tuple[Tensor, Tensor | None]:
+def _activate(x: Tensor, limit: float, quantized: bool) -> tuple[Tensor, Tensor | None]:
     if not quantized:
-        return swiglu(x), None
+        return swiglu(x, limit), None
     if (width := x.shape[1] // 2) % GROUP.value:
-        return quantize(swiglu(x), False)
+        return quantize(swiglu(x, limit), False)
     values, scales = operand_like(x[:, :width])
-    launch(_activate_kernel, (cdiv(scales.numel(), 8),), x, values, scales, scales.numel(), WIDTH=width, BLOCK=8)
+    launch(_activate_kernel, (cdiv(scales.numel(), 8),), x, values, scales, scales.numel(), limit, WIDTH=width, BLOCK=8)
     return values, scales
 
 
@@ -135,15 +135,17 @@ def _mix_kernel(
 
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, dtype: torch.dtype,
+    down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     if x_scale is not None and gate_up_scale is not None and down_scale is not None:  # noqa: SIM102
         if thin.fits_experts(x, chosen, down):
-            return thin.experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale)
+            return thin.experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit)
     (rows, k), (count, width, _) = chosen.shape, down.shape
     counts, members = chosen.new_empty(count), chosen.new_empty(count, rows * k)
     launch(_members_kernel, (count,), chosen, counts, members, rows * k, BLOCK=1024)
-    hidden = _activate(grouped_linear(x, x_scale, gate_up, gate_up_scale, counts, members), down_scale is not None)
+    hidden = _activate(
+        grouped_linear(x, x_scale, gate_up, gate_up_scale, counts, members), limit, down_scale is not None
+    )
     outputs, out = grouped_linear(*hidden, down, down_scale, counts, members), x.new_empty(rows, width, dtype=dtype)
     launch(
         _mix_kernel,

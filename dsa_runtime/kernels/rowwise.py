@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
-from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
+from dsa_runtime.kernels.tiles import GROUP, gated, rotate, to_fp8
 from dsa_runtime.memory import layout
 from dsa_runtime.memory.layout import cdiv
 
@@ -90,19 +90,21 @@ def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tens
 
 
 @triton.jit
-def _swiglu_kernel(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
+def _swiglu_kernel(
+    x: tl.tensor, out: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
     begin(PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     gate = tl.load(x + row * 2 * WIDTH + column, live, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, live)
+    tl.store(out + row * WIDTH + column, gated(gate, up, limit), live)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, limit: float) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     out = x.new_empty(rows, width)
-    launch(_swiglu_kernel, (rows, cdiv(width, 1024)), x, out, WIDTH=width, BLOCK=1024)
+    launch(_swiglu_kernel, (rows, cdiv(width, 1024)), x, out, limit, WIDTH=width, BLOCK=1024)
     return out
 
 

@@ -52,6 +52,13 @@ def to_fp8(x: tl.tensor, UE8M0: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Clamped SwiGLU. Unlike a minimum, a comparison keeps a NaN."""
+    gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
 def sum_splits(partials: tl.tensor, stride: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     """Finish a split-K product, given pointers into its first split."""
     total = tl.load(partials, mask, 0.0)

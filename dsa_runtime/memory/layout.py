@@ -29,7 +29,8 @@ def latent_parts(cache: Tensor, rope: int) -> tuple[Tensor, Tensor | None, Tenso
     """
     slots = cache.view(-1, cache.shape[-1])
     if cache.dtype != torch.uint8:
-        return slots[:, :-rope], None, slots[:, -rope:]
+        latents, rotated = slots.split([slots.shape[1] - rope, rope], dim=1)
+        return latents, None, rotated
     scaled = slots.shape[1] - 2 * rope
     latent = scaled - 4 * cdiv(scaled, GROUP + 4)
     return (
@@ -39,19 +40,19 @@ def latent_parts(cache: Tensor, rope: int) -> tuple[Tensor, Tensor | None, Tenso
     )
 
 
-def index_page(dim: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-    """Shape and storage type of a page of the index cache."""
+def index_page(dim: int, dtype: torch.dtype, count: int = PAGE) -> tuple[tuple[int, ...], torch.dtype]:
+    """Shape and storage type of a page of the index cache, which has fewer keys if they are pooled."""
     if dtype == FP8:
-        return (PAGE * (dim + 4),), torch.uint8
-    return (PAGE * dim,), dtype
+        return (count * (dim + 4),), torch.uint8
+    return (count * dim,), dtype
 
 
-def index_parts(cache: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Views by page: keys [pages, 64, dim], and their scales [pages, 64] if quantized.
+def index_parts(cache: Tensor, count: int = PAGE) -> tuple[Tensor, Tensor | None]:
+    """Views by page: keys [pages, count, dim], and their scales [pages, count] if quantized.
 
-    An FP8 page holds its 64 keys, then their 64 float32 scales.
+    An FP8 page holds its keys, then their float32 scales.
     """
     if cache.dtype != torch.uint8:
-        return cache.unflatten(1, (PAGE, -1)), None
-    keys, scales = cache[:, : -4 * PAGE], cache[:, -4 * PAGE :]
-    return keys.view(FP8).unflatten(1, (PAGE, -1)), scales.view(torch.float32)
+        return cache.unflatten(1, (count, -1)), None
+    keys, scales = cache[:, : -4 * count], cache[:, -4 * count :]
+    return keys.view(FP8).unflatten(1, (count, -1)), scales.view(torch.float32)

@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from dsa_runtime.memory.layout import PAGE, index_page, latent_page
+from dsa_runtime.memory.layout import PAGE, cdiv, index_page, latent_page
 from dsa_runtime.shapes import Shapes
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
@@ -20,8 +20,11 @@ def bytes_per_token(
     shapes: Shapes, layers: Mapping[int, bool], latent_dtype: torch.dtype, index_dtype: torch.dtype, fetches: bool
 ) -> dict[str, int]:
     """For each pool of a rank that keeps these `cached_layers`. Only those that own an indexer have an index cache."""
-    pages = latent_page(shapes.latent, shapes.rope, latent_dtype), index_page(shapes.index_dim, index_dtype)
-    latent, index = (prod(shape) * dtype.itemsize // PAGE for shape, dtype in pages)
+    pages = (
+        latent_page(shapes.latent, shapes.rope, latent_dtype),
+        index_page(shapes.index_dim, index_dtype, PAGE // shapes.index_pool),
+    )
+    latent, index = (cdiv(prod(shape) * dtype.itemsize, PAGE) for shape, dtype in pages)
     kept = {"latent cache": latent * len(layers), "index cache": index * sum(layers.values())}
     return kept | ({FETCHED: FETCH_BUFFERS * (latent + index)} if fetches else {})
 
@@ -39,8 +42,8 @@ def round_buckets(shapes: Shapes, requests: int, pages: int, fetches: bool) -> t
     rows = up_to(min(requests, pages), (1, 2, 4, 8, 16, 24, 32, *range(48, 128, 16), *range(128, requests, 64)))
     if fetches:
         return rows, up_to(pages * PAGE, (PAGE << power for power in range(31)))
-    coarse = (size for size in (8192, 32768, 131072) if size > shapes.index_topk)
-    return rows, up_to(min(shapes.max_positions, pages * PAGE), (shapes.index_topk, *coarse))
+    coarse = (size for size in (8192, 32768, 131072) if size > shapes.selection_width)
+    return rows, up_to(min(shapes.max_positions, pages * PAGE), (shapes.selection_width, *coarse))
 
 
 def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:
@@ -52,7 +55,9 @@ def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tun
     attention = s.heads * (s.nope + 2 * s.rope + 2 * s.latent + 2 * s.value)
     indexer = 6 * s.index_heads * s.index_dim + 4 * s.index_topk
     mlp = max(4 * s.dense_width, s.experts_per_token * (4 * s.expert_width + s.hidden + 2 * s.experts))
-    states = rows * (attention + indexer + mlp + 8 * s.hidden) * dtype.itemsize
+    recurrence = 0 if s.kda is None else 4 * s.kda.inputs
+    residual = 8 * s.hidden * (1 if s.hyper is None else s.hyper.streams)
+    states = rows * (attention + indexer + mlp + recurrence + residual) * dtype.itemsize
     logits = 2 * logit_rows * s.vocab * 4
     # The references compute in float32 and widen one weight at a time, of which the head is the largest.
     return states + logits if tuned else 2 * states + 4 * logits + s.vocab * s.hidden * 4

@@ -7,6 +7,7 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
+from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.linear import absorb, per_head
 
@@ -17,7 +18,7 @@ class Attention(nn.Module):
     def __init__(self, build: Build, layer: int, table: Tensor) -> None:
         super().__init__()
         s, weights, tuned = build.shapes, build.weights, build.variant.tuned
-        name = f"model.layers.{layer}.self_attn"
+        name = build.layer(layer, "self_attn")
         self.shapes, self.layer, self.table, self.scale = s, layer, table, s.softmax_scale
         self.interleaved = s.interleaved
         down = [(f"{name}.q_a_proj.weight", s.query_rank), (f"{name}.kv_a_proj_with_mqa.weight", s.latent + s.rope)]
@@ -29,7 +30,9 @@ class Attention(nn.Module):
         up = weights.plain([(f"{name}.kv_b_proj.weight", s.heads * (s.nope + s.value))], s.latent)
         self.up = up.view(s.heads, s.nope + s.value, s.latent)
         self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], s.heads * s.value)
-        self.indexer = Indexer(build, layer, table) if s.cached_layers[layer] else None
+        self.indexer: Indexer | PooledIndexer | None = None
+        if s.cached_layers[layer]:
+            self.indexer = Indexer(build, layer, table) if s.kda is None else PooledIndexer(build, layer)
         self.absorb, self.per_head = absorb.pick(tuned), per_head.pick(tuned)
         self.store, self.attend = store_latent.pick(tuned), attend.pick(tuned)
 
@@ -37,7 +40,7 @@ class Attention(nn.Module):
         """The cache writes of `forward` alone."""
         self._write_latent(x, made, batch, pools)
         if self.indexer is not None:
-            self.indexer.prologue.write_keys(x, batch, pools.index[self.layer])
+            self.indexer.write_keys(x, batch, pools)
 
     def forward(
         self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None

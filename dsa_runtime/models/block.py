@@ -1,29 +1,37 @@
-"""One layer: attention, then a dense MLP or experts."""
+"""One layer: attention or a recurrence, then a dense MLP or experts."""
+
+from typing import Any
 
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
 from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe
 from dsa_runtime.models.parts import Build, Norm
+from dsa_runtime.models.residual import Entry, HyperConnection
 
 
 class Block(nn.Module):
-    """Each residual addition is left to the next norm, which fuses it."""
-
-    def __init__(self, build: Build, layer: int, table: Tensor, has_experts: bool) -> None:
+    def __init__(self, build: Build, layer: int, table: Tensor) -> None:
         super().__init__()
-        s, name = build.shapes, f"model.layers.{layer}"
-        self.attention_norm = Norm(build, f"{name}.input_layernorm", s.hidden)
-        self.attention = Attention(build, layer, table)
-        self.mlp_norm = Norm(build, f"{name}.post_attention_layernorm", s.hidden)
+        s, name, is_mtp = build.shapes, build.layer(layer), layer in build.shapes.mtp_layers
+
+        def entry(norm: str, connection: str) -> Entry:
+            own = Norm(build, f"{name}.{norm}", s.hidden)
+            return own if s.hyper is None or is_mtp else HyperConnection(build, f"{name}.{connection}", own)
+
+        self.attention_entry = entry("input_layernorm", "hc_attn")
+        self.attention = Kda(build, layer) if layer in s.recurrent_layers else Attention(build, layer, table)
+        self.mlp_entry = entry("post_attention_layernorm", "hc_ffn")
+        has_experts = is_mtp or s.has_experts[layer]
         self.mlp = Moe(build, f"{name}.mlp") if has_experts else Mlp(build, f"{name}.mlp", s.dense_width)
 
     def forward(
-        self, update: Tensor, residual: Tensor, batch: Batch, pools: Pools, selection: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        x, made, residual = self.attention_norm.of_sum(update, residual)
+        self, update: Tensor, residual: Any, batch: Batch, pools: Pools, selection: Tensor | None
+    ) -> tuple[Tensor, Any, Tensor]:
+        x, made, residual = self.attention_entry.of_sum(update, residual)
         update, used = self.attention(x, made, batch, pools, selection)
-        x, made, residual = self.mlp_norm.of_sum(update, residual)
+        x, made, residual = self.mlp_entry.of_sum(update, residual)
         return self.mlp(x, made), residual, used

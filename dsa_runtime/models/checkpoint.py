@@ -15,10 +15,11 @@ from torch import Tensor
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.models.source import Source
+from dsa_runtime.shapes import Shapes
 
 SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scale multiplies
 SHARED_WITH_MTP = ("embed_tokens.weight", "shared_head.head.weight")  # V3.2 stores copies in that layer
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD, VISION = "lm_head.weight", "model.visual."
 MTP_PLACE = "In the MTP layer, which spec=none does without"
 FP8_ENDINGS = ("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")
 FLOATS = ("F64", "F32", "BF16", "F16")
@@ -59,7 +60,7 @@ def _open(path: Path) -> Any:
 
 
 def _mtp_prefix(source: Source) -> str:
-    return f"model.layers.{source.shapes.mtp_layers.start}."
+    return f"{source.shapes.prefix}.layers.{source.shapes.mtp_layers.start}."
 
 
 def stores_mtp(source: Source) -> bool:
@@ -88,17 +89,18 @@ class Shards:
                 view = file.get_slice(name)
                 self.stored[name] = Stored(path, view.get_dtype(), tuple(view.get_shape()))
         self.unused = set(self.stored)
-        if source.shapes.tied_head and {HEAD, EMBEDDING} <= self.unused:
+        embedding = f"{source.shapes.prefix}.embed_tokens.weight"
+        if source.shapes.tied_head and {HEAD, embedding} <= self.unused:
             self.unused.remove(HEAD)
-            if not torch.equal(self.read(HEAD, ()), self.read(EMBEDDING, ())):
-                raise DsaError(f"config.json sets tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. Unset it.")
+            if not torch.equal(self.read(HEAD, ()), self.read(embedding, ())):
+                raise DsaError(f"config.json sets tie_word_embeddings, but {HEAD} differs from {embedding}. Unset it.")
 
     def _wanted(self, name: str) -> bool:
-        """False for what is knowingly skipped: layers that do not run, and copies of what we derive or share."""
-        shapes, layer = self.source.shapes, re.match(r"model\.layers\.(\d+)\.(.*)", name)
+        """False for what is knowingly skipped: vision, layers that do not run, and what we derive or share."""
+        shapes, layer = self.source.shapes, re.match(rf"{self.source.shapes.prefix}\.layers\.(\d+)\.(.*)", name)
         if layer and shapes.layers <= int(layer[1]) < shapes.mtp_layers.stop:
             return int(layer[1]) in shapes.cached_layers and layer[2] not in SHARED_WITH_MTP
-        return not name.endswith("rotary_emb.inv_freq")
+        return not name.endswith("rotary_emb.inv_freq") and not (shapes.kda and name.startswith(VISION))
 
     def is_fp8(self, name: str) -> bool:
         return name + SCALE in self.stored
@@ -142,11 +144,15 @@ def _some(names: Iterable[str]) -> str:
 class RandomTensors:
     """True shapes and types, with values that keep activations near unit size. A name always gives the same tensor."""
 
-    def __init__(self, fp8: bool, device: torch.device) -> None:
-        self.fp8, self.device = fp8, device
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        self.fp8, self.device = shapes.fp8, device
+        plain = [r"(weights|eh)_proj"]
+        if shapes.kda is not None:
+            plain += ["indexer", "kv_b_proj", rf"layers\.({'|'.join(map(str, shapes.kda.layers))})\.self_attn"]
+        self._plain = re.compile("|".join(plain))
 
     def is_fp8(self, name: str) -> bool:
-        return self.fp8 and name.endswith(FP8_ENDINGS) and not name.endswith(("weights_proj.weight", "eh_proj.weight"))
+        return self.fp8 and name.endswith(FP8_ENDINGS) and (".experts." in name or not self._plain.search(name))
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Every tensor exists."""
@@ -166,4 +172,4 @@ class RandomTensors:
             return noise.mul_(64).clamp_(-448, 448).to(FP8)
         if len(shape) == 1:
             return noise / 100 if name.endswith("bias") else 1 + noise / 10
-        return noise if "embed_tokens" in name else noise.mul_(shape[1] ** -0.5)
+        return noise if "embed_tokens" in name else noise.mul_(shape[-1] ** -0.5)

@@ -1,8 +1,8 @@
-"""The decoder of GLM-5.2 and DeepSeek-V3.2. The two differ only in their `Shapes`."""
+"""The decoder. The models differ only in their `Shapes`."""
 
 from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
@@ -10,10 +10,11 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.errors import blame
 from dsa_runtime.models.block import Block
 from dsa_runtime.models.checkpoint import MTP_PLACE
+from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build, Embedding, Head
+from dsa_runtime.models.residual import HyperEnds, Sum
 from dsa_runtime.models.rope import rope_table
-from dsa_runtime.ops.rowwise import add_rms_norm
 
 
 class Decoder(nn.Module):
@@ -21,24 +22,30 @@ class Decoder(nn.Module):
         super().__init__()
         s, weights = build.shapes, build.weights
         table = rope_table(weights.ledger, s, positions)
-        embedding = weights.plain([("model.embed_tokens.weight", s.vocab)], s.hidden)
+        embedding = weights.plain([(f"{s.prefix}.embed_tokens.weight", s.vocab)], s.hidden)
         self.embedding: nn.Module = Embedding(embedding)
-        self.blocks = nn.ModuleList(Block(build, layer, table, moe) for layer, moe in enumerate(s.has_experts))
-        self.gain = weights.vector("model.norm.weight", s.hidden)
+        self.blocks = nn.ModuleList(Block(build, layer, table) for layer in range(s.layers))
+        norm = f"{s.prefix}.norm"
+        self.residual: Any = Sum(build, norm) if s.hyper is None else HyperEnds(build, norm, s.hyper.streams)
         self.head = Head(build, embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden))
         with blame(MTP_PLACE):
             self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
-        self.eps, self.owns_indexer = s.eps, s.owns_indexer
-        self.add_norm = add_rms_norm.pick(build.variant.tuned)
+        self.owns_indexer = s.owns_indexer
+        self.recurrences = [module for module in self.blocks.modules() if isinstance(module, Kda)]
 
     def forward(self, batch: Batch, pools: Pools) -> Tensor:
         """Write the rows' keys to the caches, and return their normalized final states [rows, hidden]."""
         update = self.embedding(batch.tokens)
-        residual, selection = torch.zeros_like(update), None
+        residual, selection = self.residual.begin(update), None
         for layer, block in enumerate(self.blocks):
             run = partial(block, update, residual, batch, pools, None if self.owns_indexer[layer] else selection)
             update, residual, selection = pools.during(layer, run)
-        return self.add_norm(update, residual, self.gain, self.eps)[0]
+        return self.residual.end(update, residual)
+
+    def replay(self, accepted: Batch, pools: Pools) -> None:
+        """Advance the recurrent state by the accepted rows of the last batch, which was not committed."""
+        for layer in self.recurrences:
+            layer.replay(accepted, pools)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states)

@@ -95,11 +95,14 @@ class SplitPrologue(_Prologue):
 class Indexer(nn.Module):
     def __init__(self, build: Build, layer: int, table: Tensor) -> None:
         super().__init__()
-        self.layer, variant, name = layer, build.variant, f"model.layers.{layer}.self_attn.indexer"
+        self.layer, variant, name = layer, build.variant, build.layer(layer, "self_attn.indexer")
         self.prologue = FusedPrologue(build, name, table) if variant.fused else SplitPrologue(build, name, table)
         self.k = build.shapes.index_topk
         self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
         self.select, self.select_all = select.pick(variant.tuned), select_all.pick(variant.tuned)
+
+    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+        self.prologue.write_keys(x, batch, pools.index[self.layer])
 
     def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
         """Slots [rows, index_topk] from the layer's input and its query latent, of which `made` is an operand."""

@@ -17,10 +17,10 @@ class Mlp(nn.Module):
         super().__init__()
         self.gate_up = Linear(build, _gate_up(name, width), build.shapes.hidden)
         self.down = Linear(build, [(f"{name}.down_proj.weight", build.shapes.hidden)], width)
-        self.swiglu = swiglu.pick(build.variant.tuned)
+        self.swiglu, self.limit = swiglu.pick(build.variant.tuned), build.shapes.swiglu_limit
 
     def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
-        return self.down(self.swiglu(self.gate_up(x, made)))
+        return self.down(self.swiglu(self.gate_up(x, made), self.limit))
 
 
 class Moe(nn.Module):
@@ -37,7 +37,7 @@ class Moe(nn.Module):
         names += [shared] if joins else []
         self.shared = Mlp(build, shared, s.shared_width) if s.shared_width and not joins else None
         self.rule = s.experts_per_token, s.expert_groups, s.top_groups, s.normalize_routes, s.route_scale
-        self.first, self.joins = s.held_experts.start, joins
+        self.first, self.joins, self.limit = s.held_experts.start, joins, s.swiglu_limit
         self.gate_up, self.gate_up_scale = weights.stack([_gate_up(n, s.expert_width) for n in names], s.hidden)
         self.down, self.down_scale = weights.stack(
             [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
@@ -48,5 +48,5 @@ class Moe(nn.Module):
         chosen, weights = self.route(x, self.gate, self.correction, *self.rule, self.first, self.joins)
         operand: Operand = (x, None) if self.gate_up_scale is None else made or self.quantize(x, False)
         matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
-        routed = self.experts(*operand, chosen, weights, *matrices, x.dtype)
+        routed = self.experts(*operand, chosen, weights, *matrices, self.limit, x.dtype)
         return routed if self.shared is None else routed + self.shared(x, operand)

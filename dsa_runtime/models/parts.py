@@ -31,6 +31,10 @@ class Build:
     weights: Weights
     variant: Variant
 
+    def layer(self, number: int, *modules: str) -> str:
+        """The name of a layer, or of a module in it."""
+        return ".".join([self.shapes.prefix, "layers", str(number), *modules])
+
 
 class Norm(nn.Module):
     """An RMS norm before GEMMs. Where those take FP8, the same kernel makes their operand."""

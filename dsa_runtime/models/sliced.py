@@ -18,7 +18,7 @@ class Sliced:
     """Slices that end at the FP8 blocks' edges stay FP8. Any others are dequantized, each value by its own block."""
 
     def __init__(self, whole: Checkpoint, layout: Layout, shapes: Shapes) -> None:
-        self.whole, self.cuts = whole, layout.cuts(shapes)
+        self.whole, self.cuts, self.recurrent = whole, layout.cuts(shapes), set(shapes.recurrent_layers)
         self.experts, self.held = shapes.experts, len(layout.share(shapes).held_experts)
 
     def is_fp8(self, name: str) -> bool:
@@ -54,8 +54,10 @@ class Sliced:
         return values if end - start == size else F.pad(values, (0, 0, 0, size - len(values)))  # the vocabulary's end
 
     def _cut(self, name: str) -> Cut | None:
-        *_, outer, module, matrix, _ = "", "", *name.split(".")
-        return self.cuts.get((outer if outer == "experts" else module, matrix))
+        *_, outer, module, tensor = "", "", *name.removesuffix(SCALE).removesuffix(".weight").split(".")
+        if module == "self_attn" and int(outer) in self.recurrent:
+            return self.cuts.get(("kda", tensor))
+        return self.cuts.get((outer if outer == "experts" else module, tensor))
 
     def _on_all_ranks(self, name: str) -> list[str]:
         """An expert's tensor, and the one in its place on each other rank."""

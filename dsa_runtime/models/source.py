@@ -74,8 +74,6 @@ def find_source(model: ModelSettings) -> Source:
         source = _open(model.path)
     elif model.name == "demo":
         source = replace(_open(str(DEMO)), name="demo")
-    elif model.name not in presets.CONFIGS:
-        raise DsaError(f"model={model.name} is not built yet. Choose demo, {' or '.join(presets.CONFIGS)}.")
     elif model.weights == "random":
         source = Source(model.name, parse_shapes(presets.CONFIGS[model.name]), None)
     else:

@@ -33,8 +33,13 @@ class Weights:
 
     def vector(self, name: str, size: int) -> Tensor:
         """Norm gains and biases are small, and stay float32."""
-        out = self.ledger.empty("weights", (size,), torch.float32)
-        self._expect(name, out, None)
+        return self.small([name], (size,))
+
+    def small(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        """Tensors of one shape, one above the other, in float32."""
+        out = self.ledger.empty("weights", (len(names) * shape[0], *shape[1:]), torch.float32)
+        for name, part in zip(names, out.split(shape[0]), strict=True):
+            self._expect(name, part, None)
         return out
 
     def plain(self, parts: Parts, columns: int) -> Tensor:

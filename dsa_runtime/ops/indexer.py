@@ -25,7 +25,11 @@ def _encode(
     x: Tensor, table: Tensor, positions: Tensor, cache: Tensor, interleaved: bool, hadamard: bool, ue8m0: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Float32 [rows, heads, dim] as vectors [rows * heads, dim] of the cache's type, and their scales."""
-    x = rope.reference(x, table, positions, interleaved).flatten(0, 1)
+    return encode_index(rope.reference(x, table, positions, interleaved).flatten(0, 1), cache, hadamard, ue8m0)
+
+
+def encode_index(x: Tensor, cache: Tensor, hadamard: bool, ue8m0: bool) -> tuple[Tensor, Tensor | None]:
+    """Float32 vectors in the cache's type, and their scales."""
     if hadamard:
         x = x @ hadamard_matrix(x.shape[1], x.device)
     return quantize.reference(x, ue8m0) if cache.dtype == torch.uint8 else (x.to(cache.dtype), None)

@@ -40,7 +40,7 @@ def route(
 @op("moe", tuned=kernels.experts, fake=lambda x, *args: x.new_empty(x.shape, dtype=args[-1]))
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, dtype: torch.dtype,
+    down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """The weighted sum of the SwiGLU MLPs of each row's chosen experts. A choice outside the stacks adds nothing.
 
@@ -54,7 +54,7 @@ def experts(
     for expert in chosen[(chosen >= 0) & (chosen < len(down))].unique().tolist():
         rows, choice = (chosen == expert).nonzero(as_tuple=True)
         first = gate_up[expert], part(gate_up_scale, expert)
-        hidden = swiglu.reference(linear.reference(x[rows], part(x_scale, rows), *first, dtype))
+        hidden = swiglu.reference(linear.reference(x[rows], part(x_scale, rows), *first, dtype), limit)
         hidden, scale = (hidden, None) if down_scale is None else quantize.reference(hidden, False)
         output = linear.reference(hidden, scale, down[expert], part(down_scale, expert), dtype)
         out[rows] += output * weights[rows, choice, None]

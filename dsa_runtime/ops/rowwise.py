@@ -39,11 +39,11 @@ def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tens
     return out
 
 
-@op("swiglu", tuned=kernels.swiglu, fake=lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
-def swiglu(x: Tensor) -> Tensor:
-    """x [rows, 2 * width] holds the gate, then the up projection."""
+@op("swiglu", tuned=kernels.swiglu, fake=lambda x, _: x.new_empty(x.shape[0], x.shape[1] // 2))
+def swiglu(x: Tensor, limit: float) -> Tensor:
+    """x [rows, 2 * width] holds the gate, then the up projection. `limit` caps the first, and clamps the second."""
     gate, up = x.float().chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(x.dtype)
+    return (F.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)).to(x.dtype)
 
 
 @op("quantize", tuned=kernels.quantize, fake=lambda x, _: kernels.operand_like(x))

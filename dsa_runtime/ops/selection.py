@@ -16,7 +16,7 @@ def _visible(prefix: Tensor, ancestors: Tensor | None, width: int) -> Tensor:
     return (beyond < 0) | ((beyond < 64) & (ancestors[:, None] >> beyond.clamp(0, 63) & 1).bool())
 
 
-def _slots(positions: Tensor, page_table: Tensor, requests: Tensor) -> Tensor:
+def slots_at(positions: Tensor, page_table: Tensor, requests: Tensor) -> Tensor:
     pages = page_table[requests[:, None], positions.clamp_min(0) // PAGE]
     return torch.where(positions < 0, -1, pages * PAGE + positions % PAGE)
 
@@ -55,7 +55,7 @@ def select(
             if cached_scales is not None:
                 scores *= cached_scales[pages].flatten()[:width]
             visible = _visible(prefix[part], None if ancestors is None else ancestors[part], width)
-            out[part] = _slots(best_positions(scores, visible, k), page_table, requests[part])
+            out[part] = slots_at(best_positions(scores, visible, k), page_table, requests[part])
     return out
 
 
@@ -63,4 +63,4 @@ def select(
 def select_all(page_table: Tensor, requests: Tensor, prefix: Tensor, ancestors: Tensor | None, k: int) -> Tensor:
     """The shortcut: exactly what `select` returns when no row sees more than k keys, whatever their scores."""
     visible = _visible(prefix, ancestors, k + 64)
-    return _slots(best_positions(visible.float(), visible, k), page_table, requests)
+    return slots_at(best_positions(visible.float(), visible, k), page_table, requests)

@@ -39,6 +39,7 @@ class Layout:
         return replace(
             s,
             heads=s.heads // self.tp,
+            kda=s.kda and replace(s.kda, heads=s.kda.heads // self.tp),
             vocab=cdiv(s.vocab, self.tp),
             dense_width=s.dense_width // self.tp,
             shared_width=s.shared_width // self.ranks,
@@ -47,18 +48,24 @@ class Layout:
         )
 
     def cuts(self, s: Shapes) -> dict[tuple[str, str], Cut]:
-        """By a matrix's module and its own name."""
+        """By a tensor's module and its own name. A recurrent layer's `self_attn` is called "kda" here."""
 
         def cut(axis: int, whole: int, ranks: int) -> Cut:
             return Cut(axis, self.rank % ranks * cdiv(whole, ranks), cdiv(whole, ranks), whole)
 
         found = {
-            ("model", "embed_tokens"): cut(0, s.vocab, self.tp),
+            (s.prefix.rpartition(".")[2], "embed_tokens"): cut(0, s.vocab, self.tp),
             ("", "lm_head"): cut(0, s.vocab, self.tp),
             ("self_attn", "q_b_proj"): cut(0, s.heads * (s.nope + s.rope), self.tp),
             ("self_attn", "kv_b_proj"): cut(0, s.heads * (s.nope + s.value), self.tp),
             ("self_attn", "o_proj"): cut(1, s.heads * s.value, self.tp),
         }
+        if s.kda is not None:
+            width = s.kda.heads * s.kda.dim
+            wide = [f"{part}_proj" for part in ("q", "k", "v", "f_b", "g_b")] + [f"{part}_conv1d" for part in "qkv"]
+            found |= {("kda", name): cut(0, width, self.tp) for name in (*wide, "dt_bias")}
+            found |= {("kda", name): cut(0, s.kda.heads, self.tp) for name in ("b_proj", "A_log")}
+            found["kda", "o_proj"] = cut(1, width, self.tp)
         for module, width, ranks in (
             ("mlp", s.dense_width, self.tp),
             ("shared_experts", s.shared_width, self.ranks),
@@ -94,6 +101,12 @@ def resolve_layout(given: ParallelSettings, s: Shapes, rank: int = 0) -> Layout:
     both = " x ".join(f"parallel.{key}={n}" for key, n in (("tp", tp), ("cp", given.cp)) if n > 1)
     sizes = [(f"parallel.tp={tp}", tp, s.heads, "attention heads")]
     sizes += [(f"parallel.tp={tp}", tp, s.dense_width, "dense MLP columns")] * (not all(s.has_experts))
+    if s.kda is not None:
+        sizes.append((f"parallel.tp={tp}", tp, s.kda.heads, "recurrent heads"))
+        if given.cp > 1:
+            raise DsaError(
+                "parallel.cp deals out a request's rows, which recurrent layers need in order. Use parallel.tp."
+            )
     if has_experts:
         sizes.append((both, ranks, s.experts, "experts") if whole else (both, ranks, s.expert_width, "expert columns"))
         sizes.append((both, ranks, s.shared_width, "shared expert columns"))

@@ -1,5 +1,6 @@
 """What a round asks of a drafter."""
 
+from dataclasses import replace
 from typing import Protocol
 
 from torch import Tensor
@@ -29,7 +30,7 @@ class NoDrafter:
         self.table = table
 
     def draft(self, entries: Tensor, context: int) -> Batch:
-        return self.table.new_rows(entries, self.table.last_tokens[entries, None], context)
+        return replace(self.table.new_rows(entries, self.table.last_tokens[entries, None], context), committed=True)
 
     def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
         """There is nothing to keep."""

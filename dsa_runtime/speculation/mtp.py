@@ -25,7 +25,7 @@ class _MtpDrafter:
         self.states = ledger.zeros("drafter state", (entries, s.hidden), build.weights.dtype)
         self.selections = None
         if s.share_draft_index:
-            self.selections = ledger.empty("drafter state", (entries, s.index_topk), torch.int32).fill_(-1)
+            self.selections = ledger.empty("drafter state", (entries, s.selection_width), torch.int32).fill_(-1)
         self.topk = exact_topk.pick(build.variant.tuned)
 
     def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:

@@ -18,8 +18,16 @@ from dsa_runtime.step.sampler import Sampler
 
 class Round:
     def __init__(
-        self, forward: Callable[[Batch], Tensor], sampler: Sampler, drafter: Drafter, mover: Mover, depth: int
+        self,
+        forward: Callable[[Batch], Tensor],
+        sampler: Sampler,
+        drafter: Drafter,
+        mover: Mover,
+        replay: Callable[[Batch], None],
+        depth: int,
     ) -> None:
+        """`replay` advances the model's recurrent state by the rows that still have a slot."""
+        self.replay = replay
         self.forward, self.sampler, self.drafter, self.mover, self.depth = forward, sampler, drafter, mover, depth
 
     def __call__(self, entries: Tensor, context: int, occupied: Tensor | None = None) -> Tensor:
@@ -33,5 +41,8 @@ class Round:
         with stage("commit"):
             if batch.ancestors is not None:  # otherwise the accepted rows already lie in order
                 self.mover(batch.row_starts, batch.slots, verdict.homes)
-            self.drafter.absorb(replace(batch, slots=verdict.homes), states, verdict.tokens, verdict.last_rows)
+            accepted = replace(batch, slots=verdict.homes, committed=True)
+            if not batch.committed:
+                self.replay(accepted)
+            self.drafter.absorb(accepted, states, verdict.tokens, verdict.last_rows)
         return verdict.results

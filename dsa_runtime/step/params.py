@@ -8,6 +8,7 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.schema import Between, Count, check, suggestion
 
 MAX_TOP_LOGPROBS = 20
+STOP_TOKENS = 16  # the device knows this many; the host catches any others a step late
 
 _RULES: dict[str, Any] = {
     "max_tokens": Count,

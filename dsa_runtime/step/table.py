@@ -10,9 +10,8 @@ from dsa_runtime.graphs.region import upload
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.ops.window import lay_out
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.step.params import STOP_TOKENS, SamplingParams
 
-STOP_TOKENS = 16  # the device knows this many; the host catches any others a step late
 MIN_TEMPERATURE = 1e-6  # keeps 1 / temperature finite
 
 
@@ -60,4 +59,16 @@ class RequestTable:
         positions, requests, slots, prefix = self._lay_out(entries, ancestors, first, count, *state)
         masks = None if ancestors is None else ancestors.flatten() * (slots >= 0)
         starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)
-        return Batch(tokens.flatten(), positions, requests, slots, prefix, masks, starts, self.pages, context, count)
+        return Batch(
+            tokens.flatten(),
+            positions,
+            requests,
+            slots,
+            prefix,
+            masks,
+            starts,
+            self.pages,
+            context,
+            count,
+            committed=False,
+        )

@@ -17,6 +17,7 @@ from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.models.checkpoint import SCALE, RandomTensors
 from dsa_runtime.models.source import Source, find_source
+from dsa_runtime.shapes import Shapes
 from dsa_runtime.tools.output import Result, table
 
 CONTEXT = 32768
@@ -25,9 +26,9 @@ CONTEXT = 32768
 class _Inventory(RandomTensors):
     """Adds up the tensors that a model asks for, in the types that published checkpoints give them."""
 
-    def __init__(self, fp8: bool, float_bytes: int) -> None:
-        super().__init__(fp8, torch.device("meta"))
-        self.float_bytes, self.bytes = float_bytes, 0
+    def __init__(self, shapes: Shapes) -> None:
+        super().__init__(shapes, torch.device("meta"))
+        self.float_bytes, self.bytes = shapes.float_bytes, 0
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         always_float32 = name.endswith((SCALE, "e_score_correction_bias"))
@@ -45,9 +46,7 @@ class _Planner:
     def checkpoint_bytes(self) -> int:
         spec = replace(self.settings.spec, method="auto", steps=None, branching=None, rows=None)
         shapes = with_likely_drafter(replace(self.settings, spec=spec), self.whole)[0].shapes
-        dry_run(
-            shapes, inventory := _Inventory(shapes.fp8, shapes.float_bytes), torch.bfloat16, self.execution.variant, 1
-        )
+        dry_run(shapes, inventory := _Inventory(shapes), torch.bfloat16, self.execution.variant, 1)
         return inventory.bytes
 
     def remedies(self) -> Iterator[str]:

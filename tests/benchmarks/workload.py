@@ -59,7 +59,7 @@ class Workload:
         return [first, *(first.clone() for _ in range(layers - 1))]
 
     def build_indexers(self, fused=True):
-        weights = Weights(RandomTensors(True, self.x.device), Ledger(self.x.device), BF16)
+        weights = Weights(RandomTensors(GLM, self.x.device), Ledger(self.x.device), BF16)
         variant = Variant(tuned=True, fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True)
         indexers = [Indexer(Build(GLM, weights, variant), i, self.rope) for i in range(self.indexers)]
         weights.load()

@@ -72,7 +72,7 @@ def launch_everything(rows, fp8, index_heads=32):
 
     rowwise.rms_norm(x, empty(F32, 6144), 1e-5)
     rowwise.add_rms_norm_fp8(x, x, empty(F32, 6144), 1e-5)
-    rowwise.swiglu(x)
+    rowwise.swiglu(x, 1.0)
     rowwise.quantize(x, fp8)
     heads.absorb(empty(BF16, 1, 8, 256), empty(BF16, 8, 192, 512), table, each, fp8)
     rowwise.rope(empty(BF16, rows, 64, 64), table, each, fp8)
@@ -80,7 +80,7 @@ def launch_everything(rows, fp8, index_heads=32):
     chosen, weights = moe.route(
         x, empty(BF16, 256, 6144), empty(F32, 256), 8, *((1, 1) if fp8 else (8, 4)), fp8, 2.5, 0, fp8
     )
-    moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), BF16)
+    moe.experts(*operand(rows, 6144), chosen, weights, *weight(8, 4096, 6144), *weight(8, 6144, 2048), torch.inf, BF16)
     keys = x, empty(BF16, 128 + index_heads, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
     queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(128 * index_heads, 2048), False)
     prologue.store_index(*operand(rows, 128), each, index, 0)

@@ -24,7 +24,7 @@ def launch_everything():
     for rows, width in ((6, 2**21), (600, 32768)):
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None)
     thin.linear(empty(1, 6144), each, empty(2624, 6144), each)
-    thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each)
+    thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each, 1.0)
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):
         prologue.finish(

@@ -111,5 +111,5 @@ def test_experts(fp8, rows, hidden, width, count, k):
     preference[:, 2], preference[:, 3] = -1, 2  # an idle expert, and one that takes every row
     routes = preference.topk(k).indices.int() - 1, torch.rand(rows, k)
     operand = quantize.reference(x, False) if fp8 else (x, None)
-    arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), BF16
+    arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), 0.7 if k % 2 else torch.inf, BF16
     assert error(experts.tuned(*arguments), experts.reference(*arguments)) < 1e-2

@@ -46,7 +46,9 @@ def test_rope_multiplies_pairs_as_complex_numbers(tuned, interleaved, heads, wid
 def test_swiglu(tuned):
     x = torch.randn(3, 2 * 1100, dtype=BF16) * 4
     gate, up = x.double().chunk(2, dim=1)
-    assert error(swiglu.pick(tuned)(x), gate / (1 + (-gate).exp()) * up) < 3e-3
+    assert error(swiglu.pick(tuned)(x, torch.inf), gate / (1 + (-gate).exp()) * up) < 3e-3
+    gate, up = gate.clip(max=3), up.clip(-3, 3)
+    assert error(swiglu.pick(tuned)(x, 3.0), gate / (1 + (-gate).exp()) * up) < 3e-3
 
 
 @both_paths

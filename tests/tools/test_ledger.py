@@ -26,7 +26,7 @@ def test_the_phases(checkpoint):
 )
 def test_a_rope_table_for_each_layer_is_named(checkpoint, monkeypatch, capsys, own_table, warning):
     init = Block.__init__
-    monkeypatch.setattr(Block, "__init__", lambda self, b, n, table, moe: init(self, b, n, own_table(b, table), moe))
+    monkeypatch.setattr(Block, "__init__", lambda self, b, n, table: init(self, b, n, own_table(b, table)))
     with checkpoint().engine("model.layers=2") as engine:
         [found] = engine.stats()["memory_warnings"]
     assert warning in found and found in capsys.readouterr().err

@@ -6,7 +6,7 @@ constexpr int GROUPS = WARPS * STEPS, K = GROUPS * GROUP;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3)
     gate_up_kernel(const u8* x, const float* x_scales, const int* chosen, const u8* weight, const float* weight_scales,
-                   u16* hidden, i64 choices, i64 experts, i64 width) {
+                   u16* hidden, i64 choices, i64 experts, i64 width, float limit) {
   Shared& shared = shared_memory<Shared>();
   const int g = threadIdx.x % 32 / 4, group = threadIdx.x / 32 * STEPS, tiles = width / 8;
   const int pair = blockIdx.x / tiles, first = blockIdx.x % tiles * 8, row = pair / int(choices);
@@ -24,5 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 3)
   }));
   if (threadIdx.x >= 32 || threadIdx.x % 4) return;
   const float2 rounded = unpack_bf16(pack_bf16(total.x, total.z));
-  hidden[pair * width + first + g] = pack_bf16(rounded.x / (1 + __expf(-rounded.x)) * rounded.y, 0);
+  const float opening = rounded.x > limit ? limit : rounded.x;  // unlike fminf, a comparison keeps a NaN
+  const float value = fabsf(rounded.y) > limit ? copysignf(limit, rounded.y) : rounded.y;
+  hidden[pair * width + first + g] = pack_bf16(opening / (1 + __expf(-opening)) * value, 0);
 }

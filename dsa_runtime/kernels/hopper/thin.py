@@ -41,7 +41,7 @@ def fits_experts(x: Tensor, chosen: Tensor, down: Tensor) -> bool:
 
 def experts(
     x: Tensor, x_scale: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor,
-    down_scale: Tensor,
+    down_scale: Tensor, limit: float,
 ) -> Tensor:  # fmt: skip
     (rows, choices), (count, outputs, width) = chosen.shape, down.shape
     hidden, out = (x.new_empty(shape, dtype=torch.bfloat16) for shape in ((rows * choices, width), (rows, outputs)))
@@ -50,7 +50,7 @@ def experts(
     launch(
         len(hidden) * width // 8,
         32 * warps,
-        (x, x_scale, chosen, gate_up, gate_up_scale, hidden, choices, count, width),
+        (x, x_scale, chosen, gate_up, gate_up_scale, hidden, choices, count, width, float(limit)),
     )
     launch = kernel("down", WARPS=choices, STEPS=width // GROUP, STAGES=min(width // GROUP, DOWN_STAGES))
     launch(rows * outputs // 16, 32 * choices, (hidden, chosen, weights, down, down_scale, out, count, outputs))

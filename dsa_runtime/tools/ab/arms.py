@@ -63,6 +63,7 @@ def resolved(setup: Setup) -> dict[str, Any]:
         "indexer.quant": "ue8m0" if execution.variant.ue8m0 else "fp8" if fp8 else "none",
         "cache.dtype": "fp8" if flat["cache.dtype"] == "fp8" else dtype,
         "cache.tokens": setup.capacity.tokens if flat["cache.tokens"] or execution.device.type == "cpu" else None,
+        "cache.checkpoints": setup.capacity.checkpoints,
         "graphs.enabled": execution.captured,
         "graphs.max_streams": flat["graphs.max_streams"] if execution.device.type == "cuda" else None,
         "parallel.experts": "whole" if setup.layout.whole_experts else "width",

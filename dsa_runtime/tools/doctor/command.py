@@ -44,10 +44,12 @@ def _understood(s: Shapes) -> dict[str, str]:
     yarn = f", YaRN factor {s.yarn.factor:g}" if s.yarn else ""
     owners = ", ".join(str(layer) for layer, owns in s.cached_layers.items() if owns)
     experts = f"{s.experts_per_token} of {s.experts} and {s.shared_width // s.expert_width} shared"
-    return {
+    recurrence = s.kda and f"{s.kda.heads} heads of {s.kda.dim}, in {len(s.recurrent_layers)} layers"
+    return ({"recurrence": recurrence} if recurrence else {}) | {
         "attention": f"{s.heads} heads, latent {s.latent} + {s.rope}, softmax scale {s.softmax_scale:.4g}",
-        "RoPE": f"theta {s.theta:g}{yarn}, {s.max_positions:,} positions",
-        "index": f"{s.index_heads} heads of {s.index_dim}, in layers {owners}",
+        "RoPE": (f"theta {s.theta:g}{yarn}" if s.rope else "none") + f", {s.max_positions:,} positions",
+        "index": f"{s.index_heads} heads of {s.index_dim}, in layers {owners}"
+        + f", pools of {s.index_pool}" * (s.index_pool > 1),
         "experts": f"{experts}, in {sum(s.has_experts)} layers",
         "weights": f"{'FP8' if s.fp8 else 'not quantized'}, hidden {s.hidden}, vocabulary {s.vocab:,}",
     }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.ops.indexer import hadamard_matrix
 from dsa_runtime.shapes import Shapes
@@ -20,6 +21,7 @@ from dsa_runtime.tools.stepper import Stepper
 POSITION = 61
 TOLERANCE = 0.15  # FP8 rounds each of two vectors by some 3%; the other pairing is off by more than half
 CLEARLY_BETTER = 0.97
+NO_ROPE = "the model has none"
 
 
 def _pairing(interleaved: bool) -> str:
@@ -36,6 +38,8 @@ def _turned(x: Tensor, shapes: Shapes, position: int, interleaved: bool) -> Tens
 def pairing_in_use(engine: Stepper) -> str:
     """The same input at two positions must give vectors that differ by the configured rotation."""
     shapes, execution = engine.setup.source.shapes, engine.setup.execution
+    if not shapes.rope:
+        return NO_ROPE
     position, device = min(POSITION, engine.setup.capacity.max_context - 1), execution.device
     batch, chance = rows_for([0, position], [1, 2], device), torch.Generator().manual_seed(0)
     x, latent = (
@@ -69,7 +73,7 @@ def pairing_in_use(engine: Stepper) -> str:
         )
         vectors = torch.randn(shapes.nope + shapes.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
         judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.interleaved)
-        if attention.indexer is not None:
+        if isinstance(attention.indexer, Indexer):
             own, cache = attention.indexer.prologue, pools.index[attention.layer]
             judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.index_interleaved)
             queries, gates = own(x, own.query.operand(latent), batch, cache)
@@ -94,6 +98,8 @@ def pairing_for_weights(engine: Stepper) -> str:
     """Trained weights predict text worse under the wrong pairing."""
     setup, shapes = engine.setup, engine.setup.source.shapes
     length = min(4 * shapes.index_topk, setup.capacity.max_context - 1)
+    if not shapes.rope:
+        return NO_ROPE
     if (
         setup.intake.tokenizer is None
         or setup.settings.model.weights == "random"
@@ -113,7 +119,7 @@ def pairing_for_weights(engine: Stepper) -> str:
         return -fmean(logprobs[shapes.index_topk :])
 
     configured, layers, others = loss(), list(attentions(engine)), []
-    indexers = [layer.indexer.prologue for layer in layers if layer.indexer is not None]
+    indexers = [layer.indexer.prologue for layer in layers if isinstance(layer.indexer, Indexer)]
     for key, modules in (("rope_interleave", layers), ("indexer_rope_interleave", indexers)):
         with _flipped(modules):
             others.append(other := loss())

@@ -11,6 +11,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.models.indexer import Indexer
+from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
@@ -35,9 +36,10 @@ def generation(engine: Stepper) -> str:
     k, room = engine.setup.source.shapes.index_topk, engine.setup.capacity.max_context - NEW_TOKENS
     if (length := min(2 * k, room)) <= k + 1:
         raise NotRun(f"a request holds {room + NEW_TOKENS} tokens, which leaves no prompt past index_topk={k}")
+    pool = engine.setup.source.shapes.index_pool
     picked: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def note(indexer: Indexer, arguments: tuple, selection: Tensor) -> None:
+    def note(indexer: Indexer | PooledIndexer, arguments: tuple, selection: Tensor) -> None:
         """The prompt's last row, of those that this rank computes."""
         [batch] = (argument for argument in arguments if isinstance(argument, Batch))
         seen = int(batch.prefix[row := batch.prefix.argmax()])
@@ -60,7 +62,7 @@ def generation(engine: Stepper) -> str:
         raise Failed(f"token {token} is stuck: it came {repeats} times in a row")
     for layer in indexers:
         selection, visible = picked[layer]
-        chosen = torch.isin(visible, selection)
+        chosen = torch.isin(visible[: len(visible) // pool * pool], selection)  # an open pool is always taken
         if int(chosen.sum()) != k:
             raise Failed(f"layer {layer} selected {int(chosen.sum())} of {len(visible)} visible keys, and not {k}")
         if chosen[:k].all() or chosen[-k:].all():

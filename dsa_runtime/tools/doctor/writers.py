@@ -1,6 +1,7 @@
 """The sentinel probe: a NaN row aimed at the reserved slot 0 must be dropped, and a finite one must reach slot 2."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -9,14 +10,17 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import PoolFormat, Pools
+from dsa_runtime.cache.states import StateFormat
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.kernels.window import plane_directory
 from dsa_runtime.memory.layout import FP8, PAGE, RESERVED_SLOT, index_page, index_parts, latent_page, latent_parts
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.ops.attention import store_latent
 from dsa_runtime.ops.indexer import prologue, prologue_keys, store_index
+from dsa_runtime.ops.pooled import store_pooled
 from dsa_runtime.ops.registry import packets
 from dsa_runtime.ops.rowwise import dequantize, quantize
 from dsa_runtime.ops.window import move_rows
@@ -37,9 +41,9 @@ def latents(cache: Tensor, rope: int) -> Tensor:
     return torch.cat([dequantize(values, scales), rotated.float()], dim=1)
 
 
-def index_keys(cache: Tensor) -> Tensor:
-    """Float32, by slot."""
-    keys, scales = index_parts(cache)
+def index_keys(cache: Tensor, pool: int = 1) -> Tensor:
+    """Float32, by slot, or by pool of slots."""
+    keys, scales = index_parts(cache, PAGE // pool)
     return (keys.float() if scales is None else keys.float() * scales[..., None]).flatten(0, 1)
 
 
@@ -48,7 +52,10 @@ def small_pools(engine: Stepper, layer: int) -> Pools:
     shapes, execution = engine.setup.source.shapes, engine.setup.execution
     form = PoolFormat(shapes, PAGES - 1, execution.latent_dtype, execution.index_dtype)
     pools = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.pools.scratch)
-    for pool in (pools.latent[layer], pools.index[layer]):
+    alone = replace(engine.setup.layout.share(shapes), owns_indexer=shapes.owns_indexer[: layer + 1])
+    recurrent, open_pools = StateFormat(alone, execution.dtype, 1, 1, 0, False).allocate(Ledger(execution.device))
+    pools = replace(pools, recurrent=recurrent, open_pools=open_pools)
+    for pool in (pools.latent[layer], pools.index[layer], *(state.live for state in pools.states())):
         pool.zero_()
     return pools
 
@@ -63,7 +70,7 @@ def rows_for(positions: list[int], slots: list[int], device: torch.device) -> Ba
 def _judge(writer: str, found: Tensor, expected: range = range(CONTROL_SLOT, CONTROL_SLOT + 1)) -> None:
     """`found` is by slot, and was all zeros."""
     changed = (found != 0).any(1).nonzero().flatten().tolist()
-    if RESERVED_SLOT in changed:
+    if RESERVED_SLOT in changed and RESERVED_SLOT not in expected:
         raise Failed(f"{writer} writes the reserved slot {RESERVED_SLOT}")
     if changed != list(expected) or not found.isfinite().all():
         raise Failed(
@@ -113,6 +120,17 @@ class _Probe:
         arguments: tuple = self._key_side() + query_side
         prologue.pick(self.tuned)(*arguments)
         _judge(f"prologue {self.label}", index_keys(self.index))
+
+    def store_pooled(self) -> None:
+        """Every row completes a pool of its own request's."""
+        rows, (shape, stored) = len(self.x), index_page(128, self.dtype, PAGE // 4)
+        cache, rings = torch.zeros(PAGES, *shape, dtype=stored, device=self.device), self._random(rows, 8, 256).float()
+        each, slots = torch.arange(rows + 1, device=self.device).int(), self.batch.slots
+        where = each, each[:-1], self.batch.positions + 3, torch.where(slots == CONTROL_SLOT, 4 * slots + 3, slots)
+        arguments: tuple = self.x[:, :256].float(), *self._random(2, 128).float(), self._random(4, 128).float(), rings
+        arguments += (*where, cache, RESERVED_SLOT, False, False)
+        store_pooled.pick(self.tuned)(*arguments)
+        _judge(f"store_pooled {self.label}", index_keys(cache, 4))
 
     def move_rows(self) -> None:
         planes = self._sources(nan=PAGE, finite=PAGE + 1)
@@ -171,9 +189,16 @@ def every_layer(engine: Stepper) -> str:
         layer = attention.layer
         attention.write_keys(x, None, batch, pools := small_pools(engine, layer))
         _judge(f"layer {layer}'s latent writer", latents(pools.latent[layer], shapes.rope))
-        if attention.indexer is not None:
+        if isinstance(attention.indexer, Indexer):
             _judge(f"layer {layer}'s index writer", index_keys(pools.index[layer]))
             own = attention.indexer.prologue
             own(x, own.query.operand(latent), batch, pools.index[layer].zero_())
             _judge(f"layer {layer}'s prologue", index_keys(pools.index[layer]))
-    return f"in all {len(shapes.cached_layers)} layers"
+        elif attention.indexer is not None:  # the row that is aimed at slot 0 must stay out of the open pool too
+            _judge(f"layer {layer}'s open pool", pools.open_pools[layer].live[0], range(1))
+    for recurrence in engine.runner.model.recurrences:
+        pools = small_pools(engine, recurrence.layer)
+        recurrence(x, None, replace(batch, slots=torch.full_like(batch.slots, -1)), pools, None)
+        if any(state.live.any() for state in pools.states()):
+            raise Failed(f"padding rows change layer {recurrence.layer}'s recurrent state")
+    return f"in all {len(shapes.cached_layers) + len(shapes.recurrent_layers)} layers"

@@ -10,6 +10,7 @@ STAGES = (
     "prologue",
     "select",
     "attend",
+    "recurrence",
     "dense GEMMs",
     "MoE",
     "draft",
@@ -76,6 +77,8 @@ class Timeline:
         )
 
     def stage(self, span: Span) -> str:
+        if "kda" in span.ranges:  # also where it replays the accepted rows
+            return "recurrence"
         if "move" in span.ranges:
             return "accept"
         found = next((STAGE_OF_RANGE[name] for name in span.ranges if name in STAGE_OF_RANGE), "other")

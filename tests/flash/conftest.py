@@ -1,0 +1,9 @@
+import pytest
+
+from tests.flash.checkpoint import write_flash
+
+
+@pytest.fixture(scope="session")
+def flash(tmp_path_factory):
+    """It must not be changed."""
+    return write_flash(tmp_path_factory.mktemp("flash"))

@@ -1,0 +1,118 @@
+"""Recurrent state in the prefix cache."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_runtime import SamplingParams
+from dsa_runtime.cache.radix import keys_of
+from tests.checkpoints import random_prompts
+
+PARAMS = SamplingParams(max_tokens=10, temperature=2, seed=1, logprobs=True)
+either_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp"])
+
+
+def assert_cold(flash, prompt, output):
+    expected = flash.logprobs(prompt + output.token_ids[:-1])[len(prompt) - 1 :]
+    assert output.logprobs == pytest.approx(expected[range(len(expected)), output.token_ids].tolist(), abs=1e-3)
+
+
+def assert_nothing_held(engine):
+    assert [pool["held"] for pool in engine.stats()["prefix_cache"]["components"].values()] == [0, 0]
+
+
+@either_drafter
+@pytest.mark.parametrize("ending", ["length", "stop token"])
+def test_a_follow_up_turn_resumes_where_the_first_stopped(flash, spec, ending):
+    prompt, more = random_prompts(59, 6)
+    with flash.engine(spec) as engine:
+        [whole] = engine.generate([prompt], PARAMS, namespace="elsewhere")
+        for count in range(1, 6):
+            ends = (
+                {"max_tokens": count} if ending == "length" else {"stop_token_ids": whole.token_ids[count - 1 : count]}
+            )
+            engine.flush_cache()
+            turn = prompt + engine.generate([prompt], replace(PARAMS, **ends))[0].token_ids
+            [output] = engine.generate([turn + more], replace(PARAMS, max_tokens=3))
+            assert output.cached_tokens == len(turn) - 1 == 58 + count
+            assert_cold(flash, turn + more, output)
+        assert_nothing_held(engine)
+
+
+@either_drafter
+def test_an_end_that_the_device_ran_past_leaves_only_earlier_checkpoints(flash, spec):
+    prompt, more = random_prompts(30, 4)
+    with flash.engine(spec) as engine:
+        [whole] = engine.generate([prompt], PARAMS, namespace="elsewhere")
+        with engine.submit(prompt, PARAMS) as aborted:
+            for _ in zip(range(4), aborted, strict=False):
+                pass
+        # The device knows 16 stop tokens, so it misses this one as it would a stop string.
+        stops = [*(token for token in range(whole.token_ids[3]) if token not in whole.token_ids)][:20]
+        [stopped] = engine.generate([prompt], replace(PARAMS, stop_token_ids=[*stops, whole.token_ids[3]]))
+        assert (len(stops), len(stopped.token_ids)) == (20, 4)
+        for first in (aborted.result(), stopped):
+            [output] = engine.generate([turn := prompt + first.token_ids + more], PARAMS)
+            assert output.cached_tokens == 30
+            assert_cold(flash, turn, output)
+            more = more[::-1]
+        assert_nothing_held(engine)
+
+
+def test_all_components_resume_at_one_position(flash):
+    """Pages would serve 90 tokens, but the last checkpoint before them is at 82, inside a pool and a page."""
+    first, other = random_prompts(100, 9)
+    with flash.engine("spec=mtp", "scheduler.chunk_tokens=41") as engine:
+        engine.generate([first], PARAMS)
+        [warm], [cold] = (engine.generate([first[:90] + other], PARAMS, namespace=name) for name in (None, "cold"))
+    assert (warm.cached_tokens, warm.token_ids, warm.rounds) == (82, cold.token_ids, cold.rounds)
+    assert_cold(flash, first[:90] + other, warm)
+
+
+def test_no_request_disturbs_a_cached_prefix(flash):
+    prefix, *endings = random_prompts(70, *range(1, 51))
+    with flash.engine("spec=mtp", "scheduler.max_requests=8", "cache.checkpoints=200") as engine:
+        pools = engine._runner.pools
+        shared = prefix + engine.generate([prefix], replace(PARAMS, max_tokens=1))[0].token_ids
+
+        def cached():
+            pages, saved = engine._scheduler.pages.tree.match(None, keys_of(shared, True)).units.values()
+            rows = [pool[list(pages.values())].flatten(0, 1)[:70] for pool in pools.latent.values()]
+            rows += [pool[list(pages.values())].view(32, -1)[: 70 // 4] for pool in pools.index.values()]
+            return torch.cat([part.flatten() for part in (*rows, *(s.checkpoints[saved[70]] for s in pools.states()))])
+
+        before = cached()
+        prompts = [shared + ending[: 1 + number % 8] for number, ending in enumerate(endings)]
+        outputs = engine.generate(prompts, replace(PARAMS, max_tokens=3))
+        assert {output.cached_tokens for output in outputs} == {70} and torch.equal(cached(), before)
+    for prompt, output in list(zip(prompts, outputs, strict=True))[-4:]:
+        assert_cold(flash, prompt, output)
+
+
+def test_random_turns_on_small_pools(flash):
+    chance, texts = random.Random(0), random_prompts(50, 52, 55)
+    with flash.engine("cache.tokens=256", "cache.checkpoints=4", "scheduler.chunk_tokens=23") as engine:
+        for _ in range(4):
+            prompts = [[*chance.choice(texts[-5:])[:100], chance.randrange(211)] for _ in range(4)]
+            for prompt, output in zip(prompts, engine.generate(prompts, replace(PARAMS, max_tokens=20)), strict=True):
+                assert_cold(flash, prompt, output)
+                texts.append(prompt + output.token_ids)
+            assert_nothing_held(engine)
+        stats = engine.stats()
+    assert stats["preemptions"] > 0 and stats["prefix_cache"]["hits"] > 0
+    assert stats["prefix_cache"]["components"]["state"]["evictions"] > 0
+
+
+def test_the_drift_from_int8_checkpoints(flash):
+    prompts, drifts = random_prompts(*range(60, 68)), []
+    with flash.engine("spec=none", "cache.checkpoint_dtype=int8") as engine:
+        engine.generate([prompt[:-1] for prompt in prompts], replace(PARAMS, max_tokens=1))
+        for prompt, output in zip(prompts, engine.generate(prompts, PARAMS), strict=True):
+            assert output.cached_tokens == len(prompt) - 1
+            expected = flash.logprobs(prompt + output.token_ids[:-1])[len(prompt) - 1 :][range(10), output.token_ids]
+            drifts.append((torch.tensor(output.logprobs) - expected).abs())
+    drift = torch.stack(drifts)
+    print(f"mean {drift.mean():.1e}, largest {drift.max():.1e}, first token {drift[:, 0].mean():.1e}")
+    assert drift[:, 0].mean() > 1e-5 and drift.median() < 1e-2
