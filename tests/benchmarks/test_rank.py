@@ -22,6 +22,12 @@ LABEL = "rank 0 of 8 alone, collectives skipped, random weights"
 CELLS = {"none": [(1, 32768, 3), (64, 8192, 2)], "mtp": [(1, 32768, None)]}
 
 
+@pytest.fixture
+def report(tabulate):
+    """The benchmark takes minutes, so each row is also printed as it comes."""
+    return lambda title, row: (tabulate(title, row), print(title, row, flush=True))
+
+
 def touched_experts(workload):
     """For each MoE layer, the routed experts that one step chooses."""
     counts, runner = {}, workload.engine.runner
@@ -59,7 +65,7 @@ def measure(engine, phase, batch, context, steps):
 
 
 @pytest.mark.parametrize("spec", CELLS)
-def test_a_rank_of_eight(tabulate, spec):
+def test_a_rank_of_eight(report, spec):
     bandwidth, requests = ceilings().bytes, max(batch for batch, _, _ in CELLS[spec])
     limits = f"scheduler.max_requests={requests}", f"cache.tokens={max(b * c for b, c, _ in CELLS[spec])}"
     with Stepper(Setup(compose([*RANK, *limits, f"spec={spec}"]))) as engine:
@@ -68,7 +74,7 @@ def test_a_rank_of_eight(tabulate, spec):
             stages = record_gpu(workload).stages()
             row = {stage: f"{found['us']:,.0f}" for stage, found in stages.items() if stage != "collectives"}
             row["Kernels"] = f"{sum(found['kernels'] for found in stages.values()):,.0f}"
-            tabulate("Microseconds by stage, under the profiler", {"Workload": name} | row)
+            report("Microseconds by stage, under the profiler", {"Workload": name} | row)
 
         for batch, context, target in CELLS[spec]:
             workload, seconds = measure(engine, "decode", batch, context, 10)
@@ -79,13 +85,14 @@ def test_a_rank_of_eight(tabulate, spec):
                 row |= {"Experts touched": f"{fmean(touched.values()):.0f}", "GB to read": f"{least / 1e9:.1f}"}
                 row |= {"Floor, ms": f"{least / bandwidth * 1e3:.2f}"}
                 row |= {"Times the floor": f"{seconds * bandwidth / least:.2f}", "Target": target}
-            tabulate(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
+            report(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
             by_stage(name, workload)
             engine._abort(workload._requests)
         if spec == "none":
             workload, seconds = measure(engine, "prefill", 1, 32768, 1)
-            tabulate(
+            report(
                 f"Prefill: {LABEL}",
                 {"Prompt": "32K", "Seconds": f"{seconds:.2f}", "Tokens/s": f"{32767 / seconds:,.0f}"},
             )
-            by_stage("prefill of 32K", workload)
+            # A trace of the whole prompt would take minutes to read.
+            by_stage("prefill of 4K", measure(engine, "prefill", 1, 4097, 1)[0])
