@@ -81,10 +81,19 @@ class MtpOracle(torch.nn.Module):
         def share(module, arguments, selection):
             selection[0, len(text) - 1 :] = selection[0, len(text) - 2]
 
+        def mask(length):
+            """Its form differs between releases, so it is taken from the model."""
+            decoder, seen = model.model.language_model, []
+            with decoder.layers[1].self_attn.register_forward_pre_hook(
+                lambda *call: seen.append(call[2]), with_kwargs=True
+            ):
+                decoder(torch.zeros(1, length, dtype=torch.long), use_cache=False)
+            return seen[0]["attention_mask"]
+
         rows = merge(text[1:], model.model.language_model(torch.tensor([text[:-1]]), use_cache=False).last_hidden_state)
         with self.self_attn.indexer.register_forward_hook(share if shares else lambda *_: None):
             for token in (*drafts, None):
-                x = rows + self.self_attn(self.input_layernorm(rows), torch.ones(rows.shape[:2], dtype=torch.bool))[0]
+                x = rows + self.self_attn(self.input_layernorm(rows), mask(rows.shape[1]))[0]
                 state = self.norm(x + self.mlp(self.post_attention_layernorm(x)))[:, -1:]
                 if token is not None:
                     rows = torch.cat([rows, merge([token], state)], dim=1)

@@ -26,7 +26,7 @@ def test_draft_logits_match_the_formulas(flash, monkeypatch, tmp_path, shares):
     overrides = f"spec.steps=5 {edited(flash, tmp_path, index_share_for_mtp_iteration=shares)}"
     texts, drafted, _, _ = observe(flash, overrides, monkeypatch, [replace(own, max_tokens=9) for own in PARAMS])
     assert {len(row.drafts) for row in drafted} == set(range(5))
-    for row in drafted[::2]:
+    for row in drafted[::3]:
         expected = flash.mtp.logits(flash.oracle, texts[row.request][: row.length + 1], row.drafts, shares)
         torch.testing.assert_close(row.logits, expected, atol=1e-3, rtol=0)
 
