@@ -290,13 +290,14 @@ def _kda(get: _Keys, layers: int) -> KdaShapes:
     nested = _Keys(get("linear_attn_config", dict, {}), f"{get.prefix}linear_attn_config.")
     attends = dict.fromkeys(("deepseek_sparse_attention", "full_attention", "indexed_attention"), False)
     kinds = _per_layer(get, "layer_types", layers, {"linear_attention": True} | attends) or get("layer_types")
-    floor = Annotated[float, Between(-100, 0)]
+    if (floor := nested.values.get("gate_lower_bound", get.values.get("linear_lower_bound"))) is None:
+        raise DsaError("config.json gives the forget gate no lower bound, and an unbounded one is not supported.")
     return KdaShapes(
         layers=frozenset(layer for layer, recurs in enumerate(kinds) if recurs),
         heads=nested("num_heads", Count, None) or get("linear_num_heads"),
         dim=nested("head_dim", Count, None) or get("linear_head_dim"),
         taps=nested("short_conv_kernel_size", Count, None) or get("linear_conv_kernel_dim"),
-        floor=nested("gate_lower_bound", floor, None) or get("linear_lower_bound", floor),
+        floor=check(f"config.json: {get.prefix}linear_lower_bound", floor, Annotated[float, Between(-100, 0)]),
     )
 
 

@@ -50,6 +50,7 @@ class Hit:
 
     length: int
     units: dict[Component, Units]
+    reach: int  # how far the keys matched, whatever the components could serve
 
 
 class RadixTree:
@@ -65,7 +66,7 @@ class RadixTree:
         """The longest prefix of `keys` from which every component can go on."""
         path = self._walk(namespace, keys)
         shares = {c: [(node.end, node.units[c]) for node in path] for c in self.components}
-        length = path[-1].end if path else 0
+        length = reach = path[-1].end if path else 0
         while (shorter := min(c.deepest(share, length) for c, share in shares.items())) < length:
             length = shorter
         self._touch(path, length)
@@ -73,7 +74,7 @@ class RadixTree:
         for component, share in shares.items():
             merged = {number: unit for _, own in share for number, unit in own.items()}  # the deepest page is fullest
             units[component] = {number: merged[number] for number in component.needs(length)}
-        return Hit(length, units)
+        return Hit(length, units, reach)
 
     def insert(self, namespace: Hashable, keys: Keys, units: Mapping[Component, Units]) -> None:
         """Publish what a request holds for `keys`: all of its full pages, and any other units.
@@ -98,6 +99,11 @@ class RadixTree:
         if is_new:
             self._share_first_page(path[-1])
             self._merge(parent)
+
+    def demote(self, namespace: Hashable, keys: Keys, component: Component) -> None:
+        """Make what a component other than the first has at the end of `keys` the next to be evicted."""
+        if (path := self._walk(namespace, keys)) and path[-1] in self._order[component]:
+            self._order[component].move_to_end(path[-1], last=False)
 
     def take(self, component: Component, count: int) -> list[int] | None:
         """New units for a request to hold, evicting as needed. None, with nothing evicted, if too many are held."""

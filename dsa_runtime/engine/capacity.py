@@ -137,10 +137,11 @@ def plan_capacity(
     if budget.fitting_pages < 1:
         lasting, working = (format_bytes(sum(part.values())) for part in (budget.exact, budget.estimated))
         raise DsaError(
-            f"The model does not fit: it needs {lasting} for weights and tables and {working} to work in, and "
+            f"The model does not fit: it needs {lasting} for weights, tables and state and {working} to work in, and "
             f"{machine.device} has {format_bytes(budget.available)}. "
             "Lower model.layers, scheduler.chunk_tokens or scheduler.max_requests, or use more or larger devices."
             + " spec=none would leave out the MTP layer and the drafts." * window.uses_mtp
+            + " Fewer cache.checkpoints would also help." * bool(budget.wanted.checkpoints)
         )  # fmt: skip
     if budget.shortfall:
         asked, most = (

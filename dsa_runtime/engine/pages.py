@@ -39,13 +39,19 @@ class Pages:
         usable = len(request.tokens) - 1 if self.reuse else 0
         if request.params.prompt_logprobs and len(request.prompt_logprobs) < request.prompt_length - 1:
             usable = min(usable, len(request.prompt_logprobs))
-        keys = self._keys(request, usable)
-        hit = self.tree.match(request.namespace, keys)
+        hit = self.tree.match(request.namespace, self._keys(request, usable))
         for other in prefilling if usable else ():
-            shares = (other.namespace, other.flushes) == (request.namespace, self.flushes)
-            if shares and common_length(keys, self._keys(other, other.prefill_end)) >= hit.length + PAGE:
+            common = self._common(request, other, usable) if other.flushes == self.flushes else 0
+            if common >= (least := hit.length + PAGE) and (
+                self.checkpoints is None or self.checkpoints.awaits(other, least, common)
+            ):
                 return None
         return hit
+
+    def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
+        if self.checkpoints is not None and self.reuse:
+            shared = (self._common(other, request, len(other.tokens) - 1) for other in waiting)
+            self.checkpoints.plan_cuts(request, hit, shared)
 
     def grant(self, request: Request, hit: Hit, count: int, entry: int) -> list[int] | None:
         """A request's first `count` pages, and its state in `entry`. None if too few are available."""
@@ -78,6 +84,9 @@ class Pages:
         # Pages that no checkpoint ends could never be hit.
         if self.reuse and request.error is None and request.flushes == self.flushes and all(units.values()):
             self.tree.insert(request.namespace, self._keys(request, rows), units)
+            # One long prompt's chunks should not push out every conversation's end.
+            if self.checkpoints is not None and rows < request.prefill_end and rows not in request.cuts:
+                self.tree.demote(request.namespace, self._keys(request, rows), self.checkpoints.component)
         if self.checkpoints is not None:
             self.checkpoints.hand_over(request, rows)
 
@@ -102,6 +111,12 @@ class Pages:
             for name, c in self.components.items()
         }
         return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
+
+    def _common(self, request: Request, other: Request, rows: int) -> int:
+        """Of a request's first rows, those that another's prompt has too."""
+        if other.namespace != request.namespace:
+            return 0
+        return common_length(self._keys(request, rows), self._keys(other, other.prefill_end))
 
     def _keys(self, request: Request, rows: int) -> Keys:
         # Only for new tokens, since converting a long prompt costs more than matching it.

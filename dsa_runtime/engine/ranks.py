@@ -66,7 +66,7 @@ class SeveralRanks(OneRank):
         neighbours = ranks if local else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._threads = max(min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // neighbours), 1)
         self.crew = crew = Crew(gathered, timeout.total_seconds())
-        weakref.finalize(self, crew.end, "Rank 0 dropped its engine")
+        weakref.finalize(self, crew.dismiss, lambda: None)  # for an engine that is never closed
         with self.watching():
             crew.tell(settings=asdict(setup.settings), threads=self._threads, local=local)
             setup.fit(free := min(setup.machine.free_bytes, *crew.hear("free_bytes")))

@@ -55,6 +55,7 @@ class Request:
         self.entry = 0  # in the device's request table
         self.pages: list[int] = []
         self.checkpoints: dict[int, int] = {}  # that steps in flight save, by position
+        self.cuts: set[int] = set()  # where a chunk must end, since a checkpoint there will be wanted
         self.prefill_end = 0
         self.prefilled = 0
         self.published = 0

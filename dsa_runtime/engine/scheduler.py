@@ -5,6 +5,7 @@ It plans step n + 1 while step n runs, so it reserves for the most that the step
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from dsa_runtime.cache.radix import Hit
@@ -90,7 +91,6 @@ class Scheduler:
             request.in_flight += 1
         if plan.requests:  # or it is not launched
             plan.moves, self.pages.moves = self.pages.moves, []
-        plan.saves = [move for request, _, end in plan.prefill for move in self.pages.save(request, end)]
         return plan
 
     def landed(self, plan: Plan) -> None:
@@ -126,15 +126,19 @@ class Scheduler:
         self.free_entries.pop()
         request.prefill_end = len(request.tokens)
         request.prefilled = request.published = hit.length
+        self.pages.plan_cuts(request, hit, islice(self.waiting, len(self.free_entries)))
         self._map(request, pages, plan)
         plan.admitted.append(request)
         return True
 
     def _prefill(self, request: Request, budget: int, plan: Plan) -> int:
-        count = 0 if request.finish_reason else min(request.prefill_end - request.prefilled, budget)
+        end = min((cut for cut in request.cuts if cut > request.prefilled), default=request.prefill_end)
+        count = 0 if request.finish_reason else min(end - request.prefilled, budget)
         if count:
             plan.prefill.append(Span(request, request.prefilled, request.prefilled + count))
             request.prefilled += count
+            if request.prefilled < request.prefill_end:  # at the end, the cut a token earlier serves as well
+                plan.saves += self.pages.save(request, request.prefilled)
         return count
 
     def _map(self, request: Request, pages: list[int], plan: Plan) -> None:

@@ -94,7 +94,7 @@ class Crew:
     def dismiss(self, meanwhile: Callable[[], None]) -> None:
         """Let the ranks shut down, as rank 0 does `meanwhile`."""
         if not self._ending.acquire(blocking=False):
-            self._lost.wait()
+            self._lost.wait(LEAVING_SECONDS)
             return
         try:
             self.tell(done=True)

@@ -70,6 +70,11 @@ class _Planner:
                 yield from first_that_fits({"parallel.layer_split=true": split})
             if s.cache.dtype != "fp8":
                 yield from first_that_fits({"cache.dtype=fp8": {"cache": replace(s.cache, dtype="fp8")}})
+        if (saved := budget.wanted.checkpoints) and budget.shortfall < budget.exact["state checkpoints"]:
+            fewer = [saved >> halvings for halvings in range(1, saved.bit_length(), 2)]
+            yield from first_that_fits(
+                {f"cache.checkpoints={n}": {"cache": replace(s.cache, checkpoints=n)} for n in fewer}
+            )
         if self.window.uses_mtp and budget.shortfall < budget.exact["weights"] / self.source.shapes.layers * 3:
             yield from first_that_fits({"spec=none": {"spec": replace(s.spec, method="none")}})
         weights = budget.exact["weights"] * s.parallel.tp

@@ -36,7 +36,7 @@ def test_a_follow_up_turn_resumes_where_the_first_stopped(flash, spec, ending):
             engine.flush_cache()
             turn = prompt + engine.generate([prompt], replace(PARAMS, **ends))[0].token_ids
             [output] = engine.generate([turn + more], replace(PARAMS, max_tokens=3))
-            assert output.cached_tokens == len(turn) - 1 == 58 + count
+            assert output.cached_tokens == len(turn) - 1 - (count == 1) and len(turn) == 59 + count
             assert_cold(flash, turn + more, output)
         assert_nothing_held(engine)
 
@@ -55,7 +55,7 @@ def test_an_end_that_the_device_ran_past_leaves_only_earlier_checkpoints(flash, 
         assert (len(stops), len(stopped.token_ids)) == (20, 4)
         for first in (aborted.result(), stopped):
             [output] = engine.generate([turn := prompt + first.token_ids + more], PARAMS)
-            assert output.cached_tokens == 30
+            assert output.cached_tokens == 29
             assert_cold(flash, turn, output)
             more = more[::-1]
         assert_nothing_held(engine)
@@ -71,11 +71,36 @@ def test_all_components_resume_at_one_position(flash):
     assert_cold(flash, first[:90] + other, warm)
 
 
+@either_drafter
+def test_repeats_bursts_and_system_prompts_hit_within_one_chunk(flash, spec):
+    system, alone, short = *random_prompts(70, 30), replace(PARAMS, max_tokens=2)
+    asks, fork = [[*system, number, 7, 8] for number in range(6)], 70 - (spec == "spec=mtp")
+
+    def hits(prompts, namespace):
+        outputs = engine.generate(prompts, short, namespace=namespace)
+        assert_cold(flash, prompts[-1], outputs[-1])
+        return [output.cached_tokens for output in outputs]
+
+    with flash.engine(spec) as engine:
+        assert [hits([prompt], "repeats") for prompt in (alone, alone, [*alone, 1, 2])] == [[0], [29], [29]]
+        assert [hits([ask], "in turn") for ask in asks[:3]] == [[0], [0], [fork]]
+        assert hits(asks, "burst") == [0, *[fork] * 5]
+        assert_nothing_held(engine)
+
+
+def test_a_long_prompt_does_not_push_out_a_conversation(flash):
+    first, long = random_prompts(8, 120)
+    with flash.engine("spec=none", "cache.checkpoints=8", "scheduler.chunk_tokens=10") as engine:
+        turn = first + engine.generate([first], PARAMS)[0].token_ids
+        engine.generate([long], replace(PARAMS, max_tokens=1))
+        assert engine.generate([turn], PARAMS)[0].cached_tokens == len(turn) - 1
+
+
 def test_no_request_disturbs_a_cached_prefix(flash):
-    prefix, *endings = random_prompts(70, *range(1, 51))
+    prefix, *endings = random_prompts(69, *range(1, 51))
     with flash.engine("spec=mtp", "scheduler.max_requests=8", "cache.checkpoints=200") as engine:
         pools = engine._runner.pools
-        shared = prefix + engine.generate([prefix], replace(PARAMS, max_tokens=1))[0].token_ids
+        shared = prefix + engine.generate([prefix], replace(PARAMS, max_tokens=2))[0].token_ids
 
         def cached():
             pages, saved = engine._scheduler.pages.tree.match(None, keys_of(shared, True)).units.values()
@@ -83,6 +108,7 @@ def test_no_request_disturbs_a_cached_prefix(flash):
             rows += [pool[list(pages.values())].view(32, -1)[: 70 // 4] for pool in pools.index.values()]
             return torch.cat([part.flatten() for part in (*rows, *(s.checkpoints[saved[70]] for s in pools.states()))])
 
+        engine.generate([[1]], replace(PARAMS, max_tokens=1))  # a request's last state is saved by the next step
         before = cached()
         prompts = [shared + ending[: 1 + number % 8] for number, ending in enumerate(endings)]
         outputs = engine.generate(prompts, replace(PARAMS, max_tokens=3))
@@ -108,7 +134,7 @@ def test_random_turns_on_small_pools(flash):
 def test_the_drift_from_int8_checkpoints(flash):
     prompts, drifts = random_prompts(*range(60, 68)), []
     with flash.engine("spec=none", "cache.checkpoint_dtype=int8") as engine:
-        engine.generate([prompt[:-1] for prompt in prompts], replace(PARAMS, max_tokens=1))
+        engine.generate(prompts, replace(PARAMS, max_tokens=1))
         for prompt, output in zip(prompts, engine.generate(prompts, PARAMS), strict=True):
             assert output.cached_tokens == len(prompt) - 1
             expected = flash.logprobs(prompt + output.token_ids[:-1])[len(prompt) - 1 :][range(10), output.token_ids]

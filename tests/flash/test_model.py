@@ -62,7 +62,9 @@ def test_lower_precision_stays_close(flash, overrides):
 def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypatch):
     prompts, params, outputs = random_prompts(19, 20, 14), SamplingParams(max_tokens=1, prompt_logprobs=True), []
     for shortcut in ("false", "true"):
-        with flash.engine(f"indexer.shortcut={shortcut}", "indexer.quant=fp8", "spec=none") as engine:
+        with flash.engine(
+            f"indexer.shortcut={shortcut}", "indexer.quant=fp8", "spec=none", "cache.prefix=false"
+        ) as engine:
             indexer, scored = engine._runner.model.blocks[1].attention.indexer, []
             select = indexer.select
             monkeypatch.setattr(indexer, "select", lambda *a, f=select, seen=scored: seen.append(len(a[0])) or f(*a))
@@ -77,6 +79,7 @@ def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypat
         ({"index_kpool_always_select_tail": False}, "always_select_tail is false"),
         ({"index_kpool": 3}, "index_kpool must divide"),
         ({"qk_rope_head_dim": 8}, r"text_config\.qk_rope_head_dim must be"),
+        ({"linear_attn_config": {"gate_lower_bound": None}}, "an unbounded one is not supported"),
         ({"hc_mult": None}, r"lacks text_config\.hc_mult"),
         ({"linear_attn_config": {"num_heads": 2}}, r"language_model\.layers\.0\.self_attn\.q_proj.* has shape"),
     ],

@@ -5,6 +5,7 @@ from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
 from tests.checkpoints import random_prompts
 from tests.layerwise import assert_replays, recorded
+from tests.tensors import on_gpu
 
 SCORED = SamplingParams(max_tokens=12, logprobs=True, prompt_logprobs=True)
 
@@ -58,7 +59,7 @@ def test_lower_precision_stays_close(checkpoint, overrides):
         assert 1e-5 < distances(model, prompt, engine.generate([prompt], SCORED)[0]).mean() < 0.06
 
 
-@pytest.mark.parametrize("overrides", [["cache.dtype=fp8"], ["indexer.fused=false"]], ids=str)
+@pytest.mark.parametrize("overrides", [["cache.dtype=fp8", "indexer.fused=false"], on_gpu([])], ids=str)
 def test_the_tuned_kernels_run_a_whole_model(checkpoint, overrides):
     model, prompts = checkpoint("tuned", True), random_prompts(26, 3)
     params = SamplingParams(max_tokens=3, logprobs=True, prompt_logprobs=True)

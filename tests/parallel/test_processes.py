@@ -1,5 +1,6 @@
 """Starting and ending ranks."""
 
+import gc
 import json
 import os
 import signal
@@ -67,10 +68,12 @@ def test_a_worker_does_not_wait_for_the_store_of_a_dead_rank_0():
     assert "Rank 0 died" in run.stderr
 
 
-def test_closing_lets_the_workers_leave_by_themselves(checkpoint):
-    with checkpoint("sharded").engine(*TWO) as engine:
-        [worker] = engine._ranks.crew.processes.values()
-        next(iter(engine.submit([1, 2], ENDLESS)))
+def test_an_engine_that_is_dropped_lets_its_workers_leave_by_themselves(checkpoint):
+    engine = checkpoint("sharded").engine(*TWO)
+    [worker] = engine._ranks.crew.processes.values()
+    next(iter(engine.submit([1, 2], ENDLESS)))
+    del engine
+    gc.collect()
     assert worker.returncode == 0
 
 

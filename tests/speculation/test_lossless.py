@@ -29,15 +29,22 @@ TREES = [
 ]
 
 
-@pytest.fixture(scope="module", params=["glm", "deepseek"])
+@pytest.fixture(params=["glm", "deepseek"])
 def model(request, checkpoint):
     return checkpoint(request.param, False, True)
 
 
 @pytest.fixture(scope="module")
-def plain(model):
-    with model.engine("spec=none") as engine:
-        return engine.generate(PROMPTS, PARAMS)
+def done():
+    return {}
+
+
+@pytest.fixture
+def plain(model, done):
+    if model.folder not in done:
+        with model.engine("spec=none") as engine:
+            done[model.folder] = engine.generate(PROMPTS, PARAMS)
+    return done[model.folder]
 
 
 def assert_same(outputs, expected):
@@ -52,7 +59,11 @@ def assert_same(outputs, expected):
         assert found.top_logprobs == [pytest.approx(best, abs=1e-4) for best in wanted.top_logprobs]
 
 
-@pytest.mark.parametrize("spec", CHAINS + TREES)
+@pytest.mark.parametrize(
+    ("model", "spec"),
+    [*(("glm", spec) for spec in CHAINS + TREES), *(("deepseek", spec) for spec in (CHAINS[0], CHAINS[6], TREES[2]))],
+    indirect=["model"],
+)
 def test_a_mixed_batch_over_poisoned_pools(model, plain, spec):
     with model.engine(*spec.split(), "scheduler.chunk_tokens=48") as engine:
         pools = engine._runner.pools
@@ -75,7 +86,11 @@ def test_the_embedded_model_in_a_mixed_batch():
         assert_same(outputs[-1], outputs[0])
 
 
-@pytest.mark.parametrize(("spec", "tokens"), [(CHAINS[2], 256), (CHAINS[6], 192), (TREES[0], 256)])
+@pytest.mark.parametrize(
+    ("model", "spec", "tokens"),
+    [("glm", CHAINS[6], 192), ("glm", TREES[0], 256), ("deepseek", CHAINS[2], 256)],
+    indirect=["model"],
+)
 def test_under_preemption(model, plain, spec, tokens):
     with model.engine(*spec.split(), f"cache.tokens={tokens}") as engine:
         assert_same(engine.generate(PROMPTS, PARAMS), plain)

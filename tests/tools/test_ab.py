@@ -107,7 +107,7 @@ def test_real_processes_and_a_prompt_that_holds_a_script(run_command, tmp_path):
     )
     assert (
         code == 3
-        and "4 of 4 outputs are the same" in out
+        and "5 of 5 outputs are the same" in out
         and "well past index_topk" in out
         and "trial    4 of 4" in err
     )

@@ -87,7 +87,7 @@ def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) ->
     more = [*_coverage(design, a.index_topk), *filter(None, [obstacle])]
     pairs = list(zip(*([trial for trial in trials if trial["arm"] == arm] for arm in ARMS), strict=False))
     data: dict[str, Any] = judge(
-        pairs, [case.place for case in (*design.cases, *design.crowd)], a.drafts + b.drafts, limits, more
+        pairs, [case.place for batch in design.batches for case in batch], a.drafts + b.drafts, limits, more
     ) | {
         "difference": changed,
         "rollback": rollback(arms),

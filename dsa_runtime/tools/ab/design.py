@@ -97,11 +97,13 @@ class Design:
     stream: list[int]
 
     @property
-    def crowd(self) -> list[Case]:
-        """For the output gates too, since some faults show only in a full pool."""
+    def batches(self) -> list[list[Case]]:
+        """For the output gates, since some faults show only after a prefix hit, or in a full pool."""
         [cell] = (cell for cell in self.cells if cell.name == CROWDED)
         about = f"({cell.prompt_tokens:,} tokens of the corpus)"
-        return [Case(f"{CROWDED}, request {n}", tokens, about) for n, tokens in enumerate(self.prompts(cell, 0), 1)]
+        crowd = [Case(f"{CROWDED}, request {n}", tokens, about) for n, tokens in enumerate(self.prompts(cell, 0), 1)]
+        again = [case._replace(place=f"{case.place}, again") for case in reversed(self.cases)]  # the latest is cached
+        return [self.cases, again, crowd]
 
     def prompts(self, cell: Cell, pair: int) -> list[list[int]]:
         """Both trials of a pair get the same, and each pair others."""

@@ -60,9 +60,7 @@ def run_trial(settings: dict[str, Any], design: Design, pair: int) -> dict[str, 
         engine.generate([design.cases[0].tokens[:8]], SamplingParams(max_tokens=2, ignore_eos=True))
         trial: dict[str, Any] = {"cold_start_s": time.perf_counter() - started, "cells": {}}
         if pair == 0:
-            trial["outputs"] = [
-                out for cases in (design.cases, design.crowd) for out in _outputs(engine, cases, design.new_tokens)
-            ]
+            trial["outputs"] = [out for cases in design.batches for out in _outputs(engine, cases, design.new_tokens)]
 
         def run(cell: Cell, new_tokens: int) -> dict[str, float]:
             changes = {"stop": (), "stop_token_ids": (), "ignore_eos": True, "seed": pair, "max_tokens": new_tokens}
