@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.kernels.hopper import thin
 from tests.benchmarks.timing import best_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
 
@@ -45,11 +46,14 @@ def chain_seconds(requests):
         return best_seconds(partial(chain, Ours(work), work.latent_caches(copies * LAYERS), copies * owners)) / copies
 
 
-def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone):
+def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypatch):
     def microseconds():
         return torch.tensor([list(step_seconds()), [chain_seconds(requests) for requests in BATCHES]]) * 1e6
 
-    cuda, _, triton = microseconds(), triton_alone(), microseconds()
+    cuda, is_hopper = microseconds(), thin.is_hopper
+    triton_alone()
+    monkeypatch.setattr(thin, "is_hopper", is_hopper)  # only the DSA stages change
+    triton = microseconds()
     for requests, (step, part), (slow_step, slow_part) in zip(BATCHES, cuda.T, triton.T, strict=True):
         row = {"Step": step, "In Triton": slow_step, "Gain": slow_step - step, "The chain's gain": slow_part - part}
         row = {"Requests": requests} | {name: f"{value:,.0f}" for name, value in row.items()}

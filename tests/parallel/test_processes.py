@@ -22,14 +22,20 @@ ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
 TWO = "device=cpu", "parallel.tp=2"
 
 
+def status(pid):
+    """A process's state and its parent. One that is gone counts as a zombie."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", None
+
+
 def alive(pid):
-    path = Path(f"/proc/{pid}/stat")
-    return path.exists() and path.read_text().rpartition(")")[2].split()[0] != "Z"
+    return status(pid)[0] != "Z"
 
 
 def children(pid):
-    parents = subprocess.run(["ps", "-eo", "pid=,ppid="], capture_output=True, text=True).stdout.splitlines()
-    return [child for child, parent in (map(int, line.split()) for line in parents) if parent == pid]
+    return [path.name for path in Path("/proc").glob("[0-9]*") if status(path.name)[1] == str(pid)]
 
 
 def test_a_killed_rank_is_named_and_all_end(checkpoint):
