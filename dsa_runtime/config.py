@@ -242,7 +242,7 @@ def hydra_errors() -> Iterator[None]:
             cause = f"{group} must be {' or '.join(error.options)}, not {name!r}."
             cause += " A folder or hub id goes into model.path." if group.startswith("model") else ""
         elif unknown := re.match(r"Could not override '(.+?)'", cause):
-            cause = f"{unknown[1]} is not a setting.{suggestion(unknown[1], _keys(compose([])))}"
+            cause = f"{unknown[1]} is not a setting.{suggestion(unknown[1], _keys(_defaults()))}"
         raise DsaError(cause) from error
     except ValueError as error:
         if not str(error).startswith("Config group override must be a string"):

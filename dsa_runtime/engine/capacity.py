@@ -130,10 +130,7 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     return Budget(machine.free_bytes, dict(ledger.bytes), estimated, per_token, wanted, pages if asked else 1)
 
 
-def plan_capacity(
-    settings: Settings, shapes: Shapes, execution: Execution, window: Window, machine: Machine
-) -> Capacity:
-    budget = draw_budget(settings, shapes, execution, window, machine)
+def require_capacity(budget: Budget, settings: Settings, window: Window, machine: Machine) -> Capacity:
     if budget.fitting_pages < 1:
         lasting, working = (format_bytes(sum(part.values())) for part in (budget.exact, budget.estimated))
         raise DsaError(

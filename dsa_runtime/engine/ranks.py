@@ -75,12 +75,11 @@ class SeveralRanks(OneRank):
             crew.on_loss = self.groups.abort
 
     def load(self) -> None:
-        with self.watching():
-            self.runner = Runner(self.setup, self.groups)
-            self.crew.hear("loaded")
-            self.crew.tell(capture=True)
-            self.runner.capture()
-            self.crew.hear("captured")
+        self.runner = Runner(self.setup, self.groups)
+        self.crew.hear("loaded")
+        self.crew.tell(capture=True)
+        self.runner.capture()
+        self.crew.hear("captured")
 
     @contextmanager
     def watching(self) -> Iterator[None]:

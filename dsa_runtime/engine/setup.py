@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dsa_runtime.config import Settings, parse
-from dsa_runtime.engine.capacity import plan_capacity
+from dsa_runtime.engine.capacity import draw_budget, require_capacity
 from dsa_runtime.engine.execution import Execution, resolve
 from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.engine.machine import find_machine
@@ -68,14 +68,15 @@ class Setup:
         self.execution = resolve(self.settings, self.source.shapes, self.machine)
         if rank == 0 and launched_rank(processes := self.settings.parallel.processes) is None:
             self.machine = self.machine.for_each_of(processes)
+        self._budget = draw_budget(self.settings, self.source.shapes, self.execution, self.window, self.machine)
         self.fit(self.machine.free_bytes)
         if rank == 0:  # the others see no text, and a tokenizer takes seconds to import
             self.intake = Intake(self.source)
 
     def fit(self, free_bytes: int) -> None:
         """Size the pools. Several ranks do it again for the least memory that any of them has."""
-        machine = replace(self.machine, free_bytes=free_bytes)
-        self.capacity = plan_capacity(self.settings, self.source.shapes, self.execution, self.window, machine)
+        budget = replace(self._budget, available=free_bytes)
+        self.capacity = require_capacity(budget, self.settings, self.window, self.machine)
 
     def request(self, prompt: Prompt, params: SamplingParams | None, namespace: str | None = None) -> Request:
         request = self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)

@@ -75,9 +75,9 @@ class Shards:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.stored: dict[str, Stored] = {}
-        self.skipped = {name for name in source.weight_map() or () if not self._wanted(name)}
         self.current: tuple[Path, Any] | None = None
         files, prefix = source.weight_map() or {}, _mtp_prefix(source)
+        self.skipped = set(filterfalse(self._wanted, files))
         mtp_only = {*files.values()} - {file for name, file in files.items() if not name.startswith(prefix)}
         for path in source.shards(self._wanted):
             with blame(MTP_PLACE) if path.name in mtp_only else nullcontext():

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsa_runtime.memory.layout import PAGE, cdiv, index_parts
+from dsa_runtime.memory.layout import FP8, PAGE, cdiv, index_parts
 from dsa_runtime.ops.exact_topk import best_positions
 from dsa_runtime.ops.indexer import KEY_NORM_EPS, encode_index
 from dsa_runtime.ops.registry import op
-from dsa_runtime.ops.selection import slots_at
+from dsa_runtime.ops.selection import score_keys, slots_at
 
 
 @op("prologue", tuned=None, fake=lambda *_: None, mutates=("rings", "cache"))
@@ -50,7 +50,7 @@ def store_pooled(
 
 
 def _queries_like(raw: Tensor, gates: Tensor, cache: Tensor, *_: bool) -> tuple[Tensor, Tensor]:
-    dtype = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+    dtype = FP8 if cache.dtype == torch.uint8 else cache.dtype
     return raw.new_empty(*gates.shape, raw.shape[1] // gates.shape[1], dtype=dtype), gates.new_empty(gates.shape)
 
 
@@ -82,11 +82,10 @@ def select_pooled(
         width = max(int(prefix[first:end].max()) // size, 1)
         pages = page_table[request, : cdiv(width * size, PAGE)]
         keys = cached_keys[pages].flatten(0, 1)[:width].float()
+        scales = None if cached_scales is None else cached_scales[pages].flatten()[:width]
         for start in range(first, end, step := max(2**22 // (width * queries.shape[1]), 1)):
             part = slice(start, min(start + step, end))
-            scores, seen = (gates[part, None] @ (queries[part].float() @ keys.T).relu_())[:, 0], prefix[part, None]
-            if cached_scales is not None:
-                scores *= cached_scales[pages].flatten()[:width]
+            scores, seen = score_keys(queries[part], gates[part], keys, scales), prefix[part, None]
             pools = best_positions(scores, torch.arange(width, device=seen.device) < seen // size, k // size)
             whole = torch.where(pools[..., None] < 0, seen[..., None], pools[..., None] * size + within).flatten(1)
             tokens = torch.cat([whole, seen // size * size + within[:-1]], dim=1).sort().values

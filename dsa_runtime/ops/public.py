@@ -13,12 +13,13 @@ from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.kernels.topk import MAX_K
-from dsa_runtime.memory.layout import FP8, GROUP, PAGE, RESERVED_SLOT, cdiv
+from dsa_runtime.memory.layout import FP8, GROUP, PAGE, RESERVED_SLOT, cdiv, index_page, latent_page
 from dsa_runtime.ops import attention, indexer, selection
 from dsa_runtime.ops.checks import Checker
 
 DIM, LATENT, ROPE = 128, 512, 64
-INDEX_PAGE_BYTES, FP8_SLOT_BYTES = PAGE * (DIM + 4), 656
+INDEX_PAGE_BYTES = prod(index_page(DIM, FP8)[0])
+FP8_SLOT_BYTES = prod(latent_page(LATENT, ROPE, FP8)[0]) // PAGE
 SCRATCH_WORDS = 256 * 10**6 // 4
 BF16, F32, I32, I64, U8 = torch.bfloat16, torch.float32, torch.int32, torch.int64, torch.uint8
 BYTES = [FP8, U8]  # FP8 values come as either

@@ -21,6 +21,12 @@ def slots_at(positions: Tensor, page_table: Tensor, requests: Tensor) -> Tensor:
     return torch.where(positions < 0, -1, pages * PAGE + positions % PAGE)
 
 
+def score_keys(queries: Tensor, gates: Tensor, keys: Tensor, scales: Tensor | None) -> Tensor:
+    """[rows, width], for float32 `keys` [width, dim] and, if they were quantized, their `scales` [width]."""
+    scores = (gates[:, None] @ (queries.float() @ keys.T).relu_())[:, 0]
+    return scores if scales is None else scores.mul_(scales)
+
+
 def _selection_like(queries: Tensor, *args: int) -> Tensor:
     return queries.new_empty(queries.shape[0], args[-1], dtype=torch.int32)
 
@@ -48,12 +54,11 @@ def select(
             continue
         pages = page_table[request, : cdiv(width, PAGE)]
         keys = cached_keys[pages].flatten(0, 1)[:width].float()
+        scales = None if cached_scales is None else cached_scales[pages].flatten()[:width]
         step = max(min(len(scratch), 2**22) // (width * queries.shape[1]), 1)
         for start in range(first, end, step):
             part = slice(start, min(start + step, end))
-            scores = (gates[part, None] @ (queries[part].float() @ keys.T).relu_())[:, 0]
-            if cached_scales is not None:
-                scores *= cached_scales[pages].flatten()[:width]
+            scores = score_keys(queries[part], gates[part], keys, scales)
             visible = _visible(prefix[part], None if ancestors is None else ancestors[part], width)
             out[part] = slots_at(best_positions(scores, visible, k), page_table, requests[part])
     return out

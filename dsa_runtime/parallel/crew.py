@@ -30,9 +30,8 @@ class Crew:
         self.timeout, self._ending, self._lost = timeout, threading.Lock(), threading.Event()
         self._cause: str | None = None
         self._answers = {rank: SimpleQueue[dict[str, Any]]() for rank in self._lines}
-        self._watchers = [threading.Thread(target=self._watch, args=(rank,), daemon=True) for rank in self._lines]
-        for watcher in self._watchers:
-            watcher.start()
+        for rank in self._lines:
+            threading.Thread(target=self._watch, args=(rank,), daemon=True).start()
 
     def tell(self, **message: object) -> None:
         self.check()

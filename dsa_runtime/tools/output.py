@@ -4,7 +4,7 @@ import json
 import math
 import platform
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -24,6 +24,13 @@ class Result:
     data: dict[str, Any]
     text: str
     code: int = 0
+
+
+def decide(statuses: Collection[str], unsettled: str) -> tuple[str, str | None]:
+    """The verdict, and the status that gave it. A failure rejects; failing that, an `unsettled` status holds."""
+    if "fail" in statuses:
+        return "reject", "fail"
+    return ("hold", unsettled) if unsettled in statuses else ("promote", None)
 
 
 def to_json(data: Mapping[str, Any]) -> str:

@@ -23,10 +23,6 @@ Answer = TypeVar("Answer")
 PRELOADED = ["dsa_runtime.tools.ab.trial", "transformers.tokenization_utils_tokenizers", "torch._dynamo"]
 
 
-class Crashed(DsaError):
-    pass
-
-
 def _serve(connection: Connection, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
@@ -36,7 +32,7 @@ def _serve(connection: Connection, function: Callable[..., object], arguments: t
     except DsaError as error:
         answer = DsaError(str(error))
     except Exception as error:
-        answer = Crashed(traceback.format_exception_only(error)[-1].strip())
+        answer = DsaError(traceback.format_exception_only(error)[-1].strip())
     connection.send(answer)
 
 
@@ -58,7 +54,7 @@ def in_fresh_process(function: Callable[..., Answer], *arguments: object) -> Ans
             process.join(30)
         except EOFError:
             process.join()
-            answer = Crashed(f"its process ended with status {process.exitcode}")
+            answer = DsaError(f"its process ended with status {process.exitcode}")
         finally:
             if process.pid is not None:  # its memory must be free before the next one starts
                 process.kill()

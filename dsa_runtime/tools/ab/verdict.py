@@ -11,6 +11,7 @@ from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.tools.ab.arms import ARMS
 from dsa_runtime.tools.ab.outputs import Gate, gate, judge_outputs
 from dsa_runtime.tools.ab.statistics import Figures, at_equal_acceptance, compare
+from dsa_runtime.tools.output import decide
 
 Trial = Mapping[str, Any]
 Pair = tuple[Trial, Trial]
@@ -123,10 +124,7 @@ def judge(
     if 2 / 2 ** len(pairs) > limits.level:
         gates.append(Gate("pairs", "open", f"{len(pairs)} cannot show any difference at the {limits.level:.0%} level"))
     gates += more
-    statuses = {found.status for found in gates}
-    verdict, decisive = (
-        ("reject", "fail") if "fail" in statuses else ("hold", "open") if "open" in statuses else ("promote", None)
-    )
+    verdict, decisive = decide({found.status for found in gates}, "open")
     reasons = [f"{found.name}: {found.detail}" for found in gates if found.status == decisive]
     return {
         "verdict": verdict,

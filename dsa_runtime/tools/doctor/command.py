@@ -19,7 +19,7 @@ from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.doctor import checkpoint, kernels, rope, running, writers
 from dsa_runtime.tools.doctor.check import Check, NotRun, run_check
-from dsa_runtime.tools.output import EXIT_CODES, Result, memory_table, table, versions
+from dsa_runtime.tools.output import EXIT_CODES, Result, decide, memory_table, table, versions
 from dsa_runtime.tools.stepper import Stepper
 
 ENGINE_CHECKS: dict[str, Callable[[Stepper], str]] = {
@@ -104,9 +104,7 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     if settings.compile:
         checks.append(Check("compile=true", "not run", "the checks run the model uncompiled"))
 
-    statuses = {check.status for check in checks}
-    verdict = "reject" if "fail" in statuses else "hold" if "not run" in statuses else "promote"
-    worst = "fail" if verdict == "reject" else "not run"
+    verdict, worst = decide({check.status for check in checks}, "not run")
     data: dict[str, Any] = {
         "versions": versions(),
         "path": describe(settings, source, execution, window),
