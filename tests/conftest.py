@@ -47,6 +47,14 @@ def triton_alone(monkeypatch):
     return switch
 
 
+@pytest.fixture(params=["reference", "tuned", pytest.param("triton", marks=pytest.mark.gpu)])
+def path(request, triton_alone):
+    """Picks an op's implementation, on a GPU also the one for those that are not Hoppers."""
+    if request.param == "triton":
+        triton_alone()
+    return lambda op: op.pick(request.param != "reference")
+
+
 @pytest.fixture
 def run_command(capsys, monkeypatch, tmp_path):
     """Gives dsa-runtime's status, output and errors. It runs in an empty folder, which must stay so."""

@@ -12,11 +12,12 @@ import torch
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.mlp import Moe
 from dsa_runtime.models.parts import Linear
+from dsa_runtime.models.pooled import PooledIndexer
 
 
 def _pieces(engine):
     modules = engine._runner.model.blocks.named_modules()
-    return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | Moe)]
+    return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | PooledIndexer | Moe)]
 
 
 @contextmanager
@@ -60,17 +61,19 @@ def assert_replays(engine, calls):
 
             def after(module, arguments, expected, record=calls[name]):
                 _, found = record.popleft()
-                note(type(module).__name__, found, expected)
+                note(type(module).__name__.removeprefix("Pooled"), found, expected)
                 return found
 
             hooks.enter_context(module.register_forward_pre_hook(before))
             hooks.enter_context(module.register_forward_hook(after))
+        for state in engine._runner.pools.states():
+            state.live.zero_()
         for batch in calls["batches"]:
             engine._runner.model(batch, engine._runner.pools)
     print(dict(worst))
     assert worst.keys() == {"Linear", "between pieces", "Moe", "Indexer"}
     assert worst["Linear"] < 0.004  # one BF16 step
-    assert worst["between pieces"] < 0.02  # norms, RoPE, cache writes and attention
+    assert worst["between pieces"] < 0.02  # norms, RoPE, cache writes, attention and the recurrence
     assert worst["Moe"] < 0.027  # one rounding to FP8, which the experts have inside them
     assert worst["Indexer"] < 0.03  # the share of keys that differ
 

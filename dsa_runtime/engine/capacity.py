@@ -95,7 +95,7 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     context, chunk = min(shapes.max_positions, pages * PAGE), min(chunk, pages * PAGE)
 
     row_words, most = (
-        scratch_words(context, shapes.index_topk, machine.hopper),
+        scratch_words(context, shapes.index_topk, machine.hopper, shapes.index_pool),
         settings.indexer.scratch_mb * 10**6 // 4,
     )
     if row_words > most:
@@ -114,6 +114,8 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         "graphs": sizing.working_bytes(whole_logits, execution.dtype, round_rows, round_rows, tuned),
         "prefill": sizing.working_bytes(whole_logits, execution.dtype, chunk, sizing.LOGIT_ROWS, tuned),
     }
+    if share.kda is not None and tuned:  # the chunked kernels read one copy of a layer's states and write another
+        estimated["prefill"] += 2 * requests * share.kda.heads * share.kda.dim**2 * 4
     if machine.is_gpu:
         graphs = prod(map(len, sizing.round_buckets(shapes, requests, pages, layout.layer_split)))
         nodes = graphs * sizing.NODE_BYTES * (2 if layout.cp > 1 else 1)  # the exchanges double a layer's kernels

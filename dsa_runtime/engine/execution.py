@@ -76,12 +76,12 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
 
 def _obstacle(dtype: torch.dtype, s: Shapes) -> str | None:
     """Why the tuned kernels cannot run this model, if there is a reason."""
-    if s.kda is not None:
-        return "recurrent layers and pooled keys have no kernels yet"
     if dtype != torch.bfloat16:
         return "the kernels need model.dtype=bfloat16"
-    if (s.latent, s.rope, s.index_dim) != (512, 64, 128):
-        return f"the kernels need cache widths 512 + 64 and 128, not {s.latent} + {s.rope} and {s.index_dim}"
+    if (s.latent, s.rope or 64, s.index_dim) != (512, 64, 128):
+        return f"the kernels need cache widths 512 + 64 (or 0) and 128, not {s.latent} + {s.rope} and {s.index_dim}"
+    if s.kda and s.hyper and (s.kda.dim, s.kda.taps, s.hyper.streams, s.index_pool) != (128, 4, 4, 4):
+        return "the kernels need recurrent heads of 128, and 4 taps, 4 residual streams and 4 tokens in a pool"
     if s.index_heads not in (8, 16, 32, 64) or s.index_topk > MAX_K:
         return f"the kernels need 8, 16, 32 or 64 index heads and an index_topk of at most {MAX_K}"
     return None

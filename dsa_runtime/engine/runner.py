@@ -25,6 +25,7 @@ from dsa_runtime.memory.sizing import round_buckets
 from dsa_runtime.models.checkpoint import RandomTensors, Shards
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.kda import Replay
 from dsa_runtime.models.parts import Build
 from dsa_runtime.models.sharded import connect
 from dsa_runtime.models.sliced import Sliced
@@ -73,7 +74,7 @@ class Runner:
             drafter = DRAFTERS[window.method](build, self.model.mtp, self.pools, sampler, window)
         self.prefill = Prefill(forward, sampler, drafter.absorb)
         mover = Mover(self.ledger, self.pools, shapes.layers, tuned)
-        replay = partial(self.model.replay, pools=self.pools)
+        replay = Replay(build, self.model.recurrences, self.pools) if self.model.recurrences else None
         self.round = self._round_region(Round(forward, sampler, drafter, mover, replay, window.depth))
         planes = self.pools.planes(shapes.cached_layers)
         self.transfer = Transfer(self.ledger, self.table.pages, tuned, planes, states=self.pools.states())

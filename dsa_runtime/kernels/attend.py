@@ -62,7 +62,8 @@ def _attend_kernel(
     column, rope_column, live = tl.arange(0, LATENT), tl.arange(0, ROPE), head < HEADS
     vector = row * HEADS + head
     query = tl.load(queries + vector[:, None] * LATENT + column[None, :], live[:, None], 0.0)
-    rotated_query = tl.load(rotated_queries + vector[:, None] * ROPE + rope_column[None, :], live[:, None], 0.0)
+    if rotated is not None:
+        rotated_query = tl.load(rotated_queries + vector[:, None] * ROPE + rope_column[None, :], live[:, None], 0.0)
     # e4m3 widens to float16 in one instruction, to bfloat16 in three. But a converted query stays in registers, where
     # 64 heads do not fit.
     HALF: tl.constexpr = scales is not None and BLOCK_HEADS < 64
@@ -83,7 +84,8 @@ def _attend_kernel(
     for start in tl.range(0, end, BLOCK_KEYS, num_stages=1):  # more stages cost more occupancy than they gain
         index = start + tl.arange(0, BLOCK_KEYS)
         slot = tl.load(selection + index, index < limit, -1).to(tl.int64)[:, None]
-        rotated_key = tl.load(rotated + slot * ROPE_STRIDE + rope_column[None, :], slot >= 0, 0.0)
+        if rotated is not None:
+            rotated_key = tl.load(rotated + slot * ROPE_STRIDE + rope_column[None, :], slot >= 0, 0.0)
         if scales is None:
             key = tl.load(latents + slot * LATENT_STRIDE + column[None, :], slot >= 0, 0.0)
         else:
@@ -94,7 +96,10 @@ def _attend_kernel(
             if HALF:
                 factor = (factor * HALF_BOOST).to(tl.float16)
             key = tl.reshape((values * factor).to(query.dtype), (BLOCK_KEYS, LATENT))
-        logits = _product(query, tl.trans(key), _product(rotated_query, tl.trans(rotated_key), tl.zeros_like(mass)))
+        logits = tl.zeros_like(mass)
+        if rotated is not None:
+            logits = _product(rotated_query, tl.trans(rotated_key), logits)
+        logits = _product(query, tl.trans(key), logits)
         logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(logits, 1))
         decay, weights = tl.exp2(best - new_best)[:, None], tl.exp2(logits - new_best[:, None])
@@ -125,7 +130,7 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
     if hopper.fits(cache, k):
         return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E)
     queries, rotated_queries = queries.contiguous(), rotated_queries.contiguous()
-    latents, scales, rotated = latent_parts(cache, ROPE.value)
+    latents, scales, rotated = latent_parts(cache, rope := rotated_queries.shape[2])
     tile = tiling(rows, heads, k, multiprocessors(cache.device))
     out = parts = queries.new_empty(queries.shape)
     log_sums = None
@@ -134,7 +139,7 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
         log_sums = parts.new_empty(rows, heads, tile.splits)
     launch(
         _attend_kernel, (rows * cdiv(heads, tile.heads), tile.splits), queries, rotated_queries, latents, scales,
-        rotated, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
+        rotated if rope else None, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
         ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
         SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
         num_warps=tile.warps,
@@ -151,16 +156,19 @@ def _store_latent_kernel(
     scales: tl.tensor, rotated: tl.tensor, reserved: tl.tensor, raw_stride: tl.tensor, eps: tl.tensor,
     LATENT_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    begin(PDL)
     row, group, rope_column = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS), tl.arange(0, ROPE)[None, :]
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    gains = tl.load(gain + column).to(tl.float32)
+    begin(PDL)
     slot = tl.load(slots + row).to(tl.int64)
     latent = tl.load(raw + row * raw_stride + column).to(tl.float32)
-    latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + column).to(tl.float32)
-    key = tl.load(raw + row * raw_stride + LATENT + rope_column).to(tl.float32)
-    key = rotate(key, table, tl.load(positions + row), INTERLEAVED)
+    latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * gains
+    if rotated is not None:
+        key = tl.load(raw + row * raw_stride + LATENT + rope_column).to(tl.float32)
+        key = rotate(key, table, tl.load(positions + row), INTERLEAVED)
     if (slot >= 0) & (slot != reserved):
-        tl.store(rotated + slot * ROPE_STRIDE + rope_column, key)
+        if rotated is not None:
+            tl.store(rotated + slot * ROPE_STRIDE + rope_column, key)
         if scales is None:
             tl.store(latents + slot * LATENT_STRIDE + column, latent)
         else:
@@ -173,9 +181,9 @@ def store_latent(
     raw: Tensor, gain: Tensor, eps: float, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
     reserved: int, interleaved: bool,
 ) -> None:  # fmt: skip
-    latents, scales, rotated = latent_parts(cache, ROPE.value)
+    latents, scales, rotated = latent_parts(cache, rope := table.shape[1])
     launch(
-        _store_latent_kernel, (len(raw),), raw, gain, table, positions, slots, latents, scales, rotated, reserved,
-        raw.stride(0), eps, LATENT_STRIDE=latents.stride(0), ROPE_STRIDE=rotated.stride(0), INTERLEAVED=interleaved,
-        num_warps=2,
+        _store_latent_kernel, (len(raw),), raw, gain, table, positions, slots, latents, scales,
+        rotated if rope else None, reserved, raw.stride(0), eps, LATENT_STRIDE=latents.stride(0),
+        ROPE_STRIDE=rotated.stride(0), INTERLEAVED=interleaved, num_warps=2,
     )  # fmt: skip

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.rowwise import rope
-from dsa_runtime.kernels.tiles import rotate
 from dsa_runtime.memory.layout import cdiv
 
 MAX_ROWS, MAX_INPUTS = 64, 512
@@ -28,11 +27,16 @@ def _per_head_kernel(
     x += row * x_row + head * x_head
     if table is not None:  # noqa: SIM102, since only this test is made at compile time
         if first >= B:
+            pair, live = tl.arange(0, ROPE // 2)[None, :], row < rows
+            angle = table + tl.load(positions + row, live, 0).to(tl.int64) * ROPE + pair
+            cos, sin = tl.load(angle), tl.load(angle + ROPE // 2)
             begin(PDL)
-            column = tl.arange(0, ROPE)[None, :]
-            tile = tl.load(x + A + column, row < rows, 0.0).to(tl.float32)
-            tile = rotate(tile, table, tl.load(positions + row, row < rows, 0), INTERLEAVED)
-            tl.store(rotated + (row * tl.num_programs(1) + head) * ROPE + column, tile, row < rows)
+            column, DISTANCE = pair * (2 if INTERLEAVED else 1), 1 if INTERLEAVED else ROPE // 2
+            left = tl.load(x + A + column, live, 0.0).to(tl.float32)
+            right = tl.load(x + A + column + DISTANCE, live, 0.0).to(tl.float32)
+            target = rotated + (row * tl.num_programs(1) + head) * ROPE + column
+            tl.store(target, left * cos - right * sin, live)
+            tl.store(target + DISTANCE, right * cos + left * sin, live)
             return
     a, b = tl.arange(0, SPAN), first + tl.arange(0, BLOCK)[None, :]
     matrix = tl.load(
@@ -72,6 +76,8 @@ def absorb(
     queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
     _, nope, latent = weight.shape
+    if not table.shape[1]:
+        return per_head(queries, weight), queries.new_empty(*queries.shape[:2], 0)
     if not fits(queries, nope):
         return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
     out, rotated = (queries.new_empty(*queries.shape[:2], width) for width in (latent, ROPE.value))

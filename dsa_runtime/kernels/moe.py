@@ -39,16 +39,18 @@ def _route_kernel(
         key = tl.where(ahead[:, None] < TOP_GROUPS, key, ABSENT)
 
     place = tl.arange(0, K_SPAN)
-    ids, picked = tl.full((K_SPAN,), GROUPS * SIZE, tl.int32), tl.zeros((K_SPAN,), tl.float32)
+    ids, picked = tl.full((K_SPAN,), GROUPS * SIZE, tl.int32), tl.zeros((K_SPAN,), tl.int32)
+    bits = score.to(tl.int32, bitcast=True)  # a warp sums integers in one instruction
     for i in tl.static_range(K):
         winner = tl.min(tl.where(key == tl.max(key), expert, GROUPS * SIZE))
         ids = tl.where(place == i, winner, ids)
-        picked = tl.where(place == i, tl.sum(tl.where(live & (expert == winner), score, 0.0)), picked)
+        picked = tl.where(place == i, tl.sum(tl.where(live & (expert == winner), bits, 0)), picked)
         key = tl.where(expert == winner, ABSENT, key)
+    shares = picked.to(tl.float32, bitcast=True)
     if NORMALIZE:
-        picked /= tl.sum(picked) + 1e-20
+        shares /= tl.sum(shares) + 1e-20
     tl.store(chosen + row * CHOICES + place, ids - first_held, place < CHOICES)
-    tl.store(weights + row * CHOICES + place, tl.where(place < K, picked * scale, 1.0), place < CHOICES)
+    tl.store(weights + row * CHOICES + place, tl.where(place < K, shares * scale, 1.0), place < CHOICES)
 
 
 def _logits(x: Tensor, gate: Tensor) -> Tensor:

@@ -29,6 +29,22 @@ def _write_key(
             tl.store(scales + page * (page_size // 4) + offset + tl.arange(0, 1), scale)
 
 
+@triton.jit
+def finish_queries(
+    query: tl.tensor, gate: tl.tensor, queries: tl.tensor, gates: tl.tensor, HADAMARD: tl.constexpr, UE8M0: tl.constexpr
+) -> None:
+    """Store queries [heads, DIM] in the type of their place, and gates that have absorbed any scales."""
+    if HADAMARD:
+        query = hadamard(query)
+    if queries.dtype.element_ty == tl.float8e4nv:
+        quantized, scale = to_fp8(query, UE8M0)
+        tl.store(queries, quantized)
+        gate *= scale
+    else:
+        tl.store(queries, query)
+    tl.store(gates, gate)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _finish_kernel(
     key_gates: tl.tensor, gain: tl.tensor, bias: tl.tensor, table: tl.tensor, positions: tl.tensor, slots: tl.tensor,
@@ -57,17 +73,8 @@ def _finish_kernel(
         head = (tl.program_id(1) - 1) * BLOCK + tl.arange(0, BLOCK)
         at = (row * HEADS + head[:, None]) * DIM + column
         gate = sum_splits(key_gates + DIM + head, rows * (DIM + HEADS), head < HEADS, SPLITS) * (HEADS * DIM) ** -0.5
-        query = tl.load(raw + at).to(tl.float32)
-        query = rotate(query, table, position, INTERLEAVED)
-        if HADAMARD:
-            query = hadamard(query)
-        if scales is None:
-            tl.store(queries + at, query)
-        else:
-            quantized, scale = to_fp8(query, UE8M0)
-            tl.store(queries + at, quantized)
-            gate *= scale
-        tl.store(gates + row * HEADS + head, gate)
+        query = rotate(tl.load(raw + at).to(tl.float32), table, position, INTERLEAVED)
+        finish_queries(query, gate, queries + at, gates + row * HEADS + head, HADAMARD, UE8M0)
 
 
 @triton.jit
@@ -106,7 +113,8 @@ def _finish(
     )  # fmt: skip
 
 
-def _keys_and_gates(x: Tensor, weight: Tensor) -> Tensor:
+def thin_product(x: Tensor, weight: Tensor) -> Tensor:
+    """As `split_linear`."""
     return hopper.project(x, weight)[0] if hopper.fits_keys(x, weight) else split_linear(x, weight)
 
 
@@ -115,7 +123,7 @@ def prologue_keys(
     cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool,
 ) -> None:  # fmt: skip
     # The gates are computed too: the same tiles as in `prologue` give the same keys to the bit.
-    key_gates = _keys_and_gates(x, key_gate_weight)
+    key_gates = thin_product(x, key_gate_weight)
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, interleaved, hadamard, ue8m0)
 
 
@@ -131,9 +139,7 @@ def prologue(
     if early := hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
         key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
     else:
-        raw, key_gates = overlap(
-            lambda: linear(*query, x.dtype), lambda: _keys_and_gates(x, key_gate_weight), two_streams
-        )
+        raw, key_gates = overlap(lambda: linear(*query, x.dtype), lambda: thin_product(x, key_gate_weight), two_streams)
     form = interleaved, hadamard, ue8m0
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)
     return queries, gates

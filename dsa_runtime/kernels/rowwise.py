@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.hopper import norm as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, gated, rotate, to_fp8
 from dsa_runtime.memory import layout
@@ -14,10 +15,26 @@ from dsa_runtime.memory.layout import cdiv
 
 
 @triton.jit
+def write_norm(
+    x: tl.tensor, gain: tl.tensor, eps: tl.tensor, row: tl.tensor, out: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """The norm of one row [groups, 128] with zeros past its width, and its FP8 form if there are `values`."""
+    GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    group = tl.arange(0, x.shape[0])
+    column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    normed = (x * tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * gain).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, normed, column < WIDTH)
+    if values is not None:
+        tile, scale = to_fp8(normed.to(tl.float32), False)
+        tl.store(values + row * WIDTH + column, tile, column < WIDTH)
+        tl.store(scales + row * GROUPS + group, scale, group < GROUPS)
+
+
+@triton.jit
 def _rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    scales: tl.tensor, stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
@@ -29,12 +46,7 @@ def _rms_norm_kernel(
         rounded = (value + tl.load(residual + row * WIDTH + column, live, 0.0).to(tl.float32)).to(x.dtype.element_ty)
         tl.store(total + row * WIDTH + column, rounded, live)
         value = rounded.to(tl.float32)
-    normed = (value * tl.rsqrt(tl.sum(tl.sum(value * value, 1)) / WIDTH + eps) * gain).to(x.dtype.element_ty)
-    tl.store(out + row * WIDTH + column, normed, live)
-    if values is not None:
-        tile, scale = to_fp8(normed.to(tl.float32), False)
-        tl.store(values + row * WIDTH + column, tile, live)
-        tl.store(scales + row * GROUPS + group, scale, group < GROUPS)
+    write_norm(value, gain, eps, row, out, values, scales, WIDTH)
 
 
 def operand_like(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,11 +58,14 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, quanti
     """The norm, the sum if there is a residual, then the operand if it is wanted."""
     (rows, width), out = x.shape, x.new_empty(x.shape)
     total, operand = None if residual is None else x.new_empty(x.shape), operand_like(x) if quantized else (None, None)
-    block = power_of_two(groups := cdiv(width, layout.GROUP))
-    launch(
-        _rms_norm_kernel, (rows,), x, residual, weight, out, total, *operand, x.stride(0), eps,
-        WIDTH=width, GROUPS=groups, BLOCK=block, num_warps=min(max(block // 2, 1), 16),
-    )  # fmt: skip
+    if hopper.fits(x, weight):
+        hopper.norm(x, residual, weight, eps, out, total, *operand)
+    else:
+        block = power_of_two(cdiv(width, layout.GROUP))
+        launch(
+            _rms_norm_kernel, (rows,), x, residual, weight, out, total, *operand, x.stride(0), eps,
+            WIDTH=width, BLOCK=block, num_warps=min(max(block // 2, 1), 16),
+        )  # fmt: skip
     return tuple(tensor for tensor in (out, total, *operand) if tensor is not None)
 
 

@@ -23,15 +23,15 @@ def _score_kernel(
     queries: tl.tensor, gates: tl.tensor, keys: tl.tensor, scales: tl.tensor, page_table: tl.tensor,
     requests: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor, scores: tl.tensor, rows: tl.tensor,
     tile_rows: tl.tensor, width: tl.tensor, table_stride: tl.tensor, PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr,
-    ROWS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, STAGES: tl.constexpr, POOL: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Score a tile of adjacent rows against every n-th page, so that the work stays even at any real length."""
+    """Score a tile of adjacent rows against every n-th 64 keys, so that the work stays even at any real length."""
     begin(PDL)
     first = tl.program_id(0) * tile_rows
     end = tl.minimum(first + tile_rows, rows)
     row, pair = first + tl.arange(0, ROWS), first * HEADS + tl.arange(0, ROWS * HEADS)
     token, column = tl.arange(0, PAGE), tl.arange(0, DIM)[None, :]
-    waiting, length = tl.load(requests + row, row < end, -1), tl.load(prefix + row, row < end, 0)
+    waiting, length = tl.load(requests + row, row < end, -1), tl.load(prefix + row, row < end, 0) // POOL
     if ancestors is not None:
         length = extent(length, tl.load(ancestors + row, row < end, 0))
     query = tl.load(queries + pair[:, None].to(tl.int64) * DIM + column, pair[:, None] < end * HEADS, 0.0)
@@ -41,15 +41,16 @@ def _score_kernel(
     request = tl.max(waiting)
     while request >= 0:  # more than once only where a tile straddles requests
         mine = waiting == request
-        pages = tl.cdiv(tl.minimum(tl.max(tl.where(mine, length, 0)), width), PAGE)
+        keys_seen = tl.minimum(tl.max(tl.where(mine, length, 0)), width)
         table = page_table + request.to(tl.int64) * table_stride
-        for index in tl.range(tl.program_id(1), pages, tl.num_programs(1), num_stages=STAGES):
-            page = tl.load(table + index).to(tl.int64)
-            key = tl.load(keys + page * PAGE_SIZE + token[:, None] * DIM + column)
+        for index in tl.range(tl.program_id(1), tl.cdiv(keys_seen, PAGE), tl.num_programs(1), num_stages=STAGES):
+            number = index if POOL == 1 else tl.minimum(index * PAGE + token, keys_seen - 1) // (PAGE // POOL)
+            page, within = tl.load(table + number).to(tl.int64), token % (PAGE // POOL)
+            key = tl.load(keys + (page * PAGE_SIZE + within * DIM)[:, None] + column)
             dots = tl.maximum(tl.dot(key, tl.trans(query)), 0.0, propagate_nan=tl.PropagateNan.ALL)
             score = tl.sum(tl.reshape(dots * gate[None, :], (PAGE, ROWS, HEADS)), 2)
             if scales is not None:
-                score *= tl.load(scales + page * (PAGE_SIZE // 4) + token)[:, None]
+                score *= tl.load(scales + page * (PAGE_SIZE // 4) + within)[:, None]
             tl.store(scores + index * PAGE, score, mine[None, :])
         waiting = tl.where(mine, -1, waiting)
         request = tl.max(waiting)
@@ -57,36 +58,39 @@ def _score_kernel(
 
 def score(
     scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
-    prefix: Tensor, ancestors: Tensor | None, window: int,
+    prefix: Tensor, ancestors: Tensor | None, window: int, pool: int,
 ) -> None:  # fmt: skip
     """Fill whole pages of `scores` [rows, a multiple of 64]. What lies past a row's extent means nothing."""
     if hopper.fits_score(queries):
-        return hopper.score(scores, queries, gates, cache, page_table, requests, prefix, ancestors, window)
+        return hopper.score(scores, queries, gates, cache, page_table, requests, prefix, ancestors, window, pool)
     rows, heads, _ = queries.shape
     most = max(TILE_COLUMNS // heads, 1)
     tile_rows = cdiv(window, cdiv(window, most))  # equal tiles that end where a full window ends
     tiles = cdiv(rows, tile_rows)
     splits = min(max(PROGRAMS_PER_SM * multiprocessors(cache.device) // tiles, 1), scores.shape[1] // layout.PAGE)
     launch(
-        _score_kernel, (tiles, splits), queries, gates, *index_parts(cache), page_table, requests, prefix, ancestors,
-        scores, rows, tile_rows, scores.shape[1], page_table.stride(0), PAGE_SIZE=cache.stride(0), HEADS=heads,
-        ROWS=power_of_two(tile_rows), STAGES=5,
+        _score_kernel, (tiles, splits), queries, gates, *index_parts(cache, layout.PAGE // pool), page_table, requests,
+        prefix, ancestors, scores, rows, tile_rows, scores.shape[1], page_table.stride(0), PAGE_SIZE=cache.stride(0),
+        HEADS=heads, ROWS=power_of_two(tile_rows), STAGES=5, POOL=pool,
     )  # fmt: skip
 
 
-def scratch_words(context: int, k: int, on_hopper: bool) -> int:
+def _width(context: int, pool: int) -> int:
+    return cdiv(context, pool * layout.PAGE) * layout.PAGE
+
+
+def scratch_words(context: int, k: int, on_hopper: bool, pool: int = 1) -> int:
     """The 4-byte words of scratch that one row takes."""
-    width = cdiv(context, layout.PAGE) * layout.PAGE
-    return width + workspace_words(width, k, on_hopper)
+    return (width := _width(context, pool)) + workspace_words(width, k // pool, on_hopper)
 
 
 def select(
     queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
-    ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int,
+    ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int, pool: int = 1,
 ) -> Tensor:  # fmt: skip
-    rows, width = len(queries), cdiv(context, layout.PAGE) * layout.PAGE
-    out = prefix.new_empty(rows, k)
-    step = len(scratch) // scratch_words(context, k, is_hopper(cache.device))
+    rows, width = len(queries), _width(context, pool)
+    out = prefix.new_empty(rows, k + pool - 1)
+    step = len(scratch) // scratch_words(context, k, is_hopper(cache.device), pool)
     if 16 < step < rows:  # equal slices, each aligned, so that one compiled kernel serves them all
         step = 16 * cdiv(rows, 16 * cdiv(rows, step - step % 16))
     for start in range(0, rows, step):
@@ -94,9 +98,16 @@ def select(
         size = len(out[part]) * width
         scores, workspace = scratch[:size].view(-1, width), scratch[size:].view(torch.int32)
         masks = None if ancestors is None else ancestors[part]
-        score(scores, queries[part], gates[part], cache, page_table, requests[part], prefix[part], masks, window)
-        topk_into(out[part], scores, prefix[part], workspace, masks, page_table, requests[part])
+        score(scores, queries[part], gates[part], cache, page_table, requests[part], prefix[part], masks, window, pool)
+        topk_into(out[part], scores, prefix[part], workspace, masks, page_table, requests[part], pool)
     return out
+
+
+def select_pooled(
+    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
+    scratch: Tensor, context: int, window: int, k: int, size: int,
+) -> Tensor:  # fmt: skip
+    return select(queries, gates, cache, page_table, requests, prefix, None, scratch, context, window, k, size)
 
 
 @triton.jit

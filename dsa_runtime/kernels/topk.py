@@ -60,11 +60,12 @@ def _topk_kernel(
     source: tl.tensor, source_positions: tl.tensor, lengths: tl.tensor, ancestors: tl.tensor, page_table: tl.tensor,
     requests: tl.tensor, out_keys: tl.tensor, out: tl.tensor, width: tl.tensor, source_stride: tl.tensor,
     out_stride: tl.tensor, table_stride: tl.tensor, K: tl.constexpr, K_SPAN: tl.constexpr, LEVEL: tl.constexpr,
-    EARLIER_BLOCK: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    EARLIER_BLOCK: tl.constexpr, BLOCK: tl.constexpr, POOL: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    prefix = tl.load(lengths + row)
+    tokens = tl.load(lengths + row)
+    prefix = tokens // POOL
     length = prefix
     if ancestors is not None:
         bits = tl.load(ancestors + row)
@@ -95,13 +96,20 @@ def _topk_kernel(
     ranks = tl.cumsum(sure.to(tl.int32) + (tied.to(tl.int32) << 16), 0)  # two counts in one scan
     wins = sure | (tied & ((ranks >> 16) <= spare))
     place = (ranks & 0xFFFF) + tl.minimum(ranks >> 16, spare) - 1
+    SIZE: tl.constexpr = 1 if page_table is None else POOL  # the places that a winner takes
+    at, rest = row * out_stride + tl.program_id(1) * K, tl.arange(0, K_SPAN)
+    filled, filler = tl.minimum(from_low, K) * SIZE, tl.full((K_SPAN,), -1, tl.int32)
+    empty = (rest >= filled) & (rest < K * SIZE + SIZE - 1)
     if page_table is not None:
         page_table += tl.load(requests + row).to(tl.int64) * table_stride
-        position = tl.load(page_table + position // PAGE, wins, 0) * PAGE + position % PAGE
-    at, rest = row * out_stride + tl.program_id(1) * K, tl.arange(0, K_SPAN)
-    empty = (rest >= from_low) & (rest < K)
-    tl.store(out + at + place, position, wins)
-    tl.store(out + at + rest, -1, empty)
+        position = tl.load(page_table + position * SIZE // PAGE, wins, 0) * PAGE + position * SIZE % PAGE
+    if SIZE > 1:
+        token = prefix * SIZE + rest - filled
+        opened = empty & (token < tokens)
+        filler = tl.where(opened, tl.load(page_table + token // PAGE, opened, 0) * PAGE + token % PAGE, -1)
+    for member in tl.static_range(SIZE):
+        tl.store(out + at + place * SIZE + member, position + member, wins)
+    tl.store(out + at + rest, filler, empty)
     if out_keys is not None:
         tl.store(out_keys + at + place, key, wins)
         tl.store(out_keys + at + rest, ABSENT, empty)
@@ -123,12 +131,15 @@ def workspace_words(width: int, k: int, on_hopper: bool) -> int:
 
 def topk_into(
     out: Tensor, scores: Tensor, lengths: Tensor, workspace: Tensor, ancestors: Tensor | None = None,
-    page_table: Tensor | None = None, requests: Tensor | None = None,
+    page_table: Tensor | None = None, requests: Tensor | None = None, pool: int = 1,
 ) -> None:  # fmt: skip
-    """With a page table, `out` gets cache slots instead of positions. Rows of `scores` are contiguous, end to end."""
-    (rows, width), k = scores.shape, out.shape[1]
+    """With a page table, `out` gets cache slots instead of positions. Rows of `scores` are contiguous, end to end.
+
+    A score stands for `pool` of the tokens that `lengths` count. The slots of an unfinished pool follow the winners'.
+    """
+    (rows, width), k = scores.shape, out.shape[1] // pool
     if hopper.fits_topk(out.device, width):
-        return hopper.topk_into(out, scores, lengths, ancestors, page_table, requests)
+        return hopper.topk_into(out, scores, lengths, ancestors, page_table, requests, pool)
     full, widths = _levels(width, k)
     source, positions = scores, None
     for level, columns in enumerate(widths):
@@ -140,7 +151,8 @@ def topk_into(
         launch(
             _topk_kernel, (rows, cdiv(columns, block)), source, positions, lengths, ancestors, table, requests, keys,
             target, width, columns, target.shape[1], 0 if table is None else table.stride(0), K=k,
-            K_SPAN=power_of_two(k), LEVEL=level, EARLIER_BLOCK=full, BLOCK=block, num_warps=min(block // 256, 16),
+            K_SPAN=power_of_two(k if table is None else out.shape[1]), LEVEL=level, EARLIER_BLOCK=full, BLOCK=block,
+            POOL=pool, num_warps=min(block // 256, 16),
         )  # fmt: skip
         if keys is not None:
             source, positions = keys, target

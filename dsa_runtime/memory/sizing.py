@@ -55,7 +55,7 @@ def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tun
     attention = s.heads * (s.nope + 2 * s.rope + 2 * s.latent + 2 * s.value)
     indexer = 6 * s.index_heads * s.index_dim + 4 * s.index_topk
     mlp = max(4 * s.dense_width, s.experts_per_token * (4 * s.expert_width + s.hidden + 2 * s.experts))
-    recurrence = 0 if s.kda is None else 4 * s.kda.inputs
+    recurrence = 0 if s.kda is None else 6 * s.kda.inputs
     residual = 8 * s.hidden * (1 if s.hyper is None else s.hyper.streams)
     states = rows * (attention + indexer + mlp + recurrence + residual) * dtype.itemsize
     logits = 2 * logit_rows * s.vocab * 4

@@ -14,7 +14,8 @@ def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
     declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
     attributes = [value for module in model.modules() for value in vars(module).values()]
-    for value in (*attributes, *pools.latent.values(), *pools.index.values(), pools.scratch):
+    states = [*(state.live for state in pools.states()), *(own.records for own in pools.recurrent.values())]
+    for value in (*attributes, *pools.latent.values(), *pools.index.values(), pools.scratch, *states):
         if isinstance(value, Tensor):
             torch._dynamo.mark_static(value)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

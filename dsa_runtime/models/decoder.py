@@ -42,10 +42,5 @@ class Decoder(nn.Module):
             update, residual, selection = pools.during(layer, run)
         return self.residual.end(update, residual)
 
-    def replay(self, accepted: Batch, pools: Pools) -> None:
-        """Advance the recurrent state by the accepted rows of the last batch, which was not committed."""
-        for layer in self.recurrences:
-            layer.replay(accepted, pools)
-
     def logits(self, states: Tensor) -> Tensor:
         return self.head(states)

@@ -1,5 +1,7 @@
 """The indexer of GLM-5.3-Flash, which scores pools of tokens and has no RoPE."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,46 +11,87 @@ from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.linear import linear
-from dsa_runtime.ops.pooled import pooled_queries, select_pooled, store_pooled
+from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, pooled_queries, select_pooled, store_pooled
 from dsa_runtime.ops.selection import select_all
 
 
-class PooledIndexer(nn.Module):
-    """It is called like `Indexer`. Fused, its three projections of the layer's input are one GEMM."""
+class _Prologue(nn.Module):
+    """What the fused and the split prologue have in common."""
 
     def __init__(self, build: Build, layer: int) -> None:
         super().__init__()
-        s, weights, variant, name = build.shapes, build.weights, build.variant, build.layer(layer, "self_attn.indexer")
-        self.layer, self.k, self.size, self.width = layer, s.index_topk, s.index_pool, s.selection_width
+        s, weights, name = build.shapes, build.weights, build.layer(layer, "self_attn.indexer")
+        self.layer, self.form = layer, (build.variant.hadamard, build.variant.ue8m0)
         self.query = Linear(build, [(f"{name}.wq_b.weight", s.index_heads * s.index_dim)], s.query_rank)
-        parts = [(f"{name}.{part}", s.index_dim) for part in ("wk.weight", "index_kpool_compress_gate")]
-        parts.append((f"{name}.weights_proj.weight", s.index_heads))
-        together = [parts] if variant.fused else [[part] for part in parts]
-        self.projections = [weights.plain(own, s.hidden) for own in together]
         self.gain, self.shift = (weights.vector(f"{name}.k_norm.{part}", s.index_dim) for part in ("weight", "bias"))
         self.places = weights.small([f"{name}.index_kpool_compress_ape"], (s.index_pool, s.index_dim))
-        self.form = variant.hadamard, variant.ue8m0
-        self.unscored = self.width if variant.shortcut else 0  # the longest context that needs no scores
-        self.linear, self.store = linear.pick(variant.tuned), store_pooled.pick(variant.tuned)
-        self.queries, self.select = pooled_queries.pick(variant.tuned), select_pooled.pick(variant.tuned)
-        self.select_all = select_all.pick(variant.tuned)
+        self.parts = [(f"{name}.{part}", s.index_dim) for part in ("wk.weight", "index_kpool_compress_gate")]
+        self.parts.append((f"{name}.weights_proj.weight", s.index_heads))
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> Tensor:
-        """Returns the heads' gates, which come out of the same GEMM."""
+    def _key_side(self, batch: Batch, pools: Pools) -> tuple[Any, ...]:
+        rows = batch.requests, batch.positions, batch.slots, batch.window
+        rings, cache = pools.open_pools[self.layer].live, pools.index[self.layer]
+        return self.gain, self.shift, self.places, rings, *rows, cache, RESERVED_SLOT, *self.form
+
+
+class FusedPrologue(_Prologue):
+    """The three projections of the layer's input are one GEMM, which runs beside the queries'."""
+
+    def __init__(self, build: Build, layer: int) -> None:
+        super().__init__(build, layer)
+        self.weight, variant = build.weights.plain(self.parts, build.shapes.hidden), build.variant
+        self.both_sides, self.key_side = pooled_prologue.pick(variant.tuned), pooled_keys.pick(variant.tuned)
+        self.two_streams = variant.two_streams
+
+    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+        self.key_side(x, self.weight, *self._key_side(batch, pools))
+
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, pools: Pools) -> tuple[Tensor, Tensor]:
+        rest: Any = *self._key_side(batch, pools), *latent, self.query.weight, self.query.scale, self.two_streams
+        return self.both_sides(x, self.weight, *rest)
+
+
+class SplitPrologue(_Prologue):
+    """The control: a GEMM for each projection, on one stream."""
+
+    def __init__(self, build: Build, layer: int) -> None:
+        super().__init__(build, layer)
+        self.key, self.logits, self.gates = (build.weights.plain([part], build.shapes.hidden) for part in self.parts)
+        tuned = build.variant.tuned
+        self.linear, self.store, self.queries = linear.pick(tuned), store_pooled.pick(tuned), pooled_queries.pick(tuned)
+
+    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
         with stage("prologue"):
-            both = torch.cat([self.linear(x, None, own, None, torch.float32) for own in self.projections], dim=1)
-            self.store(
-                both[:, : (end := 2 * len(self.gain))], self.gain, self.shift, self.places,
-                pools.open_pools[self.layer].live, batch.row_starts, batch.requests, batch.positions, batch.slots,
-                pools.index[self.layer], RESERVED_SLOT, *self.form,
-            )  # fmt: skip
-        return both[:, end:]
+            raw = torch.cat([self.linear(x, None, own, None, torch.float32) for own in (self.key, self.logits)], dim=1)
+            self.store(raw, *self._key_side(batch, pools))
+
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, pools: Pools) -> tuple[Tensor, Tensor]:
+        self.write_keys(x, batch, pools)
+        with stage("prologue"):
+            raw = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
+            gates = self.linear(x, None, self.gates, None, torch.float32)
+            return self.queries(raw, gates, pools.index[self.layer], *self.form)
+
+
+class PooledIndexer(nn.Module):
+    """It is called like `Indexer`."""
+
+    def __init__(self, build: Build, layer: int) -> None:
+        super().__init__()
+        s, variant = build.shapes, build.variant
+        self.layer, self.k, self.size, self.width = layer, s.index_topk, s.index_pool, s.selection_width
+        self.prologue = FusedPrologue(build, layer) if variant.fused else SplitPrologue(build, layer)
+        self.unscored = self.width if variant.shortcut else 0  # the longest context that needs no scores
+        self.select, self.select_all = select_pooled.pick(variant.tuned), select_all.pick(variant.tuned)
+
+    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+        self.prologue.write_keys(x, batch, pools)
 
     def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
-        gates, cache = self.write_keys(x, batch, pools), pools.index[self.layer]
         sight = batch.page_table, batch.requests, batch.prefix
         if batch.context <= self.unscored:
+            self.prologue.write_keys(x, batch, pools)
             return self.select_all(*sight, None, self.width)
-        with stage("prologue"):
-            queries, gates = self.queries(self.query(latent, made), gates, cache, *self.form)
-        return self.select(queries, gates, cache, *sight, self.size, self.k)
+        queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, pools)
+        bounds = pools.scratch, batch.context, batch.window
+        return self.select(queries, gates, pools.index[self.layer], *sight, *bounds, self.k, self.size)

@@ -58,11 +58,10 @@ class HyperConnection(nn.Module):
         logits = (2 + s.hyper.streams) * s.hyper.streams
         self.weight = weights.small([f"{name}_fn"], (logits, s.hyper.streams * s.hidden))
         self.base, self.scales = weights.vector(f"{name}_base", logits), weights.vector(f"{name}_scale", 3)
-        self.rule, self.norm = (s.eps, s.hyper.eps, s.hyper.iterations), norm
+        self.rule, self.norm = (s.eps, s.hyper.eps, s.hyper.iterations, norm.quantized), norm
         self.connect = hyper_connect.pick(build.variant.tuned)
 
     def of_sum(self, update: Tensor, residual: Streams) -> tuple[Tensor, Operand | None, Streams]:
-        streams, mixing = residual
-        x, streams, mixing = self.connect(update, streams, mixing, self.weight, self.base, self.scales, *self.rule)
-        x, made = self.norm(x)
-        return x, made, (streams, mixing)
+        weights = self.weight, self.base, self.scales, self.norm.gain
+        streams, mixing, x, *made = self.connect(update, residual[0], residual[1], *weights, *self.rule)
+        return x, (made[0], made[1]) if made else None, (streams, mixing)

@@ -4,10 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsa_runtime.kernels import hyper as kernels
+from dsa_runtime.kernels.rowwise import operand_like
 from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.rowwise import quantize, rms_norm
 
 
-@op("mix", tuned=None, fake=lambda update, streams, mixing: torch.empty_like(streams))
+@op("mix", tuned=kernels.remix, fake=lambda update, streams, mixing: torch.empty_like(streams))
 def remix(update: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
     """The streams [rows, count, hidden] after a sublayer's update [rows, hidden].
 
@@ -16,16 +19,17 @@ def remix(update: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
     return (mixing.mT @ torch.cat([update[:, None], streams], dim=1).float()).to(streams.dtype)
 
 
-def _connected_like(update: Tensor, streams: Tensor, mixing: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return torch.empty_like(update), torch.empty_like(streams), torch.empty_like(mixing)
+def _connected_like(update: Tensor, streams: Tensor, mixing: Tensor, *rest: object) -> list[Tensor]:
+    return [*map(torch.empty_like, (streams, mixing, update)), *(operand_like(update) if rest[-1] else ())]
 
 
-@op("mix", tuned=None, fake=_connected_like)
+@op("mix", tuned=kernels.hyper_connect, fake=_connected_like)
 def hyper_connect(
-    update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor, base: Tensor, scales: Tensor, norm_eps: float,
-    eps: float, iterations: int,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """`remix` for the sublayer before. Returns the next one's input, the streams, and its `mixing`.
+    update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor, base: Tensor, scales: Tensor, gain: Tensor,
+    norm_eps: float, eps: float, iterations: int, quantized: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`remix` for the sublayer before. Returns the streams, the next one's `mixing`, and its input under the RMS norm
+    with `gain`. If `quantized`, what `quantize` makes of that follows.
 
     `weight` [(2 + count) * count, count * hidden] and `base` give the logits for reading, for writing and between the
     streams, each kind under one of the three `scales`. All are float32. Sinkhorn's iterations make the last doubly
@@ -41,4 +45,5 @@ def hyper_connect(
     for axis in (1, *(2, 1) * (iterations - 1)):
         between = between / (between.sum(axis, keepdim=True) + eps)
     gathered = ((read.sigmoid() + eps)[:, None] @ streams.float())[:, 0].to(update.dtype)
-    return gathered, streams, torch.cat([2 * write.sigmoid()[:, None], between], dim=1)
+    x, mixing = rms_norm.reference(gathered, gain, norm_eps), torch.cat([2 * write.sigmoid()[:, None], between], dim=1)
+    return [streams, mixing, x, *(quantize.reference(x, False) if quantized else ())]

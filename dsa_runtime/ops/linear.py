@@ -44,6 +44,9 @@ def _absorbed_like(queries: Tensor, weight: Tensor, table: Tensor, *_: object) -
 def absorb(
     queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    """For queries [rows, heads, a + rope]: `per_head` of the first a columns, and `rope` of the others."""
+    """For queries [rows, heads, a + rope]: `per_head` of the first a columns, and `rope` of the others.
+
+    The kernel reads `positions` early, so they must not come from the launch just before it.
+    """
     plain, turned = queries.split([weight.shape[1], table.shape[1]], dim=2)
     return per_head.reference(plain, weight), rope.reference(turned, table, positions, interleaved)

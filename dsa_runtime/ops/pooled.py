@@ -9,17 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsa_runtime.kernels import pooled as kernels
+from dsa_runtime.kernels import select as select_kernels
 from dsa_runtime.memory.layout import FP8, PAGE, cdiv, index_parts
 from dsa_runtime.ops.exact_topk import best_positions
 from dsa_runtime.ops.indexer import KEY_NORM_EPS, encode_index
+from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.selection import score_keys, slots_at
 
 
-@op("prologue", tuned=None, fake=lambda *_: None, mutates=("rings", "cache"))
+def _runs(requests: Tensor) -> list[tuple[int, int]]:
+    """The first row and the end of each run of one request's."""
+    return list(pairwise([0, *requests.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()]))
+
+
+@op("prologue", tuned=kernels.store_pooled, fake=lambda *_: None, mutates=("rings", "cache"))
 def store_pooled(
-    raw: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, row_starts: Tensor, requests: Tensor,
-    positions: Tensor, slots: Tensor, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
+    raw: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, requests: Tensor, positions: Tensor,
+    slots: Tensor, window: int, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
 ) -> None:  # fmt: skip
     """Write the key of every pool that a row completes.
 
@@ -27,13 +35,13 @@ def store_pooled(
     under the softmax of their logits plus `places` [size, dim].
 
     `rings` [entries, length, 2 * dim] keeps each request's latest rows, by position. It is longer than a pool and a
-    window together, so drafts never overwrite the open pool, and rejected ones need no undoing. `row_starts` to `slots`
+    window together, so drafts never overwrite the open pool, and rejected ones need no undoing. `requests` to `window`
     are a `Batch`'s, with each request's rows in a chain. Rows with a negative or the `reserved` slot touch nothing.
     """
     (size, dim), length, live = places.shape, rings.shape[1], (slots >= 0) & (slots != reserved)
     rows = torch.cat([F.layer_norm(raw[:, :dim], gain.shape, gain, bias, KEY_NORM_EPS), raw[:, dim:]], dim=1)
     keys, scales = index_parts(cache, PAGE // size)
-    for first, end in pairwise(row_starts.tolist()):
+    for first, end in _runs(requests):
         if not len(own := live[first:end].nonzero()[:, 0] + first):
             continue
         ring, at = rings[requests[own[0]]], positions[own].long()
@@ -54,7 +62,7 @@ def _queries_like(raw: Tensor, gates: Tensor, cache: Tensor, *_: bool) -> tuple[
     return raw.new_empty(*gates.shape, raw.shape[1] // gates.shape[1], dtype=dtype), gates.new_empty(gates.shape)
 
 
-@op("prologue", tuned=None, fake=_queries_like)
+@op("prologue", tuned=kernels.pooled_queries, fake=_queries_like)
 def pooled_queries(raw: Tensor, gates: Tensor, cache: Tensor, hadamard: bool, ue8m0: bool) -> tuple[Tensor, Tensor]:
     """What `prologue` returns, from its two projections [rows, heads * dim] and [rows, heads], without RoPE."""
     queries, scales = encode_index(raw.to(torch.float32, copy=True).view(gates.numel(), -1), cache, hadamard, ue8m0)
@@ -62,25 +70,57 @@ def pooled_queries(raw: Tensor, gates: Tensor, cache: Tensor, hadamard: bool, ue
     return queries.view(*gates.shape, -1), gates if scales is None else gates * scales.view_as(gates)
 
 
+@op("prologue", tuned=kernels.pooled_keys, fake=lambda *_: None, mutates=("rings", "cache"))
+def pooled_keys(
+    x: Tensor, weight: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, requests: Tensor,
+    positions: Tensor, slots: Tensor, window: int, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
+) -> None:  # fmt: skip
+    """The key side of `pooled_prologue` alone, for passes that score nothing."""
+    raw, rows = x.float() @ weight[: 2 * len(gain)].float().T, (requests, positions, slots, window)
+    store_pooled.reference(raw, gain, bias, places, rings, *rows, cache, reserved, hadamard, ue8m0)
+
+
+def _prologue_like(x: Tensor, weight: Tensor, gain: Tensor, *args: Tensor) -> tuple[Tensor, Tensor]:
+    heads = weight.shape[0] - 2 * gain.shape[0]
+    gates = x.new_empty(x.shape[0], heads, dtype=torch.float32)
+    return _queries_like(x.new_empty(x.shape[0], heads * gain.shape[0]), gates, args[7])
+
+
+@op("prologue", tuned=kernels.pooled_prologue, fake=_prologue_like, mutates=("rings", "cache"))
+def pooled_prologue(
+    x: Tensor, weight: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, requests: Tensor,
+    positions: Tensor, slots: Tensor, window: int, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
+    latent: Tensor, latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, two_streams: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`store_pooled` and `pooled_queries` with their projections.
+
+    `weight` [2 * dim + heads, hidden] gives the keys, their logits and the gates. `latent` and `query_weight` are
+    operands of `linear`.
+    """
+    rows = requests, positions, slots, window
+    pooled_keys.reference(x, weight, gain, bias, places, rings, *rows, cache, reserved, hadamard, ue8m0)
+    raw = linear.reference(latent, latent_scale, query_weight, query_scale, x.dtype)
+    return pooled_queries.reference(raw, x.float() @ weight[2 * len(gain) :].float().T, cache, hadamard, ue8m0)
+
+
 def _selection_like(queries: Tensor, *args: int) -> Tensor:
     return queries.new_empty(queries.shape[0], args[-1] + args[-2] - 1, dtype=torch.int32)
 
 
-@op("select", tuned=None, fake=_selection_like)
+@op("select", tuned=select_kernels.select_pooled, fake=_selection_like, mutates=("scratch",))
 def select_pooled(
-    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor, size: int,
-    k: int,
+    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
+    scratch: Tensor, context: int, window: int, k: int, size: int,
 ) -> Tensor:  # fmt: skip
     """The slots of the tokens in each row's k / size best whole pools, then of its open pool: [rows, k + size - 1].
 
-    Scores, ties and order are those of `select`. So up to k + size - 1 visible tokens, this equals `select_all`.
+    Arguments, scores, ties and order are as in `select`. So up to k + size - 1 visible tokens, this is `select_all`.
     """
     cached_keys, cached_scales = index_parts(cache, PAGE // size)
     out, within = prefix.new_empty(len(prefix), k + size - 1), torch.arange(size, device=prefix.device)
-    owners, counts = requests.unique_consecutive(return_counts=True)
-    for request, (first, end) in zip(owners.tolist(), pairwise([0, *counts.cumsum(0).tolist()]), strict=True):
+    for first, end in _runs(requests):
         width = max(int(prefix[first:end].max()) // size, 1)
-        pages = page_table[request, : cdiv(width * size, PAGE)]
+        pages = page_table[requests[first], : cdiv(width * size, PAGE)]
         keys = cached_keys[pages].flatten(0, 1)[:width].float()
         scales = None if cached_scales is None else cached_scales[pages].flatten()[:width]
         for start in range(first, end, step := max(2**22 // (width * queries.shape[1]), 1)):

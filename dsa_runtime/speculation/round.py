@@ -23,10 +23,10 @@ class Round:
         sampler: Sampler,
         drafter: Drafter,
         mover: Mover,
-        replay: Callable[[Batch], None],
+        replay: Callable[[Batch], None] | None,
         depth: int,
     ) -> None:
-        """`replay` advances the model's recurrent state by the rows that still have a slot."""
+        """`replay` advances any recurrent state by the rows that still have a slot."""
         self.replay = replay
         self.forward, self.sampler, self.drafter, self.mover, self.depth = forward, sampler, drafter, mover, depth
 
@@ -42,7 +42,7 @@ class Round:
             if batch.ancestors is not None:  # otherwise the accepted rows already lie in order
                 self.mover(batch.row_starts, batch.slots, verdict.homes)
             accepted = replace(batch, slots=verdict.homes, committed=True)
-            if not batch.committed:
+            if self.replay is not None and not batch.committed:
                 self.replay(accepted)
             self.drafter.absorb(accepted, states, verdict.tokens, verdict.last_rows)
         return verdict.results

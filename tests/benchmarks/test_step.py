@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.kernels.hopper import thin
+from dsa_runtime.kernels.hopper import norm, thin
 from tests.benchmarks.timing import best_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
 
@@ -52,7 +52,8 @@ def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypa
 
     cuda, is_hopper = microseconds(), thin.is_hopper
     triton_alone()
-    monkeypatch.setattr(thin, "is_hopper", is_hopper)  # only the DSA stages change
+    for module in (thin, norm):  # only the DSA stages change
+        monkeypatch.setattr(module, "is_hopper", is_hopper)
     triton = microseconds()
     for requests, (step, part), (slow_step, slow_part) in zip(BATCHES, cuda.T, triton.T, strict=True):
         row = {"Step": step, "In Triton": slow_step, "Gain": slow_step - step, "The chain's gain": slow_part - part}

@@ -1,6 +1,7 @@
 """Graph replays on the GPU's clock, and the card's ceilings."""
 
 from functools import cache
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,11 @@ def replay_seconds(graph):
 def best_seconds(work):
     graph = capture(work)
     return min(replay_seconds(graph) for _ in range(5))
+
+
+def median_seconds(work):
+    graph = capture(work)
+    return median(replay_seconds(graph) for _ in range(15))
 
 
 class Ceilings(NamedTuple):

@@ -1,13 +1,18 @@
 """A small GLM-5.3-Flash that transformers wrote, with an MTP layer made of transformers' modules."""
 
+import sys
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from transformers.models.glm5_next import modeling_glm5_next as modeling
 
 from tests.checkpoints import Checkpoint, add_shard, read_tensors
+
+with pytest.MonkeyPatch.context() as patch:  # the oracle keeps to its own torch code, since our prefill uses fla-core
+    patch.setitem(sys.modules, "fla", None)
+    from transformers.models.glm5_next import modeling_glm5_next as modeling
 
 LAYERS, KDA, DSA = 4, "linear_attention", "deepseek_sparse_attention"
 TEXT = {
@@ -36,6 +41,10 @@ TEXT = {
     "initializer_range": 0.08,
     "pad_token_id": None,
 }
+# The widths that the kernels take.
+TUNED = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128, "n_routed_experts": 2}
+TUNED |= {"kv_lora_rank": 512, "index_head_dim": 128, "linear_head_dim": 128, "q_lora_rank": 64}
+TUNED |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "initializer_range": 0.03, "index_topk": 64}
 VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 72}
 VISION |= {"projection_intermediate_size": 32}
 
@@ -105,9 +114,9 @@ class Flash(Checkpoint):
     mtp: MtpOracle
 
 
-def write_flash(folder):
+def write_flash(folder, **changes):
     torch.manual_seed(0)
-    config = transformers.Glm5NextConfig(text_config=TEXT, vision_config=VISION)
+    config = transformers.Glm5NextConfig(text_config=TEXT | changes, vision_config=VISION)
     model = randomize(transformers.Glm5NextForConditionalGeneration(config))
     model.save_pretrained(folder, max_shard_size="500KB")
     mtp = MtpOracle(model.config.text_config)

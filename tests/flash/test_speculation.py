@@ -5,7 +5,6 @@ import torch
 
 from dsa_runtime import SamplingParams
 from dsa_runtime.engine.runner import DRAFTERS
-from dsa_runtime.ops.kda import kda
 from dsa_runtime.speculation.mtp import ChainDrafter
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import edited
@@ -47,21 +46,3 @@ def test_a_drafter_that_is_right_a_chosen_number_of_times(flash, plain, monkeypa
         for found, wanted in zip(engine.generate(PROMPTS, PARAMS), plain, strict=True):
             assert (found.token_ids, found.rounds) == (wanted.token_ids, -(-13 // (right + 1)))
             assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
-
-
-@pytest.mark.parametrize("accepted", range(7))
-def test_a_replay_leaves_the_state_of_plain_decoding_bit_for_bit(accepted):
-    heads, dim, ints = 3, 10, lambda *values: torch.tensor(values, dtype=torch.int32)
-    inputs, weights = torch.randn(6, heads * (4 * dim + 1)), (torch.randn(3 * heads * dim, 4), torch.randn(heads))
-    weights += torch.randn(heads * dim), -5.0
-    before = torch.randn(3, 3, 3 * heads * dim), torch.randn(3, heads, dim, dim)
-    stepped, replayed = ([part.clone() for part in before] for _ in range(2))
-    outputs = [
-        kda.reference(row[None], *stepped, *weights, ints(0, 1), ints(2), ints(64), True) for row in inputs[:accepted]
-    ]
-    window = ints(0, 6), ints(*[2] * 6)
-    verified = kda.reference(inputs, *replayed, *weights, *window, ints(*range(64, 70)), False)
-    assert all(map(torch.equal, replayed, before)) and all(map(torch.equal, outputs, verified[:, None]))
-    kda.reference(inputs, *replayed, *weights, *window, ints(*[64] * accepted, *[-1] * (6 - accepted)), True)
-    assert all(map(torch.equal, replayed, stepped))
-    assert torch.equal(replayed[1], before[1]) == (accepted == 0)

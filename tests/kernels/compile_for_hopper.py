@@ -18,8 +18,11 @@ from dsa_runtime.kernels import (
     attend,
     gemm,
     heads,
+    hyper,
+    kda,
     launch,
     moe,
+    pooled,
     prologue,
     rowwise,
     sample,
@@ -100,6 +103,19 @@ def launch_everything(rows, fp8, index_heads=32):
     window.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
+def launch_flash(rows):
+    x, streams, each, reals = empty(BF16, rows, 4096), empty(BF16, rows, 4, 4096), empty(I32, rows), empty(F32, 128)
+    hyper.hyper_connect(x, streams, empty(F32, rows, 5, 4), *[reals] * 4, 1e-5, 1e-6, 20, True)
+    *inputs, gate = empty(BF16, rows, 5128).split([3072, 1024, 8, 1024], dim=1)
+    kda.kda(*inputs, gate, None, x, empty(F32, 2, 8, 128, 128), *[reals] * 4, -5.0, 1e-5, each[:2], each, each, rows)
+    index, latent, scratch = empty(U8, 2, 2112), empty(U8, 2, 64, 528), empty(F32, 2**20)
+    keys = x, empty(BF16, 288, 4096), reals, reals, empty(F32, 4, 128), empty(F32, 2, 8, 256), each, each, each, 1
+    queries, gates = pooled.pooled_prologue(*keys, index, 0, True, True, x, None, empty(BF16, 4096, 4096), None, False)
+    selection = select.select_pooled(queries, gates, index, each[None], each, each, scratch, 32768, 1, 2048, 4)
+    attend.store_latent(x, empty(F32, 512), 1e-5, empty(F32, 1, 0), each, each, latent, 0, True)
+    attend.attend(empty(BF16, rows, 8, 512), empty(BF16, rows, 8, 0), latent, selection, 0.1)
+
+
 @cache
 def describe(kernel):
     sass = ""
@@ -116,3 +132,4 @@ if __name__ == "__main__":
     launch_everything(rows=1, fp8=True)
     launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)
+    launch_flash(rows=6)

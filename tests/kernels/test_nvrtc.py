@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
-from dsa_runtime.kernels.hopper import attend, nvrtc, prologue, select, thin
+from dsa_runtime.kernels.hopper import attend, hyper, kda, norm, nvrtc, prologue, select, thin
 from dsa_runtime.kernels.launch import MAX_SHARED
 from tests.tensors import BF16, FP8, I32
 
@@ -17,12 +17,18 @@ def empty(*shape, dtype=torch.float32):
 def launch_everything():
     """Between them, the calls take both sides of every compile-time branch."""
     for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (48, 64, torch.uint8), (96, 64, BF16)):
-        attend.attend(empty(rows, heads, 512), empty(rows, heads, 64), empty(1, dtype=dtype), empty(rows, 8192), 1.0)
-    for rows, heads, width in ((6, 32, 32768), (600, 64, 2**21)):
+        rotated = empty(rows, heads, 0 if rows in (200, 48) else 64)
+        attend.attend(empty(rows, heads, 512), rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0)
+    for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
         scores, each, table = empty(rows, width), empty(rows, dtype=I32), empty(1, 1)
-        select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows)
-    for rows, width in ((6, 2**21), (600, 32768)):
-        select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None)
+        select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows, pool)
+    for rows, width, pool in ((6, 2**21, 1), (600, 32768, 4)):
+        select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None, pool)
+    norm.norm(empty(1, 6144), None, each, 1.0)
+    hyper.hyper_connect(empty(1, 4096), *[each] * 6, 1.0, 1.0, 1, each)
+    for records, window in ((None, 1), (each, 6)):
+        kda.kda(*[table] * 4, records, *[table] * 6, 1.0, 1.0, each, each, each, window)
+    kda.replay(table, table, 1.0, each, each, each)
     thin.linear(empty(1, 6144), each, empty(2624, 6144), each)
     thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each, 1.0)
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))

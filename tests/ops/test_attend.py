@@ -58,6 +58,20 @@ def test_empty_tiles_and_rows_over_a_poisoned_cache(tuned, fp8, sms, heads, monk
     check(run(tuned, queries, cache, selection), queries, cache, selection)
 
 
+@both_caches
+@pytest.mark.parametrize(
+    ("rows", "heads", "k"), [(2, 8, 67), *(on_gpu(r, h, 2051) for r, h in LARGE[::3] + LARGE[2::3])]
+)
+def test_without_rope(path, fp8, rows, heads, k):
+    cache, count = poisoned((8, 64, 528 if fp8 else 512), torch.uint8 if fp8 else BF16), 40 if k < 100 else 448
+    raw, slots = torch.randn(count, 512, dtype=BF16), torch.arange(64, 64 + count, dtype=I32)
+    path(store_latent)(raw, torch.ones(512), 0.0, torch.empty(1, 0), 0 * slots, slots, cache, 0, True)
+    assert error(read(cache, slots), raw.double() / raw.double().square().mean(1, keepdim=True).sqrt()) < 3e-2
+    queries, selection = torch.randn(rows, heads, 512, dtype=BF16), slots[torch.randint(count, (rows, k))]
+    selection[0, 5:] = -1
+    check(path(attend)(queries, queries.new_empty(rows, heads, 0), cache, selection, 0.1), queries, cache, selection)
+
+
 @pytest.mark.parametrize("heads", [8, 64])
 @pytest.mark.parametrize("gain", [3e-5, 1e-2, 100])
 def test_latents_of_any_likely_size(heads, gain):

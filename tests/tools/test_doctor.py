@@ -125,6 +125,6 @@ def test_a_top_k_that_breaks_ties_its_own_way(monkeypatch):
 def test_a_kernel_is_held_to_its_reference(monkeypatch, gain, wrong):
     silu = torch.nn.functional.silu
     monkeypatch.setattr(torch.nn.functional, "silu", lambda x: gain * silu(x))
-    with kernels._Comparing() as comparing:
+    with kernels._Comparing(shapes=None) as comparing:
         rowwise.swiglu.tuned(torch.randn(2, 64, dtype=torch.bfloat16), 9.0)
     assert (comparing.worst["swiglu"] > kernels.TOLERANCE) == wrong

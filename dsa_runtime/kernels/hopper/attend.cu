@@ -4,12 +4,12 @@
 // keys, since a request holds its warp for some 50 cycles. Each of the other four owns 128 of the latent's columns,
 // which is one FP8 scale's worth. So a scale multiplies a key's score and its weight, never its values.
 //
-// Constants: FP8; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster.
+// Constants: FP8; ROPE, 64 or 0; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster.
 #include "cluster.cuh"
 #include "mma.cuh"
 
 constexpr int THREADS = 256, STAGES = 2, LATENT = 512, STEPS = 8, SLABS = KEYS / 16;
-constexpr int VALUE_BYTES = FP8 ? 512 : 1024, ROPE_AT = FP8 ? 528 : 1024, SLOT_BYTES = ROPE_AT + 128;
+constexpr int VALUE_BYTES = FP8 ? 512 : 1024, ROPE_AT = FP8 ? 528 : 1024, SLOT_BYTES = ROPE_AT + 2 * ROPE;
 constexpr int PITCH = SLOT_BYTES | 16;  // an odd number of chunks, so that eight keys lie in different banks
 constexpr float HEADROOM = 14;          // float16 weights reach 2^14, which leaves them their whole range
 
@@ -40,7 +40,7 @@ struct Query {
       const u32* pairs = reinterpret_cast<const u32*>(at);
       return live ? uint2{pairs[t], pairs[t + 4]} : uint2{};
     };
-    rope = fragment(rope_row + 16 * warp);
+    if (ROPE) rope = fragment(rope_row + 16 * warp);
     UNROLL for (int step = 0; step < STEPS; ++step) {
       const u16* at = latent_row + 128 * warp + 16 * step;
       // A lane gets four adjacent bytes of an FP8 key, so it takes the same four columns here.
@@ -249,12 +249,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
       read_values<false>(matrix_row(slab), [&](int step, uint4 a) {
         UNROLL for (int octet = 0; octet < OCTETS; ++octet) multiply(dots[octet], a, query[octet].latent[step]);
       });
-      const uint4 rotated = load_matrices<false>(matrix_row(slab) + ROPE_AT + 32 * warp);
+      const uint4 rotated = ROPE ? load_matrices<false>(matrix_row(slab) + ROPE_AT + 32 * warp) : uint4{};
       UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
         const float2 unit = query[octet].unit;
         const float4 d = dots[octet];
         float4 r = {};
-        mma_bf16(r, rotated, query[octet].rope);
+        if (ROPE) mma_bf16(r, rotated, query[octet].rope);
         shares[slab][octet] = {
             (d.x * unit.x * s.x + r.x) * scale + floor.x, (d.y * unit.y * s.x + r.y) * scale + floor.x,
             (d.z * unit.x * s.y + r.z) * scale + floor.y, (d.w * unit.y * s.y + r.w) * scale + floor.y};

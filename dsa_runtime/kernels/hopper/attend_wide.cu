@@ -4,12 +4,12 @@
 // half of those keys, and then sums half of the latent's columns over all of them. FP8 keys pass through registers, and
 // become BF16 while the tensor cores score the previous tile.
 //
-// Constants: FP8; SPLITS, 1 or 2.
+// Constants: FP8; ROPE, 64 or 0; SPLITS, 1 or 2.
 #include "cluster.cuh"
 #include "mma.cuh"
 
-constexpr int HEADS = 64, KEYS = 64, LATENT = 512, SLOT_BYTES = FP8 ? 656 : 1152;
-constexpr int PANELS = 9, PANEL_BYTES = 64 * 128;  // 64 columns of 64 vectors; the last is the rotated part
+constexpr int HEADS = 64, KEYS = 64, LATENT = 512, SLOT_BYTES = (FP8 ? 528 : 1024) + 2 * ROPE;
+constexpr int PANELS = (LATENT + ROPE) / 64, PANEL_BYTES = 64 * 128;  // 64 columns of 64 vectors
 
 struct Shared {
   u8 queries[PANELS][PANEL_BYTES];
@@ -27,7 +27,8 @@ struct Part {
     const uint4* chunks = reinterpret_cast<const uint4*>(cache + i64(slot) * SLOT_BYTES);
     auto chunk = [&](int i) { return slot < 0 ? uint4{} : chunks[i]; };
     UNROLL for (int group = 0; group < 4; ++group) groups[group] = chunk(8 * group + threadIdx.x % 8);
-    scales = chunk(32), rotated = chunk(33 + threadIdx.x % 8);
+    scales = chunk(32);
+    if (ROPE) rotated = chunk(33 + threadIdx.x % 8);
   }
 
   INLINE void store(u8 (&panels)[PANELS][PANEL_BYTES], int key) const {
@@ -44,7 +45,7 @@ struct Part {
       auto pair = [&](u32 halves) { return pack_bf16(unpack_f16(halves).x * scale, unpack_f16(halves).y * scale); };
       at(2 * group + upper, eighth % 4 * 2 + second) = {pair(a.x), pair(a.y), pair(b.x), pair(b.y)};
     }
-    at(PANELS - 1, eighth) = rotated;
+    if (ROPE) at(PANELS - 1, eighth) = rotated;
   }
 };
 
@@ -105,8 +106,8 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   UNROLL for (int vector = threadIdx.x / 8; vector < HEADS; vector += 32) {
     const int head = min(first_head + vector, int(heads) - 1);
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
-      const u16* source = panel < PANELS - 1 ? queries + row * row_stride + head * head_stride + 64 * panel
-                                             : rotated_queries + row * rotated_row_stride + head * rotated_head_stride;
+      const u16* source = panel < LATENT / 64 ? queries + row * row_stride + head * head_stride + 64 * panel
+                                              : rotated_queries + row * rotated_row_stride + head * rotated_head_stride;
       copy_async(&shared.queries[panel][swizzle(vector, chunk)], source + 8 * chunk, true);
     }
   }

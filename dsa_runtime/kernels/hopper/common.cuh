@@ -29,6 +29,13 @@ INLINE void prefetch(const void* address, int bytes) {
 // One past the last cache entry that a row sees.
 INLINE int extent(int prefix, u64 ancestors) { return prefix + 64 - __clzll(ancestors); }
 
+// Over aligned groups of lanes, as many as the next power of two.
+template <int COUNT>
+INLINE float sum_lanes(float x) {
+  UNROLL for (int lanes = 1; lanes < COUNT; lanes *= 2) x += __shfl_xor_sync(WARP, x, lanes);
+  return x;
+}
+
 // Over the lanes up to and including this one.
 INLINE int running_sum(int x) {
   UNROLL for (int distance = 1; distance < 32; distance *= 2) {
@@ -50,6 +57,14 @@ INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_exp(float x) { return fast_exp2(__fmul_rn(x, 1.4426950408889634f)); }
+INLINE float sigmoid(float x) { return reciprocal(1 + fast_exp(-x)); }
 
 INLINE u32 pack_bf16(float low, float high) {
   u32 pair;
@@ -82,7 +97,10 @@ INLINE float2 unpack_f16(u32 pair) {
   return values;
 }
 
-INLINE u32 word(uint4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+template <class Four>
+INLINE auto word(Four v, int i) {
+  return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
+}
 
 // Shared memory.
 

@@ -2,39 +2,13 @@
 //
 // Constants: HEADS; FP8; INTERLEAVED; HADAMARD; UE8M0; SPLITS, of the key and gate product; BATCH, the queries that a
 // lane works on; EARLY, if the previous kernel wrote only the two products and has itself waited for all else.
-#include "common.cuh"
+#include "piece.cuh"
 
 constexpr int DIM = 128, VECTORS = 8, WIDTH = DIM + HEADS;
 static_assert(SPLITS <= 16);
 
 struct Shared {
   float key[DIM];
-};
-
-// Lane 0 gets the sum of the first COUNT, if the others hold zeros. All sixteen get that of all.
-template <int COUNT = 16>
-INLINE float sum_lanes(float x) {
-  UNROLL for (int lanes = 1; lanes < COUNT; lanes *= 2) x += __shfl_xor_sync(WARP, x, lanes);
-  return x;
-}
-
-// Eight adjacent values.
-struct Piece {
-  float v[8];
-
-  INLINE static Piece load(const float* at) {
-    const float4 a = reinterpret_cast<const float4*>(at)[0], b = reinterpret_cast<const float4*>(at)[1];
-    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-  }
-
-  INLINE static Piece from_bf16(uint4 pairs) {
-    const float2 a = unpack_bf16(pairs.x), b = unpack_bf16(pairs.y), c = unpack_bf16(pairs.z), d = unpack_bf16(pairs.w);
-    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
-  }
-
-  INLINE uint4 to_bf16() const {
-    return {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
-  }
 };
 
 // RoPE on the first 64 columns. A row of the table holds 32 cosines, then 32 sines.
@@ -79,18 +53,8 @@ INLINE float encode(Piece x, u8* vector, bool wanted) {
     if (wanted) reinterpret_cast<uint4*>(vector)[threadIdx.x % 16] = x.to_bf16();
     return 1;
   }
-  float largest = 1e-4f;
-  UNROLL for (float value : x.v) largest = fmaxf(largest, fabsf(value));
-  UNROLL for (int lanes = 1; lanes < 16; lanes *= 2) largest = fmaxf(largest, __shfl_xor_sync(WARP, largest, lanes));
-  float scale = divide(largest, 448, 1.0f / 448);
-  if (UE8M0) scale = __int_as_float(__float_as_int(scale) + 0x7FFFFF & 0x7F800000);  // the mantissa carries over
-  const float inverse = __fdividef(1, scale);
-  u32 pairs[4];
-  UNROLL for (int i = 0; i < 4; ++i) {
-    pairs[i] = pack_e4m3(divide(x.v[2 * i], scale, inverse), divide(x.v[2 * i + 1], scale, inverse));
-  }
-  if (wanted)
-    reinterpret_cast<uint2*>(vector)[threadIdx.x % 16] = {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+  const float scale = x.fp8_scale(UE8M0);
+  if (const uint2 values = x.to_fp8(scale); wanted) reinterpret_cast<uint2*>(vector)[threadIdx.x % 16] = values;
   return scale;
 }
 
@@ -120,9 +84,9 @@ extern "C" __global__ void __launch_bounds__(16 * VECTORS, 8)
     Piece key = Piece::load(whole + 8 * lane);
     float sum = 0, squares = 0;
     UNROLL for (float value : key.v) sum += value;
-    const float mean = sum_lanes(sum) / DIM;
+    const float mean = sum_lanes<16>(sum) / DIM;
     UNROLL for (float& value : key.v) value -= mean, squares = fmaf(value, value, squares);
-    const float norm = rsqrtf(sum_lanes(squares) / DIM + 1e-6f);
+    const float norm = rsqrtf(sum_lanes<16>(squares) / DIM + 1e-6f);
     UNROLL for (int i = 0; i < 8; ++i) key.v[i] = fmaf(key.v[i] * norm, gains.v[i], biases.v[i]);
     const bool wanted = threadIdx.x < 16 && slot >= 0 && slot != reserved;
     u8* page = cache + i64(slot / PAGE) * PAGE_BYTES;

@@ -3,11 +3,15 @@
 // Each page of keys is read once for all of the tile's rows, into the MMA's registers. Queries wait in shared memory,
 // in chunks of 64 heads: two rows of 32, or one of 64.
 //
-// Constants: HEADS; CHUNKS, in a tile; BLOCKS, on a multiprocessor; ONCE, if no other tile reads the same pages.
+// Where POOL tokens share a key, a page here is still 64 keys, which come in that many parts: the cache's pages.
+//
+// Constants: HEADS; CHUNKS, in a tile; BLOCKS, on a multiprocessor; ONCE, if no other tile reads the same pages; POOL.
 #include "cluster.cuh"
 #include "mma.cuh"
 
 constexpr int DIM = 128, PAGE_BYTES = PAGE * (DIM + 4), CHUNK_ROWS = 64 / HEADS;
+constexpr int PART = PAGE / POOL, PART_BYTES = PAGE_BYTES / POOL;
+static_assert(PART >= 16);            // a warp's keys lie in one part
 constexpr int STAGES = ONCE ? 2 : 3;  // pages in shared memory
 
 struct Shared {
@@ -20,7 +24,8 @@ struct Shared {
 // A lane's share of a page: 32 bytes of keys g and g + 8, as the operands of four steps.
 INLINE void read_keys(uint4 (&operands)[4], const u8* page) {
   const int key = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, odd = key % 2;
-  const uint4* chunks = reinterpret_cast<const uint4*>(page + key * DIM) + threadIdx.x % 4;
+  const uint4* chunks =
+      reinterpret_cast<const uint4*>(page + key / PART * PART_BYTES + key % PART * DIM) + threadIdx.x % 4;
   // Adjacent keys take their halves in opposite order, which keeps them in different banks.
   const uint4 upper[2] = {chunks[4 * odd], chunks[4 - 4 * odd]},
               lower[2] = {chunks[64 + 4 * odd], chunks[68 - 4 * odd]};
@@ -89,12 +94,13 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   Share share = {int(blockIdx.x % tiles), int(blockIdx.x / tiles), int(gridDim.x / tiles)};
   if (threadIdx.x < STAGES) shared.mailboxes[threadIdx.x].open();
   // Prefetch the first pages while the previous kernel runs. It may yet write what is read here, so none is trusted.
-  if (const int index = share.split + threadIdx.x * share.splits; threadIdx.x < 2) {
+  if (const int index = (share.split + threadIdx.x / POOL * share.splits) * POOL + threadIdx.x % POOL;
+      threadIdx.x < 2 * POOL) {
     const u32 request = __ldcg(requests + share.tile * tile_rows),
-              length = min(__ldcg(prefix + share.tile * tile_rows), int(width));
-    if (request < table_rows && index < table_stride && index * PAGE < length) {
+              length = min(__ldcg(prefix + share.tile * tile_rows) / POOL, int(width));
+    if (request < table_rows && index < table_stride && index * PART < length) {
       const u32 page = __ldcg(page_table + request * table_stride + index);
-      if (page < cache_pages) prefetch(cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
+      if (page < cache_pages) prefetch(cache + i64(page) * PART_BYTES, PART_BYTES);
     }
   }
   begin();
@@ -104,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     UNROLL for (int i = 0; i < CHUNKS * CHUNK_ROWS; ++i) {
       longest = max(longest, prefix[min(int(threadIdx.x * tile_rows) + min(i, int(tile_rows) - 1), int(rows) - 1)]);
     }
-    share = balance(shared, tiles, cdiv(min(longest, int(width)), PAGE) + (ancestors != nullptr));
+    share = balance(shared, tiles, cdiv(min(longest / POOL, int(width)), PAGE) + (ancestors != nullptr));
     if (share.tile < 0) return;
   }
   const i64 first = share.tile * tile_rows;
@@ -114,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   int waiting = -1, length = 0;
   if (lane < count) {
     waiting = requests[first + lane];
-    length = min(extent(prefix[first + lane], ancestors ? ancestors[first + lane] : 0), int(width));
+    length = min(extent(prefix[first + lane] / POOL, ancestors ? ancestors[first + lane] : 0), int(width));
   }
   float2 gates[CHUNKS][8];
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
@@ -131,21 +137,26 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   u32 done = 0;  // pages
   // More than once only where a tile straddles requests.
   for (int request; (request = __reduce_max_sync(WARP, waiting)) >= 0; waiting = waiting == request ? -1 : waiting) {
-    const int pages = cdiv(__reduce_max_sync(WARP, waiting == request ? length : 0), PAGE);
+    const int parts = cdiv(__reduce_max_sync(WARP, waiting == request ? length : 0), PART), pages = cdiv(parts, POOL);
     const u32 own_rows = __ballot_sync(WARP, waiting == request) >> own_row;
     const u32 written = HEADS == 32 || t < 2 ? own_rows : 0;
     for (int start = split; start < pages; start += 32 * splits) {
       // Lane i looks up the i-th of the next pages.
       const int steps = min(cdiv(pages - start, splits), 32);
-      const int page = lane < steps ? page_table[request * table_stride + start + lane * splits] : 0;
+      int own_parts[POOL];
+      UNROLL for (int i = 0; i < POOL; ++i) {
+        const int part = (start + lane * splits) * POOL + i;
+        own_parts[i] = lane < steps ? page_table[request * table_stride + (i ? min(part, parts - 1) : part)] : 0;
+      }
       auto fetch = [&](u32 turn) {
         if (warp > 0 || lane >= steps) return;
         Mailbox& mailbox = shared.mailboxes[turn % STAGES];
         mailbox.expect(PAGE_BYTES);
-        if (ONCE)
-          mailbox.stream(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
-        else
-          mailbox.fetch(shared.pages[turn % STAGES], cache + i64(page) * PAGE_BYTES, PAGE_BYTES);
+        UNROLL for (int i = 0; i < POOL; ++i) {
+          u8* target = shared.pages[turn % STAGES] + i * PART_BYTES;
+          const u8* source = cache + i64(own_parts[i]) * PART_BYTES;
+          ONCE ? mailbox.stream(target, source, PART_BYTES) : mailbox.fetch(target, source, PART_BYTES);
+        }
       };
       if (lane < STAGES) fetch(done + lane);
       float* out = scores + (first + own_row) * width + start * PAGE + own_key;
@@ -153,7 +164,8 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
         shared.mailboxes[done % STAGES].await(done / STAGES);
         uint4 keys[4];
         read_keys(keys, shared.pages[done % STAGES]);
-        const float scale = 0.5f * reinterpret_cast<const float*>(shared.pages[done % STAGES] + PAGE * DIM)[own_key];
+        const u8* scales = shared.pages[done % STAGES] + own_key / PART * PART_BYTES + PART * DIM;
+        const float scale = 0.5f * reinterpret_cast<const float*>(scales)[own_key % PART];
         fence_async();
         __syncthreads();
         if (lane == step + STAGES) fetch(done);

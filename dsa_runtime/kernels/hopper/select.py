@@ -20,7 +20,7 @@ def fits_score(queries: Tensor) -> bool:
 
 def score(
     scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
-    prefix: Tensor, ancestors: Tensor | None, window: int,
+    prefix: Tensor, ancestors: Tensor | None, window: int, pool: int,
 ) -> None:  # fmt: skip
     (rows, heads, _), width = queries.shape, scores.shape[1]
     tile_rows = cdiv(window, cdiv(window, TILE_HEADS // heads))  # equal tiles that end where a full window ends
@@ -29,7 +29,7 @@ def score(
     wave = resident * multiprocessors(cache.device)
     blocks = max(wave, 2 * tiles) if tiles <= BALANCED_TILES else tiles * cdiv(WAVES * wave, tiles)
     blocks = min(blocks, tiles * (width // PAGE + (tiles > 1)))
-    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == window)
+    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == window, POOL=pool)
     sight = page_table, page_table.stride(0), requests, prefix, ancestors
     sizes = width, rows, tile_rows, tiles, len(page_table), len(cache)
     launch(blocks, 128, (queries, gates, cache, *sight, scores, *sizes))
@@ -55,12 +55,12 @@ def _topk_tiling(rows: int, width: int, device: torch.device) -> tuple[int, int,
 
 def topk_into(
     out: Tensor, scores: Tensor, lengths: Tensor, ancestors: Tensor | None, page_table: Tensor | None,
-    requests: Tensor | None,
+    requests: Tensor | None, pool: int,
 ) -> None:  # fmt: skip
     """Rows of `scores` begin at multiples of 16 bytes. With a page table, the previous launch must be `score`."""
-    (rows, width), k = scores.shape, out.shape[1]
+    (rows, width), k = scores.shape, out.shape[1] // pool
     cluster, threads, batch = _topk_tiling(rows, width, out.device)
     table = page_table, 0 if page_table is None else page_table.stride(0), requests
     arguments = scores, scores.stride(0), width, lengths, ancestors, *table, out, k
-    launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch)
+    launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch, POOL=pool)
     launch(rows * cluster, threads, arguments, 4 * cdiv(width, 16 * cluster), cluster)

@@ -4,13 +4,14 @@
 // another, or only equal ones. The first histogram is laid around a guess from a sample, so it is usually the only one.
 // A bad guess costs further passes and nothing else. Winners are marked in a bitmap, which keeps them in order.
 //
-// Constants: CLUSTER; THREADS; BATCH, the vectors of four scores that a thread loads at once.
+// Constants: CLUSTER; THREADS; BATCH, the vectors of four scores that a thread loads at once; POOL, the
+// tokens that a score stands for. A winner gives the slots of them all, and the tokens of an unfinished pool follow.
 #include "cluster.cuh"
 
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, PASSES = 5, FEW = 256;
 constexpr int INF_KEY = 0x7F800000, NAN_KEY = -INF_KEY - 1;
 constexpr u32 SURE = 0x0F0F0F0F;  // a vector's byte of marks has a bit for each sure winner, then one for each tie
-static_assert(4 * THREADS >= BINS);
+static_assert(4 * THREADS >= BINS && 16 * POOL <= PAGE);
 
 // Sorts as x does, with both zeros equal and NaN just below -inf.
 INLINE int to_key(float x) {
@@ -279,8 +280,8 @@ struct Run {
   }
 
   INLINE int slot_of(int word) const {
-    const u32 column = start + 16 * word;
-    return pages && word < end ? pages[column / PAGE] * PAGE + column % PAGE : column;
+    const u32 token = (start + 16 * word) * POOL;
+    return pages && word < end ? pages[token / PAGE] * PAGE + token % PAGE : token;
   }
 
   // The slice's sure winners and its first `spare` ties.
@@ -302,7 +303,9 @@ struct Run {
       u32 winners = marks[word] & SURE;
       for (u32 ties = marks[word] >> 4 & SURE; ties && spare > 0; ties &= ties - 1, --spare) winners |= ties & -ties;
       winners = __byte_perm(winners | winners >> 4, 0, 0x4420);  // a bit for each column
-      ROLLED for (; winners; winners &= winners - 1) out[place++] = slot + __ffs(winners) - 1;
+      ROLLED for (; winners; winners &= winners - 1, ++place) {
+        UNROLL for (int i = 0; i < POOL; ++i) out[place * POOL + i] = slot + (__ffs(winners) - 1) * POOL + i;
+      }
     }
   }
 };
@@ -326,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
   const bool early = page_table;
   if (!early) begin();
 
-  const int prefix = min(max(lengths[row], 0), int(width));
+  const int tokens = max(lengths[row], 0), prefix = min(tokens / POOL, int(width));
   u64 ancestors = all_ancestors ? all_ancestors[row] : 0;
   if (page_table) page_table += requests[row] * table_stride;
   if (width - prefix < 64) ancestors &= (1ull << width - prefix) - 1;
@@ -341,8 +344,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
   if (CLUSTER > 1) cluster_arrive();
   mark(shared, slice, cut, marks);
   const int earlier_ties = cut.is_tie() ? min(cut.rivals.earlier, cut.wanted) : 0;
-  out += row * k;
-  run.write(shared, marks, cut.wanted - earlier_ties, out + cut.earlier_sure + earlier_ties + shared.earlier_winners);
-  for (int i = visible + own_rank() * THREADS + threadIdx.x; i < k; i += CLUSTER * THREADS) out[i] = -1;
+  const int places = k * POOL + POOL - 1, filled = min(visible, int(k)) * POOL;
+  out += row * places;
+  run.write(shared, marks, cut.wanted - earlier_ties,
+            out + (cut.earlier_sure + earlier_ties + shared.earlier_winners) * POOL);
+  for (int i = own_rank() * THREADS + threadIdx.x; filled + i < places; i += CLUSTER * THREADS) {
+    const int token = tokens / POOL * POOL + i;
+    out[filled + i] = i < tokens % POOL ? page_table[token / PAGE] * PAGE + token % PAGE : -1;
+  }
   if (CLUSTER > 1) cluster_wait();  // until then another block may be reading the histograms
 }

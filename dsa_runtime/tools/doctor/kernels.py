@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsa_runtime.ops import topk
+from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
@@ -40,8 +41,9 @@ def _selection_difference(found: Tensor, expected: Tensor) -> float:
 class _Comparing(TorchDispatchMode):
     """Runs each kernel's reference beside it, once for each shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, shapes: Shapes) -> None:
         super().__init__()
+        self.shapes = shapes
         self.worst: dict[str, float] = {}
         self._seen: set[tuple[object, ...]] = set()
 
@@ -53,6 +55,7 @@ class _Comparing(TorchDispatchMode):
         self._seen.add(key)
         name, copies = op.overloadpacket.__name__, list(args)
         written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None and a.name != "scratch"]
+        written = [index for index in written if args[index] is not None]
         for index in written:
             copies[index] = tree_map_only(Tensor, Tensor.clone, args[index])
         before = [tree_map_only(Tensor, Tensor.clone, args[index]) for index in written]
@@ -66,24 +69,30 @@ class _Comparing(TorchDispatchMode):
         for index, old in zip(written, before, strict=True):
             for versions in zip(*map(tree_leaves, (args[index], copies[index], old)), strict=True):
                 if op._schema.arguments[index].name == "cache":
-                    versions = tuple(latents(v, 64) if name == "store_latent" else index_keys(v) for v in versions)
+                    versions = tuple(self._decode(name, cache) for cache in versions)
                 changed = (versions[0] != versions[2]) | (versions[1] != versions[2])
                 errors.append(_difference(versions[0][changed], versions[1][changed]))
         self.worst[name] = max([self.worst.get(name, 0), *errors])
         return found
+
+    def _decode(self, writer: str, cache: Tensor) -> Tensor:
+        return (
+            latents(cache, self.shapes.rope) if writer == "store_latent" else index_keys(cache, self.shapes.index_pool)
+        )
 
 
 def against_references(engine: Stepper) -> str:
     setup, runner = engine.setup, engine.runner
     if not setup.execution.variant.tuned:
         raise NotRun(f"the kernels in use are the {setup.execution.summary['kernels']}")
-    for pool in (*runner.pools.latent.values(), *runner.pools.index.values()):
-        pool.zero_()
+    pools = runner.pools
+    for tensor in (*pools.latent.values(), *pools.index.values(), *(own.records for own in pools.recurrent.values())):
+        tensor.zero_()
     params = SamplingParams(
         max_tokens=2 * setup.window.rows, temperature=0.8, top_p=0.9, seed=0, top_logprobs=5, ignore_eos=True
     )
     room, topk_ = setup.capacity.max_context - params.max_tokens, setup.source.shapes.index_topk
-    with runner.round.uncaptured(), runner.transfer.region.uncaptured(), _Comparing() as comparing:
+    with runner.round.uncaptured(), runner.transfer.region.uncaptured(), _Comparing(setup.source.shapes) as comparing:
         for length in (min(topk_ // 2 + 1, room), min(2 * topk_ + 8, room)):  # with the shortcut, and past it
             engine.flush_cache()
             engine.generate([source_tokens(setup.intake, length)], params)

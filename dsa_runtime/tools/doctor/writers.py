@@ -20,8 +20,8 @@ from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.ops.attention import store_latent
 from dsa_runtime.ops.indexer import prologue, prologue_keys, store_index
-from dsa_runtime.ops.pooled import store_pooled
-from dsa_runtime.ops.registry import packets
+from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, store_pooled
+from dsa_runtime.ops.registry import Op, packets
 from dsa_runtime.ops.rowwise import dequantize, quantize
 from dsa_runtime.ops.window import move_rows
 from dsa_runtime.tools.doctor.check import Failed, NotRun
@@ -122,15 +122,14 @@ class _Probe:
         _judge(f"prologue {self.label}", index_keys(self.index))
 
     def store_pooled(self) -> None:
-        """Every row completes a pool of its own request's."""
-        rows, (shape, stored) = len(self.x), index_page(128, self.dtype, PAGE // 4)
-        cache, rings = torch.zeros(PAGES, *shape, dtype=stored, device=self.device), self._random(rows, 8, 256).float()
-        each, slots = torch.arange(rows + 1, device=self.device).int(), self.batch.slots
-        where = each, each[:-1], self.batch.positions + 3, torch.where(slots == CONTROL_SLOT, 4 * slots + 3, slots)
-        arguments: tuple = self.x[:, :256].float(), *self._random(2, 128).float(), self._random(4, 128).float(), rings
-        arguments += (*where, cache, RESERVED_SLOT, False, False)
-        store_pooled.pick(self.tuned)(*arguments)
-        _judge(f"store_pooled {self.label}", index_keys(cache, 4))
+        self._pool("store_pooled", store_pooled, [self.x[:, :256].float()])
+
+    def pooled_keys(self) -> None:
+        self._pool("pooled_keys", pooled_keys, [self.x, self._random(256 + 32, 1024)])
+
+    def pooled_prologue(self) -> None:
+        query_side = self.x[:, :128].contiguous(), None, self._random(32 * 128, 128), None, False
+        self._pool("pooled_prologue", pooled_prologue, [self.x, self._random(256 + 32, 1024)], *query_side)
 
     def move_rows(self) -> None:
         planes = self._sources(nan=PAGE, finite=PAGE + 1)
@@ -146,6 +145,16 @@ class _Probe:
         Transfer(Ledger(self.device), self.batch.page_table, self.tuned, planes)([(Kind.COPY, 1, 0), (Kind.COPY, 2, 1)])
         for found in (latents(self.latent, 64), index_keys(self.index)):
             _judge(f"transfer {self.label}", found[: 2 * PAGE], range(PAGE + CONTROL_SLOT, PAGE + CONTROL_SLOT + 1))
+
+    def _pool(self, name: str, writer: Op, inputs: list[Tensor], *rest: object) -> None:
+        """Every row completes a pool of its own request's."""
+        rows, (shape, stored) = len(self.x), index_page(128, self.dtype, PAGE // 4)
+        cache, rings = torch.zeros(PAGES, *shape, dtype=stored, device=self.device), self._random(rows, 8, 256).float()
+        each, slots = torch.arange(rows, device=self.device).int(), self.batch.slots
+        where = each, self.batch.positions + 3, torch.where(slots == CONTROL_SLOT, 4 * slots + 3, slots), 1, cache
+        weights = *self._random(2, 128).float(), self._random(4, 128).float()
+        writer.pick(self.tuned)(*inputs, *weights, rings, *where, RESERVED_SLOT, False, False, *rest)
+        _judge(f"{name} {self.label}", index_keys(cache, 4))
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.device, torch.bfloat16)

@@ -11,6 +11,7 @@ STAGES = (
     "select",
     "attend",
     "recurrence",
+    "hyper-connections",
     "dense GEMMs",
     "MoE",
     "draft",
@@ -24,6 +25,7 @@ STAGES = (
 STAGE_OF_RANGE = {name: name for name in ("prologue", "select", "attend", "draft", "accept", "transfer")} | {
     "gemm": "dense GEMMs",
     "moe": "MoE",
+    "mix": "hyper-connections",
     "collective": "collectives",
     "fetch": "collectives",
     "commit": "draft",  # the drafter takes in the accepted tokens

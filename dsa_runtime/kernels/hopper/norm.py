@@ -1,0 +1,17 @@
+"""Launches `norm.cu`."""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
+
+
+def fits(x: Tensor, gain: Tensor) -> bool:
+    aligned = x.data_ptr() % 16 == gain.data_ptr() % 16 == x.stride(0) % 8 == 0
+    shaped = len(gain) % 256 == 0 and len(gain) <= 8192
+    return is_hopper(x.device) and (x.dtype, gain.dtype) == (torch.bfloat16, torch.float32) and aligned and shaped
+
+
+def norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, *outputs: Tensor | None) -> None:
+    rows, width = x.shape
+    kernel("norm", WIDTH=width)(rows, width // 8, (x, x.stride(0), residual, gain, float(eps), *outputs))

@@ -1,0 +1,129 @@
+"""The pooled indexer's prologue."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dsa_runtime.graphs.streams import overlap
+from dsa_runtime.kernels.gemm import linear
+from dsa_runtime.kernels.launch import begin, launch
+from dsa_runtime.kernels.prologue import DIM, finish_queries, thin_product
+from dsa_runtime.kernels.tiles import PAGE, hadamard, sum_splits, to_fp8
+from dsa_runtime.memory import layout
+from dsa_runtime.memory.layout import index_parts
+
+BLOCK_HEADS = 8
+
+
+@triton.jit
+def _is_own(
+    row: tl.tensor, rows: tl.tensor, request: tl.tensor, requests: tl.tensor, slots: tl.tensor, reserved: tl.tensor
+) -> tl.tensor:
+    """Whether a row exists, is no padding, and belongs to the request."""
+    inside = (row >= 0) & (row < rows)
+    slot = tl.load(slots + row, inside, -1)
+    return (slot >= 0) & (slot != reserved) & (tl.load(requests + row, inside, -1) == request)
+
+
+@triton.jit(do_not_specialize=["rows", "reserved", "closes", "keeps"])
+def _pool_kernel(
+    raw: tl.tensor, gain: tl.tensor, bias: tl.tensor, places: tl.tensor, rings: tl.tensor, requests: tl.tensor,
+    positions: tl.tensor, slots: tl.tensor, keys: tl.tensor, scales: tl.tensor, reserved: tl.tensor, rows: tl.tensor,
+    closes: tl.tensor, keeps: tl.tensor, SPLITS: tl.constexpr, WIDTH: tl.constexpr, SIZE: tl.constexpr,
+    LENGTH: tl.constexpr, PAGE_SIZE: tl.constexpr, HADAMARD: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    """If it `closes`, write the pool that a row completes. If it `keeps`, put the row into its request's ring."""
+    row, member, column = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[:, None], tl.arange(0, DIM)[None, :]
+    gains, biases, offsets = tl.load(gain + column), tl.load(bias + column), tl.load(places + member * DIM + column)
+    begin(PDL)
+    request, position, slot = tl.load(requests + row), tl.load(positions + row), tl.load(slots + row)
+    back = SIZE - 1 - member
+    # Loaded before it is known which are wanted, since a few rows are all latency.
+    at, inside = raw + (row - back) * WIDTH + column, (back <= row) & (column < DIM)
+    stride = rows.to(tl.int64) * WIDTH
+    key, logits = sum_splits(at, stride, inside, SPLITS), sum_splits(at + DIM, stride, inside, SPLITS)
+    here = _is_own(row - back, rows, request, requests, slots, reserved)
+    superseded = _is_own(row + LENGTH, rows, request, requests, slots, reserved)
+    if (slot < 0) | (slot == reserved):
+        return
+    closing = (closes != 0) & (position % SIZE == SIZE - 1)
+    ring = rings + (request.to(tl.int64) * LENGTH + (position + LENGTH - back) % LENGTH) * 2 * DIM + column
+    old_key, old_logits = tl.load(ring, closing & ~here, 0.0), tl.load(ring + DIM, closing & ~here, 0.0)
+    key -= tl.sum(key, 1, keep_dims=True) / DIM
+    key = key * tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) / DIM + 1e-6) * gains + biases
+    kept = (keeps != 0) & (back == 0) & ~superseded
+    tl.store(ring, key, kept)
+    tl.store(ring + DIM, logits, kept)
+    if closing:
+        logits = tl.where(here, logits, old_logits) + offsets
+        weights = tl.exp(logits - tl.max(logits, 0, keep_dims=True))
+        pooled = tl.sum(weights * tl.where(here, key, old_key), 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
+        if HADAMARD:
+            pooled = hadamard(pooled)
+        page, within = (slot // PAGE).to(tl.int64), slot % PAGE // SIZE
+        if scales is None:
+            tl.store(keys + page * PAGE_SIZE + within * DIM + column, pooled)
+        else:
+            values, scale = to_fp8(pooled, UE8M0)
+            tl.store(keys + page * PAGE_SIZE + within * DIM + column, values)
+            tl.store(scales + page * (PAGE_SIZE // 4) + within + tl.arange(0, 1), scale)
+
+
+@triton.jit
+def _queries_kernel(
+    raw: tl.tensor, raw_gates: tl.tensor, queries: tl.tensor, gates: tl.tensor, split_stride: tl.tensor,
+    row_stride: tl.tensor, HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, HADAMARD: tl.constexpr,
+    UE8M0: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = (row * HEADS + head[:, None]) * DIM + tl.arange(0, DIM)[None, :]
+    gate = sum_splits(raw_gates + row * row_stride + head, split_stride, head < HEADS, SPLITS) * (HEADS * DIM) ** -0.5
+    finish_queries(tl.load(raw + at).to(tl.float32), gate, queries + at, gates + row * HEADS + head, HADAMARD, UE8M0)
+
+
+def store_pooled(
+    raw: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, requests: Tensor, positions: Tensor,
+    slots: Tensor, window: int, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
+) -> None:  # fmt: skip
+    """`raw` may also be [splits, rows, width], to be summed."""
+    (rows, width), size, length = raw.shape[-2:], len(places), rings.shape[1]
+    # So many rows would overwrite the open pool while it is being read.
+    for closes, keeps in ((1, 0), (0, 1)) if window + size > length else ((1, 1),):
+        launch(
+            _pool_kernel, (rows,), raw, gain, bias, places, rings, requests, positions, slots,
+            *index_parts(cache, layout.PAGE // size), reserved, rows, closes, keeps,
+            SPLITS=raw.numel() // (rows * width), WIDTH=width, SIZE=size, LENGTH=length, PAGE_SIZE=cache.stride(0),
+            HADAMARD=hadamard, UE8M0=ue8m0,
+        )  # fmt: skip
+
+
+def pooled_queries(raw: Tensor, gates: Tensor, cache: Tensor, hadamard: bool, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    """`gates` may also be [splits, rows, heads], to be summed."""
+    splits, rows, heads = (gates := gates if gates.dim() == 3 else gates[None]).shape
+    queries = raw.new_empty(rows, heads, DIM.value, dtype=layout.FP8 if cache.dtype == torch.uint8 else cache.dtype)
+    out = gates.new_empty(rows, heads)
+    launch(
+        _queries_kernel, (rows, heads // BLOCK_HEADS), raw, gates, queries, out, *gates.stride()[:2], HEADS=heads,
+        SPLITS=splits, BLOCK=BLOCK_HEADS, HADAMARD=hadamard, UE8M0=ue8m0,
+    )  # fmt: skip
+    return queries, out
+
+
+def pooled_keys(x: Tensor, weight: Tensor, *rest: Any) -> None:
+    store_pooled(thin_product(x, weight), *rest)
+
+
+def pooled_prologue(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    key_side, (*query, two_streams) = rest[:-5], rest[-5:]
+    cache, _, hadamard, ue8m0 = key_side[-4:]
+
+    def keys() -> Tensor:
+        store_pooled(product := thin_product(x, weight), *key_side)
+        return product[..., 2 * DIM.value :]
+
+    raw, gates = overlap(lambda: linear(*query, x.dtype), keys, two_streams)  # type: ignore[call-arg]
+    return pooled_queries(raw, gates, cache, hadamard, ue8m0)

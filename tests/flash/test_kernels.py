@@ -1,0 +1,92 @@
+"""The engine on the tuned kernels."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.graphs.streams import trace
+from tests.checkpoints import random_prompts
+from tests.flash.test_model import SCORED, distance
+from tests.tensors import on_gpu
+
+TUNED = "model.dtype=bfloat16", "kernels=tuned", "scheduler.max_requests=4"
+PARAMS = SamplingParams(max_tokens=30, temperature=1, seed=0, logprobs=True, prompt_logprobs=True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lengths", "params"),
+    [
+        ("spec=none", [5], replace(SCORED, max_tokens=2)),
+        on_gpu("spec=none scheduler.chunk_tokens=50", [1, 58, 131], PARAMS),
+        on_gpu("spec=mtp cache.dtype=fp8", [3, 701, 60], PARAMS),
+        on_gpu("spec=mtp indexer.fused=false indexer.hadamard=true compile=true", [90, 2], PARAMS),
+    ],
+    ids=["interpreted", "chunks", "drafts", "compiled"],
+)
+def test_against_transformers(wide_flash, overrides, lengths, params):
+    prompts = random_prompts(*lengths)
+    with wide_flash.engine(*TUNED, *overrides.split()) as engine:
+        pools = engine._runner.pools
+        for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
+            tensor.view(torch.uint8).fill_(255)
+        for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
+            errors = distance(wide_flash, prompt, output)
+            assert errors[: len(prompt)].mean() < 0.04 and errors[len(prompt) - 1 :].mean() < 0.04
+
+
+@pytest.mark.gpu
+def test_a_follow_up_turn_resumes_from_the_replayed_state(wide_flash):
+    [prompt] = random_prompts(100)
+    with wide_flash.engine(*TUNED, "spec=mtp") as engine:
+        [first] = engine.generate([prompt], replace(PARAMS, temperature=1000))  # the noise decides, so drafts are right
+        turn = prompt + first.token_ids + [5, 6]
+        [second] = engine.generate([turn], replace(PARAMS, prompt_logprobs=False, max_tokens=4))
+    assert first.rounds < 15 and second.cached_tokens >= 128
+    assert distance(wide_flash, prompt, first)[99:].mean() < 0.04
+    expected = wide_flash.logprobs(turn + second.token_ids)[range(len(turn) - 1, len(turn) + 3), second.token_ids]
+    assert (torch.tensor(second.logprobs) - expected).abs().mean() < 0.04
+
+
+@pytest.mark.gpu
+def test_the_shortcut_is_bit_identical_in_a_graph(wide_flash):
+    outputs = []
+    for shortcut in ("true", "false"):
+        with wide_flash.engine(*TUNED, f"indexer.shortcut={shortcut}") as engine:
+            outputs.append(engine.generate(random_prompts(50), PARAMS))
+    assert outputs[0] == outputs[1]
+
+
+@pytest.mark.gpu
+def test_doctor_finds_no_fault(wide_flash, run_json):
+    checks = run_json("doctor", f"model.path={wide_flash.folder}", *TUNED, "cache.tokens=2048")[1]["checks"]
+    assert [check for check in checks if check["status"] == "fail"] == []
+    assert {"kernels", "stream bound"} < {check["name"] for check in checks if check["status"] == "pass"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", ["spec=none", "spec=mtp"])
+def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
+    model = "model=glm-5.3-flash", "model.weights=random", "model.layers=4", "cache.tokens=8192"
+    with Engine.from_overrides([*model, "scheduler.max_requests=2", spec]) as engine:
+        assert engine.stats()["streams"] == {"round": 2, "transfer": 1}
+        params, prompts = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=True), random_prompts(2561, 1)
+        expected, launch = engine.generate(prompts, params), engine._runner.launch
+
+        def guarded(plan):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return launch(plan)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        engine._runner.launch = guarded
+        engine.flush_cache()
+        generations = [engine.submit(prompt, params) for prompt in prompts]
+        for _ in range(4):
+            engine._step()
+        events = trace(lambda: [engine._step() for _ in range(3)])
+        assert Counter(event["name"] for event in events if "Launch" in event["name"]) == {"cudaGraphLaunch": 3}
+        assert [generation.result() for generation in generations] == expected
