@@ -30,7 +30,8 @@ def _remix_kernel(
     split, place = tl.program_id(1), tl.arange(0, SUMS)[None, :]
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     logits, squares = tl.zeros((BLOCK_ROWS, SUMS), tl.float32), tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
-    for step in tl.range(split * steps * STREAMS, (split + 1) * steps * STREAMS, num_stages=1):
+    for own_step in tl.range(steps * STREAMS, num_stages=1):
+        step = split * steps * STREAMS + own_step
         stream, columns = step % STREAMS, step // STREAMS * BLOCK + tl.arange(0, BLOCK)
         column, shares = columns[None, :], mixing + row * (1 + STREAMS) * STREAMS + stream
         live = (row < rows) & (column < HIDDEN)
