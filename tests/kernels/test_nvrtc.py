@@ -26,8 +26,8 @@ def launch_everything():
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None, pool)
     norm.norm(empty(1, 6144), None, each, 1.0)
     hyper.hyper_connect(empty(1, 4096), *[each] * 6, 1.0, 1.0, 1, each)
-    for records, window in ((None, 1), (each, 6)):
-        kda.kda(*[table] * 4, records, *[table] * 6, 1.0, 1.0, each, each, each, window)
+    for rows, records, window in ((each[:2], None, 1), (each, None, 1), (each, each, 6)):
+        kda.kda(*[table] * 4, records, *[table] * 6, 1.0, 1.0, rows, rows, rows, window)
     kda.replay(table, table, 1.0, each, each, each)
     thin.linear(empty(1, 6144), each, empty(2624, 6144), each)
     thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each, 1.0)

@@ -79,6 +79,8 @@ def check(op, heads, shape, bounds=(4e-3, 1e-5), floor=-5.0):
     [
         (1, [(1, 0), (0, 2), (2, 1), (18, 0)]),
         on_gpu(8, [(1, 0), (0, 11), (2, 10), (8, 0), (9, 0), (70, 3)]),
+        on_gpu(8, [(1, 0), (0, 1), (1, 0)]),
+        on_gpu(64, [(1, 0)]),
         on_gpu(64, [(1, 0)] * 40 + [(0, 1)]),
     ],
 )
@@ -96,7 +98,9 @@ def test_long_runs_are_chunked(heads, shape, floor):
     check(kda.tuned, heads, shape, (1.2e-2, 1e-2), floor)
 
 
-@pytest.mark.parametrize(("heads", "accepted"), [(1, [0, 2, 4]), on_gpu(8, range(7)), on_gpu(4, [8, 9, 12])])
+@pytest.mark.parametrize(
+    ("heads", "accepted"), [(1, [0, 2, 4]), on_gpu(8, range(7)), on_gpu(8, range(20)), on_gpu(4, [8, 9, 12])]
+)
 def test_a_replay_leaves_the_state_of_plain_decoding_bit_for_bit(path, heads, accepted):
     window, count = max(accepted), len(accepted)
     layers = [Layer(heads, count + 1) for _ in range(2)]
