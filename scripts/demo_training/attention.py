@@ -147,6 +147,14 @@ class Attention(nn.Module):
         out = _attend_densely(q, k, v) if selection.policy == "dense" else _attend_sparsely(q, k, v, selection.masks)
         return self.o_proj(out.transpose(1, 2).flatten(2)), (k, v)
 
+    def extend(self, x: Tensor, rotation: Tensor, cache: KeyValues, start: int) -> Tensor:
+        """Dense attention for whole prompts, or for one token after `start` cached ones."""
+        q, end = self._queries(self.q_a_layernorm(self.q_a_proj(x)), rotation), start + x.shape[1]
+        k, v = (part[:, :, :end] for part in cache)
+        k[:, :, start:], v[:, :, start:] = self._keys_and_values(x, rotation)
+        out = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v if start else _attend_densely(q, k, v)
+        return self.o_proj(out.transpose(1, 2).flatten(2))
+
     def _queries(self, q_latent: Tensor, rotation: Tensor) -> Tensor:
         shape = self.shape
         q = self.q_b_proj(q_latent).unflatten(-1, (shape.num_attention_heads, -1))

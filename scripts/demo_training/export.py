@@ -65,10 +65,10 @@ def load_model(shape: Shape, folder: Path) -> Model:
     return model.eval()
 
 
-def check_size(folder: Path) -> int:
-    size = sum(path.stat().st_size for path in folder.iterdir())
-    if size >= MAX_FOLDER_BYTES:
-        raise ValueError(f"{folder} holds {size:,} bytes; the wheel has room for {MAX_FOLDER_BYTES:,}")
+def check_size(folder: Path, most: int = MAX_FOLDER_BYTES) -> int:
+    size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+    if size >= most:
+        raise ValueError(f"{folder} holds {size:,} bytes; the wheel has room for {most:,}")
     return size
 
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from demo_training.model import Model
-from demo_training.recipe import Recipe
+from demo_training.recipe import Schedule
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients for Muon.
@@ -14,6 +13,7 @@ ADAM_UPDATE_RMS = 0.2
 
 # Multiples of the learning rate. Embeddings start at unit scale; gates saturate if they move fast.
 ADAM_RATES = {"embed_tokens": 10.0, "lm_head": 1.0, "norm": 1.0, "gate.weight": 0.3, "weights_proj": 0.3}
+ADAM_RATES |= {"markov_w1": 10.0, "markov_w2": 1.0, "confidence_head": 0.3}
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ class StackedMuon:
 
 
 class Optimizer:
-    def __init__(self, model: Model, recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, recipe: Schedule) -> None:
         self.recipe = recipe
         self.parameters = list(model.parameters())
         by_rate: dict[float, list[Tensor]] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MAX_FOLDER_BYTES = 12_000_000
+MAX_FOLDER_BYTES, MAX_DRAFTER_BYTES = 12_000_000, 4_000_000
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,21 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Schedule:
+    seed: int = 0
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.2
+    max_gradient_norm: float = 1.0
+    warmup_share: float = 0.02
+    decay_share: float = 0.6
+
+    def rate_factor(self, progress: float) -> float:
+        """Linear warm-up, plateau, linear decay; `progress` is the share of the time budget spent."""
+        return max(0.01, min(progress / self.warmup_share, 1.0, (1.0 - progress) / self.decay_share))
+
+
+@dataclass(frozen=True)
+class Recipe(Schedule):
     # Dense attention is several times cheaper to train than masked attention, so it does most of the learning.
     stages: tuple[Stage, ...] = (
         Stage("dense-short", time_share=0.55, sparse=False, length=1024, batch=64, draft_batch=16),
@@ -63,17 +77,39 @@ class Recipe:
         Stage("sparse-short", time_share=0.16, sparse=True, length=2048, batch=24, draft_batch=12),
         Stage("sparse-long", time_share=0.17, sparse=True, length=8192, batch=4, draft_batch=2),
     )
-    seed: int = 0
-    learning_rate: float = 3e-3
-    weight_decay: float = 0.2
-    max_gradient_norm: float = 1.0
-    warmup_share: float = 0.02
-    decay_share: float = 0.6
     draft_steps: int = 3
     draft_loss_weight: float = 0.3
     rows_per_probe: int = 32  # The indexers learn from one query row in this many.
     evaluation_lengths: tuple[int, ...] = (1024, 8192)
 
-    def rate_factor(self, progress: float) -> float:
-        """Linear warm-up, plateau, linear decay; `progress` is the share of the time budget spent."""
-        return max(0.01, min(progress / self.warmup_share, 1.0, (1.0 - progress) / self.decay_share))
+
+@dataclass(frozen=True)
+class DrafterShape:
+    """The DSpark drafter, under the names that its config.json uses."""
+
+    num_hidden_layers: int = 2
+    num_attention_heads: int = 4
+    num_key_value_heads: int = 2
+    head_dim: int = 64
+    intermediate_size: int = 704
+    rms_norm_eps: float = 1e-6
+    rope_theta: int = 10_000
+    sliding_window: int = 128
+    block_size: int = 7
+    markov_rank: int = 64
+    mask_token_id: int = 1
+    target_layer_ids: tuple[int, ...] = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class DrafterRecipe(Schedule):
+    learning_rate: float = 4e-3
+    weight_decay: float = 0.05
+    prompt_tokens: int = 256
+    new_tokens: int = 55  # Longer greedy texts are mostly loops.
+    sampled_share: float = 0.25  # The other texts are greedy.
+    temperature: float = 0.8
+    texts: int = 2048  # They are written at once, and each is used twice.
+    batch: int = 64
+    position_decay: float = 0.8  # A later draft matters only if the earlier ones were right.
+    confidence_loss_weight: float = 1.0
