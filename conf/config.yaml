@@ -31,6 +31,7 @@ cache:
   prefix: true
   checkpoints: null
   checkpoint_dtype: auto
+  window_tokens: null
 
 scheduler:
   chunk_tokens: 4096
@@ -40,6 +41,9 @@ spec:
   steps: null
   branching: null
   rows: null
+  path: null
+  windows: auto
+  calibration_s: null
 
 graphs:
   enabled: true

@@ -51,6 +51,7 @@ class CacheSettings:
     prefix: bool
     checkpoints: Count | None
     checkpoint_dtype: Literal["auto", "int8"]
+    window_tokens: Annotated[int, Between(0, 2**30)] | None
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,12 @@ class GraphSettings:
 @dataclass(frozen=True)
 class SpecSettings:
     method: Literal["auto", "none", "mtp", "tree", "dspark"]
-    steps: Annotated[int, Between(1, 7)] | None
+    steps: Annotated[int, Between(1, 15)] | None
     branching: Annotated[int, Between(1, 8)] | None
     rows: Annotated[int, Between(2, MAX_ROWS)] | None
+    path: str | None
+    windows: Literal["auto", "full", "equal", "confidence"]
+    calibration_s: Annotated[float, Between(0, 3600)] | None
 
 
 @dataclass(frozen=True)
@@ -151,7 +155,6 @@ class Settings:
 
 # Setting: the feature that it asks for, and the values that leave it off.
 NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "spec.method": ("the DSpark drafter", ("auto", "none", "mtp", "tree")),
     "deterministic": ("batch-invariant output", (False,)),
     "lora.path": ("LoRA", (None,)),
 }
@@ -185,9 +188,7 @@ def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
     for key, (feature, off) in NOT_BUILT.items():
         if (value := reduce(getattr, key.split("."), settings)) not in off:
             shown = str(value).lower() if isinstance(value, bool) else value
-            raise DsaError(
-                f"{key.removesuffix('.method')}={shown} needs {feature}, which is not built yet. Leave it out."
-            )
+            raise DsaError(f"{key}={shown} needs {feature}, which is not built yet. Leave it out.")
     _check_parallel(settings)
     return settings
 

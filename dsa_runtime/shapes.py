@@ -47,6 +47,33 @@ class HyperShapes:
 
 
 @dataclass(frozen=True)
+class DrafterShapes:
+    """A DSpark drafter's, from its own config.json."""
+
+    taps: tuple[int, ...]  # the model's layers whose outputs it reads
+    vocab: int  # all of it, also in a rank's share
+    heads: int
+    key_heads: int
+    dim: int
+    width: int  # of the MLPs
+    eps: float
+    theta: float
+    yarn: Yarn | None
+    slides: tuple[bool, ...]  # for each layer, whether it sees only the last `window` positions
+    window: int
+    causal: tuple[bool, ...]  # for each layer, within the block
+    block: int
+    mask_token: int
+    rank: int  # of the Markov head
+    temperatures: tuple[float, ...] | None  # of the confidences, by position
+
+    @property
+    def token_values(self) -> int:
+        """That a layer keeps of a token."""
+        return 2 * self.key_heads * self.dim
+
+
+@dataclass(frozen=True)
 class Shapes:
     model_type: str
     prefix: str  # of the decoder's tensors
@@ -93,6 +120,7 @@ class Shapes:
     kda: KdaShapes | None
     hyper: HyperShapes | None
     uses_mtp: bool = False  # the first MTP layer is loaded, and has caches
+    drafter: DrafterShapes | None = None
 
     @property
     def layers(self) -> int:
@@ -126,7 +154,7 @@ class Shapes:
         return replace(self, owns_indexer=self.owns_indexer[:count], has_experts=self.has_experts[:count])
 
 
-class _Keys:
+class Keys:
     """Typed access to one level of a config.json, where null means absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
@@ -146,13 +174,13 @@ def token_ids(name: str, value: object) -> tuple[int, ...]:
 
 
 def parse_shapes(config: Mapping[str, Any]) -> Shapes:
-    get = _Keys(config)
+    get = Keys(config)
     model_type = get("model_type", str)
     if model_type not in MODEL_TYPES:
         raise DsaError(f"config.json: model_type {model_type} is not supported; {', '.join(MODEL_TYPES)} are.")
-    fp8, tied = _is_fp8(get), get("tie_word_embeddings", bool, None)
+    fp8, tied = is_fp8(get), get("tie_word_embeddings", bool, None)
     if hybrid := model_type == "glm5_next":
-        get = _Keys(config := {**config, **get("text_config", dict)}, "text_config.")
+        get = Keys(config := {**config, **get("text_config", dict)}, "text_config.")
         for key in ("index_kpool_always_select_tail", "index_kpool_compress", "mhc", "mla_use_nope"):
             if not get(key, bool, True):
                 raise DsaError(f"config.json: text_config.{key} is false, which is not supported.")
@@ -163,7 +191,7 @@ def parse_shapes(config: Mapping[str, Any]) -> Shapes:
         if get(key, bool, False):
             raise DsaError(f"config.json: {key} is true, and projections with a bias are not supported.")
     layers = get("num_hidden_layers", Annotated[int, Between(1, 4096)])
-    theta, yarn = (1.0, None) if hybrid else _rope(get)
+    theta, yarn = (1.0, None) if hybrid else parse_rope(get)
     kda = _kda(get, layers) if hybrid else None
     experts = get("num_experts", Count, None) or get("num_local_experts", Count, None) or get("n_routed_experts")
     shapes = Shapes(
@@ -230,7 +258,7 @@ def _check_consistent(s: Shapes) -> None:
             raise DsaError(f"config.json is inconsistent: {rule}.")
 
 
-def _is_fp8(get: _Keys) -> bool:
+def is_fp8(get: Keys) -> bool:
     if not (values := get("quantization_config", dict, None)):
         return False
     supported = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -244,10 +272,10 @@ def _is_fp8(get: _Keys) -> bool:
     return True
 
 
-def _rope(get: _Keys) -> tuple[float, Yarn | None]:
+def parse_rope(get: Keys) -> tuple[float, Yarn | None]:
     # Older configs say rope_scaling and keep theta outside it. Where both stand, transformers lets rope_scaling win.
     key = "rope_scaling" if get("rope_scaling", dict, None) else "rope_parameters"
-    rope = _Keys(get(key, dict, {}), f"{key}.")
+    rope = Keys(get(key, dict, {}), f"{key}.")
     theta = rope("rope_theta", Positive, None) or get("rope_parameters", dict, {}).get("rope_theta")
     theta = check("config.json: rope_theta", theta or get("rope_theta", Positive), Positive)
     kinds = Literal["default", "yarn"]
@@ -276,7 +304,7 @@ def _rope(get: _Keys) -> tuple[float, Yarn | None]:
     )
 
 
-def _per_layer(get: _Keys, key: str, layers: int, meanings: dict[str, bool]) -> tuple[bool, ...] | None:
+def per_layer(get: Keys, key: str, layers: int, meanings: dict[str, bool]) -> tuple[bool, ...] | None:
     if (kinds := get.values.get(key)) is None:
         return None
     known = isinstance(kinds, list | str) and all(isinstance(kind, str) and kind in meanings for kind in kinds)
@@ -285,11 +313,11 @@ def _per_layer(get: _Keys, key: str, layers: int, meanings: dict[str, bool]) -> 
     return tuple(meanings[kind] for kind in kinds[:layers])
 
 
-def _kda(get: _Keys, layers: int) -> KdaShapes:
+def _kda(get: Keys, layers: int) -> KdaShapes:
     """The published config nests these sizes. transformers also writes them flat, and lets the nested ones win."""
-    nested = _Keys(get("linear_attn_config", dict, {}), f"{get.prefix}linear_attn_config.")
+    nested = Keys(get("linear_attn_config", dict, {}), f"{get.prefix}linear_attn_config.")
     attends = dict.fromkeys(("deepseek_sparse_attention", "full_attention", "indexed_attention"), False)
-    kinds = _per_layer(get, "layer_types", layers, {"linear_attention": True} | attends) or get("layer_types")
+    kinds = per_layer(get, "layer_types", layers, {"linear_attention": True} | attends) or get("layer_types")
     if (floor := nested.values.get("gate_lower_bound", get.values.get("linear_lower_bound"))) is None:
         raise DsaError("config.json gives the forget gate no lower bound, and an unbounded one is not supported.")
     return KdaShapes(
@@ -301,18 +329,18 @@ def _kda(get: _Keys, layers: int) -> KdaShapes:
     )
 
 
-def _indexer_owners(get: _Keys, layers: int) -> tuple[bool, ...]:
+def _indexer_owners(get: Keys, layers: int) -> tuple[bool, ...]:
     meanings = {"full": True, "shared": False, "F": True, "S": False}
     period, offset = max(get("index_topk_freq", Natural, 1), 1), get("index_skip_topk_offset", int, 2)
     return (
-        _per_layer(get, "indexer_types", layers, meanings)
-        or _per_layer(get, "index_topk_pattern", layers, meanings)
+        per_layer(get, "indexer_types", layers, meanings)
+        or per_layer(get, "index_topk_pattern", layers, meanings)
         or tuple(max(layer - offset + 1, 0) % period == 0 for layer in range(layers))
     )
 
 
-def _expert_layers(get: _Keys, layers: int) -> tuple[bool, ...]:
-    if listed := _per_layer(get, "mlp_layer_types", layers, {"dense": False, "sparse": True}):
+def _expert_layers(get: Keys, layers: int) -> tuple[bool, ...]:
+    if listed := per_layer(get, "mlp_layer_types", layers, {"dense": False, "sparse": True}):
         return listed
     first, period = get("first_k_dense_replace", Natural), get("moe_layer_freq", Count, 1)
     return tuple(layer >= first and layer % period == 0 for layer in range(layers))

@@ -19,12 +19,28 @@ def before_a_loop(tokens, span=8):
     return tokens[: next((start for start, run in enumerate(runs) if run in runs[:start]), len(tokens))]
 
 
-def tokens_per_round(engine, prompts, length):
+def tokens_per_round(engine, prompts, length, at_once=None):
     """Greedy, on held-out Python. A loop is easy to draft, so each request is run again, up to where its own begins."""
     prompts = held_out_prompts(engine, prompts, length)
     whole = engine.generate(prompts, SamplingParams(max_tokens=64))
-    outputs = engine.generate(prompts, [SamplingParams(max_tokens=len(before_a_loop(o.token_ids))) for o in whole])
+    params, step = [SamplingParams(max_tokens=len(before_a_loop(o.token_ids))) for o in whole], at_once or len(prompts)
+    parts = (slice(first, first + step) for first in range(0, len(prompts), step))
+    outputs = [output for part in parts for output in engine.generate(prompts[part], params[part])]
     return sum(len(output.token_ids) - 1 for output in outputs) / sum(output.rounds for output in outputs)
+
+
+def mixed_requests(engine, count, length, rounds):
+    """Drafts accepted for each request and round, with all requests in every round. Every other one samples."""
+    prompts, longest = held_out_prompts(engine, count, length), 8 * rounds + 20
+    params = [SamplingParams(max_tokens=longest, temperature=n % 2, seed=n, ignore_eos=True) for n in range(count)]
+    generations, engine._scheduler.decoding = list(map(engine.submit, prompts, params)), False
+    for generation in generations:
+        next(iter(generation))
+    engine._scheduler.decoding = True
+    for _ in range(rounds + 1):  # the last is still in flight
+        engine._step()
+    assert engine._tally.yields.total() == count * rounds
+    return engine.stats()["tokens_per_round"] - 1
 
 
 def held_out_loss(engine, windows, length):

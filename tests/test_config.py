@@ -26,7 +26,6 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("model=glm-5.2 model.weights=random", "The model does not fit"),
         ("sampling.top_p=2", "sampling: top_p must be between 0 and 1"),
         ("kernels=tuned model.dtype=float32", "kernels=tuned cannot run"),
-        ("spec=dspark", "spec=dspark needs .* not built yet"),
         ("spec.steps=8", "spec.steps must be between 1 and 7"),
         ("spec=false", "spec take a name"),
         ("spec=tree spec.steps=7 spec.branching=8 spec.rows=2", "between 8 and 64"),

@@ -105,6 +105,15 @@ class RadixTree:
         if (path := self._walk(namespace, keys)) and path[-1] in self._order[component]:
             self._order[component].move_to_end(path[-1], last=False)
 
+    def supersede(self, namespace: Hashable, keys: Keys, start: int) -> None:
+        """Of a text just inserted, the windows and states from `start` on go first, but for its end and its forks."""
+        for node in reversed(self._walk(namespace, keys)[:-1]):
+            for component in self.components[1:] if node.end >= start and len(node.children) == 1 else ():
+                if node in self._order[component] and node.units[component].keys().isdisjoint(
+                    component.needs(len(keys))
+                ):
+                    self._order[component].move_to_end(node, last=False)
+
     def take(self, component: Component, count: int) -> list[int] | None:
         """New units for a request to hold, evicting as needed. None, with nothing evicted, if too many are held."""
         pool = component.pool

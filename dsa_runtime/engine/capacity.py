@@ -5,6 +5,7 @@ from math import prod
 
 import torch
 
+from dsa_runtime.cache.context import allocate_pools
 from dsa_runtime.cache.states import StateFormat
 from dsa_runtime.config import Settings
 from dsa_runtime.engine.execution import Execution
@@ -36,6 +37,7 @@ class Capacity:
     scratch_words: int
     bytes_per_token: int
     checkpoints: int  # of recurrent state
+    window_pages: int  # of the drafter's sliding window
 
     @property
     def tokens(self) -> int:
@@ -86,9 +88,19 @@ def state_format(settings: Settings, share: Shapes, execution: Execution, window
     return StateFormat(share, execution.dtype, requests, window.rows, count, own.checkpoint_dtype == "int8")
 
 
+def _window_pages(settings: Settings, shapes: Shapes, window: Window, context: int, chunk: int) -> int:
+    own = settings.cache
+    if shapes.drafter is None or not shapes.drafter.window:
+        if own.window_tokens is not None and settings.spec.method != "none":
+            raise DsaError("cache.window_tokens is for a DSpark drafter with a sliding window. Leave it out.")
+        return 0
+    size, requests = min(shapes.drafter.window, context), settings.scheduler.max_requests
+    return sizing.window_pages(size, requests, window.rows, chunk, own.window_tokens if own.prefix else 0)
+
+
 def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window: Window, machine: Machine) -> Budget:
     chunk, requests = settings.scheduler.chunk_tokens, settings.scheduler.max_requests
-    round_rows, tuned = requests * max(window.rows, window.branching), execution.variant.tuned
+    round_rows, tuned = requests * max(window.rows, window.branching, window.block), execution.variant.tuned
     asked = settings.cache.tokens or (None if machine.is_gpu else CPU_TOKENS)
     # More pages than this could never be used, which leaves room for other engines beside a small model.
     pages = cdiv(asked, PAGE) if asked else requests * cdiv(shapes.max_positions, PAGE)
@@ -105,7 +117,9 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     layout = resolve_layout(settings.parallel, shapes)
     share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes, torch.device("meta")), layout, shapes)
     ledger = dry_run(share, tensors, execution.dtype, execution.variant, context)
-    RequestTable(ledger, requests, context, shapes.vocab, tuned)
+    window_pages = _window_pages(settings, shapes, window, context, chunk)
+    allocate_pools(ledger, share.drafter, execution.dtype, window_pages, sliding=True)
+    RequestTable(ledger, requests, context, shapes.vocab, tuned, window_pages > 0)
     states = state_format(settings, share, execution, window)
     states.allocate(ledger)
     ledger.record("score scratch", 4 * scratch)
@@ -118,6 +132,7 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         estimated["prefill"] += 2 * requests * share.kda.heads * share.kda.dim**2 * 4
     if machine.is_gpu:
         graphs = prod(map(len, sizing.round_buckets(shapes, requests, pages, layout.layer_split)))
+        graphs *= max(len(window.widths), 1)
         nodes = graphs * sizing.NODE_BYTES * (2 if layout.cp > 1 else 1)  # the exchanges double a layer's kernels
         estimated["runtime"] = sizing.RUNTIME_BYTES + shapes.layers * (8 * SEGMENT_BYTES + nodes)
     if machine.is_gpu and settings.parallel.processes > 1:
@@ -128,7 +143,8 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         for rank in range(0, layout.ranks, layout.tp)
     )
     per_token = max(by_rank, key=lambda pools: sum(pools.values()))
-    wanted = Capacity(pages, context, scratch, sum(per_token.values()), states.checkpoints)
+    per_token |= sizing.drafter_bytes_per_token(share.drafter, execution.dtype)
+    wanted = Capacity(pages, context, scratch, sum(per_token.values()), states.checkpoints, window_pages)
     return Budget(machine.free_bytes, dict(ledger.bytes), estimated, per_token, wanted, pages if asked else 1)
 
 

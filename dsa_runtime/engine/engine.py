@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from dsa_runtime.config import compose, parse
+from dsa_runtime.engine.calibration import calibrate
 from dsa_runtime.engine.checkpoints import Checkpoints
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
@@ -20,6 +21,7 @@ from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.scheduler import Scheduler
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.engine.tally import Tally
+from dsa_runtime.engine.window_pages import WindowPages
 from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.crew import RankLost
@@ -79,15 +81,20 @@ class Engine:
             # The buffers and graphs outlive whatever mode the caller is in.
             with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
                 self._ranks.load()
+                # The layer split's rounds go by the pages that real requests occupy, so it learns from those alone.
+                seconds = 0 if setup.layout.layer_split else setup.window.calibration_s or 0
+                self._budget = calibrate(self._ranks, seconds) if setup.window.calibrates else None
         runner = self._ranks.runner
         self._streams = {region.name: region.streams or "not measured" for region in runner.regions}
         if setup.execution.captured:
             print(f"streams  {self._streams['round']} in a round", file=sys.stderr)
+        if self._budget is not None:
+            print(f"budget   {len(self._budget.measured)} of {len(self._budget.cells())} rounds timed", file=sys.stderr)
         for warning in runner.memory_warnings:
             print(f"memory   {warning}", file=sys.stderr)
         self._scheduler = self._new_scheduler()
         self._flight: Flight | None = None
-        self._tally = Tally(setup.window.depth)
+        self._tally = Tally(setup.window)
         self._lock = threading.Lock()
         # Other threads only append to these, so they never wait for a step.
         self._arrivals: deque[Request] = deque()
@@ -178,7 +185,10 @@ class Engine:
     def _new_scheduler(self) -> Scheduler:
         limits, capacity, window = self._setup.settings.scheduler, self._setup.capacity, self._setup.window
         checkpoints = None if self._setup.source.shapes.kda is None else Checkpoints(capacity.checkpoints)
-        pages = Pages(capacity.pages, self._setup.settings.cache.prefix, window.uses_mtp, checkpoints)
+        drafter, sliding = self._setup.source.shapes.drafter, None
+        if drafter is not None and drafter.window:
+            sliding = WindowPages(capacity.window_pages, drafter.window, 1 + limits.max_requests)
+        pages = Pages(capacity.pages, self._setup.settings.cache.prefix, window.uses_mtp, checkpoints, sliding)
         return Scheduler(pages, limits.max_requests, limits.chunk_tokens, capacity.max_context, window)
 
     def _enqueue(self, requests: list[Request]) -> list[Generation]:
@@ -217,6 +227,8 @@ class Engine:
             scheduler.abort(request)
         scheduler.retire()
         plan = scheduler.plan()
+        if plan.decode and (widths := self._setup.window.widths):
+            plan.width = widths[0] if self._budget is None else self._budget.choose(len(plan.decode), plan.context)
         with ranks.watching():
             previous, self._flight = self._flight, ranks.launch(plan) if plan.requests else None
             self._tally.count_launch(plan, ranks.runner.round.launches)
@@ -227,8 +239,11 @@ class Engine:
 
     def _land(self, ranks: OneRank, flight: Flight | None) -> None:
         if flight is not None:
-            ranks.wait(flight)
+            ranks.wait(flight.results)
             flight.land(self._tally)
+            if self._budget is not None and (forecast := flight.results.forecast) is not None:
+                plan = flight.plan
+                self._budget.observe(plan.context, plan.width, forecast.survival.numpy(), forecast.stopwatch.seconds)
             if flight.plan.decode:  # a prefill and a round have now run
                 ranks.runner.ledger.mark("after warm-up")
             self._scheduler.landed(flight.plan)

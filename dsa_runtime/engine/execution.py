@@ -7,6 +7,7 @@ import torch
 from dsa_runtime.config import Settings
 from dsa_runtime.engine.machine import Machine
 from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.block import DIMS
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP
 from dsa_runtime.models.parts import Variant
@@ -82,6 +83,8 @@ def _obstacle(dtype: torch.dtype, s: Shapes) -> str | None:
         return f"the kernels need cache widths 512 + 64 (or 0) and 128, not {s.latent} + {s.rope} and {s.index_dim}"
     if s.kda and s.hyper and (s.kda.dim, s.kda.taps, s.hyper.streams, s.index_pool) != (128, 4, 4, 4):
         return "the kernels need recurrent heads of 128, and 4 taps, 4 residual streams and 4 tokens in a pool"
+    if s.drafter and s.drafter.dim not in DIMS:
+        return f"the kernels need a drafter's head_dim to be one of {', '.join(map(str, DIMS))}"
     if s.index_heads not in (8, 16, 32, 64) or s.index_topk > MAX_K:
         return f"the kernels need 8, 16, 32 or 64 index heads and an index_topk of at most {MAX_K}"
     return None

@@ -9,8 +9,17 @@ from torch import Tensor
 from dsa_runtime.engine.request import Request
 from dsa_runtime.engine.scheduler import Plan
 from dsa_runtime.engine.tally import Tally
+from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.step.prefill import Chunk
 from dsa_runtime.step.sampler import unpack
+
+
+class Forecast(NamedTuple):
+    """What DSpark expected of a round, for each of its requests, and how long the round took."""
+
+    survival: Tensor
+    windows: Tensor
+    stopwatch: Stopwatch
 
 
 class Results(NamedTuple):
@@ -20,6 +29,7 @@ class Results(NamedTuple):
     first_tokens: Tensor | None
     prompt_logprobs: Tensor | None
     done: torch.cuda.Event | None
+    forecast: Forecast | None
 
 
 @dataclass
@@ -30,13 +40,16 @@ class Flight:
 
     def land(self, tally: Tally) -> None:
         """Hand the results to the requests, once they are done."""
-        decoded, first_tokens, prompt_logprobs, _ = self.results
+        decoded, first_tokens, prompt_logprobs, _, forecast = self.results
         if prompt_logprobs is not None:
             parts = prompt_logprobs.split([chunk.scored for chunk in self.chunks])
             for (request, start, _), part in zip(self.plan.prefill, parts, strict=True):
                 if len(part) and not request.finish_reason:  # what a preempted request computes again, it already has
                     request.prompt_logprobs += part[len(request.prompt_logprobs) - start :].tolist()
+        live = [row for row, request in enumerate(self.plan.decode) if not request.finish_reason]
         tally.yields.update(_deliver(self.plan.decode, decoded, rounds=1))
+        if forecast is not None:
+            tally.count_windows(forecast.survival.numpy()[live], forecast.windows.numpy()[live])
         prefilled = [span.request for span in self.plan.prefill if span.last]
         tally.first_tokens += sum(_deliver(prefilled, first_tokens, rounds=0))
 

@@ -31,6 +31,12 @@ class Orders:
     # For the layer split: the pages that the round and the prefill use.
     round_pages: list[int]
     prefill_pages: list[int]
+    width: int = 0  # of the round, if windows are sized by confidence
+    rehearsal: bool = False  # the round's requests are made up
+
+    @classmethod
+    def rehearsed(cls, requests: int, context: int, width: int) -> Self:
+        return cls([], [], [], list(range(1, 1 + requests)), context, [], [], [], [], width, rehearsal=True)
 
     @classmethod
     def of(cls, plan: Plan, with_pages: bool) -> Self:
@@ -47,6 +53,7 @@ class Orders:
             plan.saves,
             pages(request.pages for request in plan.decode),
             pages(request.pages[: cdiv(end, PAGE)] for request, _, end in plan.prefill),
+            plan.width,
         )
 
     def to_json(self) -> dict[str, Any]:

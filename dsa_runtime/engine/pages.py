@@ -7,6 +7,7 @@ from dsa_runtime.cache.components import Component, Full, Units
 from dsa_runtime.cache.radix import Hit, Keys, RadixTree, common_length, keys_of
 from dsa_runtime.engine.checkpoints import Checkpoints, Move
 from dsa_runtime.engine.request import Request
+from dsa_runtime.engine.window_pages import WindowPages
 from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.layout import PAGE
 
@@ -14,10 +15,19 @@ from dsa_runtime.memory.layout import PAGE
 class Pages:
     """Without `reuse` nothing is published, so the tree stays empty."""
 
-    def __init__(self, count: int, reuse: bool, looks_ahead: bool, checkpoints: Checkpoints | None = None) -> None:
+    def __init__(
+        self,
+        count: int,
+        reuse: bool,
+        looks_ahead: bool,
+        checkpoints: Checkpoints | None = None,
+        window: WindowPages | None = None,
+    ) -> None:
         self.allocator, self.reuse, self.looks_ahead = PageAllocator(count), reuse, looks_ahead
-        self.full, self.checkpoints = Full(self.allocator), checkpoints
+        self.full, self.checkpoints, self.window = Full(self.allocator), checkpoints, window
         self.components: dict[str, Component] = {"full": self.full}
+        if window is not None:
+            self.components["window"] = window.component
         if checkpoints is not None:
             self.components["state"] = checkpoints.component
         self.tree = RadixTree(list(self.components.values()))
@@ -58,18 +68,37 @@ class Pages:
         found = list(hit.units[self.full].values())
         whole, partial = found[: hit.length // PAGE], found[hit.length // PAGE :]
         self.allocator.hold(whole)
+        if self.window is not None:
+            self.window.hold(request, hit)
         # This may evict the partial page. Its rows outlast that, since a step copies before it writes.
         if (own := self.tree.take(self.full, count - len(whole))) is None:
             self.allocator.release(whole)
+            if self.window is not None:
+                self.window.release(request)
             return None
-        request.flushes, request.entry = self.flushes, entry
+        request.flushes, request.entry, request.hit_length = self.flushes, entry, hit.length
         if request.cached_tokens is None:  # not when it resumes
             request.cached_tokens = hit.length
             self.hits, self.hit_tokens = self.hits + bool(hit.length), self.hit_tokens + hit.length
         self.moves += [(Kind.COPY, page, own[0]) for page in partial]
+        if self.window is not None:
+            self.moves += self.window.start(self.tree, request, hit)
         if self.checkpoints is not None:
             self.moves.append(self.checkpoints.start(request, hit))
         return whole + own
+
+    def cover(self, request: Request, rows: int) -> list[tuple[int, int, int]]:
+        """The mappings that extend its window to `rows` tokens."""
+        return [] if self.window is None else self.window.cover(self.tree, request, rows)
+
+    def slide(self, request: Request, rows: int) -> None:
+        if self.window is not None:
+            self.window.slide(request, rows)
+
+    def release(self, request: Request) -> None:
+        self.allocator.release(request.pages)
+        if self.window is not None:
+            self.window.release(request)
 
     def save(self, request: Request, rows: int) -> list[Move]:
         """What keeps the request's state after `rows` tokens, for `publish` to offer."""
@@ -79,14 +108,15 @@ class Pages:
         """Offer a request's first rows, which steps that have landed wrote for tokens that it kept."""
         request.published = rows
         units: dict[Component, Units] = {self.full: dict(enumerate(request.pages))}
+        if self.window is not None:
+            units[self.window.component] = request.window_pages
         if self.checkpoints is not None:
             units[self.checkpoints.component] = self.checkpoints.held(request, rows)
         # Pages that no checkpoint ends could never be hit.
         if self.reuse and request.error is None and request.flushes == self.flushes and all(units.values()):
             self.tree.insert(request.namespace, self._keys(request, rows), units)
-            # One long prompt's chunks should not push out every conversation's end.
-            if self.checkpoints is not None and rows < request.prefill_end and rows not in request.cuts:
-                self.tree.demote(request.namespace, self._keys(request, rows), self.checkpoints.component)
+            self._demote(request, rows)
+        self.slide(request, rows)
         if self.checkpoints is not None:
             self.checkpoints.hand_over(request, rows)
 
@@ -111,6 +141,15 @@ class Pages:
             for name, c in self.components.items()
         }
         return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
+
+    def _demote(self, request: Request, rows: int) -> None:
+        """Neither a long prompt's chunks nor a conversation's earlier turns should push out another's end."""
+        keys = self._keys(request, rows)
+        if rows < request.prefill_end and rows not in request.cuts:
+            for component in self.tree.components[1:]:
+                self.tree.demote(request.namespace, keys, component)
+        elif rows > request.prefill_end and request.hit_length < request.prefill_end - 1:  # a repeat may come again
+            self.tree.supersede(request.namespace, keys, request.hit_length)
 
     def _common(self, request: Request, other: Request, rows: int) -> int:
         """Of a request's first rows, those that another's prompt has too."""

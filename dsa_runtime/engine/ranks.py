@@ -38,16 +38,16 @@ class OneRank:
 
     def launch(self, plan: Plan) -> Flight:
         orders = Orders.of(plan, self.setup.layout.layer_split)
-        return Flight(plan, orders.chunks, self._launch(orders))
+        return Flight(plan, orders.chunks, self.carry_out(orders))
 
-    def wait(self, flight: Flight) -> None:
-        if flight.results.done is not None:
-            flight.results.done.synchronize()
+    def wait(self, results: Results) -> None:
+        if results.done is not None:
+            results.done.synchronize()
 
     def close(self) -> None:
         self.runner.close()
 
-    def _launch(self, orders: Orders) -> Results:
+    def carry_out(self, orders: Orders) -> Results:
         return self.runner.launch(orders)
 
 
@@ -91,9 +91,9 @@ class SeveralRanks(OneRank):
             finally:
                 torch.set_num_threads(threads)
 
-    def wait(self, flight: Flight) -> None:
+    def wait(self, results: Results) -> None:
         deadline = time.monotonic() + self.crew.timeout  # torch's own watchdog does not see into a graph
-        while flight.results.done is not None and not flight.results.done.query():
+        while results.done is not None and not results.done.query():
             if time.monotonic() > deadline:
                 self.crew.time_out()
             self.crew.check()
@@ -108,9 +108,9 @@ class SeveralRanks(OneRank):
         self.crew.dismiss(shut_down)
         self.runner.round.graphs.clear()  # after a loss too, which lets the aborts end
 
-    def _launch(self, orders: Orders) -> Results:
+    def carry_out(self, orders: Orders) -> Results:
         self.crew.tell(orders=orders.to_json(), replay=bool(self.runner.round.graphs))  # a tool may have set them aside
-        return super()._launch(orders)
+        return super().carry_out(orders)
 
 
 def start_ranks(setup: Setup) -> OneRank:

@@ -54,8 +54,11 @@ class Request:
         # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
         self.entry = 0  # in the device's request table
         self.pages: list[int] = []
+        self.window_pages: dict[int, int] = {}  # of the drafter's sliding window, by their number within the request
+        self.window_end = 0  # the number after the last that the device knows
         self.checkpoints: dict[int, int] = {}  # that steps in flight save, by position
         self.cuts: set[int] = set()  # where a chunk must end, since a checkpoint there will be wanted
+        self.hit_length = 0  # at its latest admission
         self.prefill_end = 0
         self.prefilled = 0
         self.published = 0

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
+from dsa_runtime.cache.context import Context, allocate_pools
 from dsa_runtime.cache.layer_split import LayerSplit
 from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.pools import PoolFormat
 from dsa_runtime.cache.shared import Sharing
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.engine.capacity import state_format
-from dsa_runtime.engine.flight import Results
+from dsa_runtime.engine.flight import Forecast, Results
 from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.graphs.region import Region
+from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.sizing import round_buckets
-from dsa_runtime.models.checkpoint import RandomTensors, Shards
+from dsa_runtime.models.checkpoint import RandomTensors, joined, open_folders
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.kda import Replay
@@ -32,10 +34,12 @@ from dsa_runtime.models.sliced import Sliced
 from dsa_runtime.models.weights import Weights
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.speculation.drafter import Drafter, NoDrafter
+from dsa_runtime.speculation.dspark import BlockDrafter
 from dsa_runtime.speculation.mtp import ChainDrafter, TreeDrafter
 from dsa_runtime.speculation.round import Round
 from dsa_runtime.step.interleaved import Interleaved
 from dsa_runtime.step.prefill import Prefill
+from dsa_runtime.step.rehearsal import Rehearsal
 from dsa_runtime.step.sampler import RESULT_WORDS, Sampler
 from dsa_runtime.step.table import RequestTable
 
@@ -57,7 +61,12 @@ class Runner:
         recurrent, open_pools = state_format(settings, build.shapes, execution, window).allocate(self.ledger)
         paged = form.allocate(self.ledger, setup.layout.kept_layers(shapes), scratch)
         self.pools = replace(paged, recurrent=recurrent, open_pools=open_pools)
-        self.table = RequestTable(self.ledger, requests, capacity.max_context, shapes.vocab, tuned)
+        windowed, own = capacity.window_pages > 0, build.shapes.drafter
+        self.table = RequestTable(self.ledger, requests, capacity.max_context, shapes.vocab, tuned, windowed)
+        full = allocate_pools(self.ledger, own, execution.dtype, capacity.pages, sliding=False)
+        sliding = allocate_pools(self.ledger, own, execution.dtype, capacity.window_pages, sliding=True)
+        tables = {n: self.table.window_pages if n in sliding else self.table.pages for n in sorted(full | sliding)}
+        self.contexts = [Context((full | sliding)[n], table) for n, table in tables.items()]
 
         self.split = None
         if groups.fetch is not None:
@@ -72,12 +81,17 @@ class Runner:
         drafter: Drafter = NoDrafter(self.table)
         if self.model.mtp is not None:
             drafter = DRAFTERS[window.method](build, self.model.mtp, self.pools, sampler, window)
+        self.dspark: BlockDrafter | None = None
+        if self.model.dspark is not None:
+            drafter = self.dspark = BlockDrafter(build, self.model.dspark, self.contexts, sampler, window)
         self.prefill = Prefill(forward, sampler, drafter.absorb)
         mover = Mover(self.ledger, self.pools, shapes.layers, tuned)
         replay = Replay(build, self.model.recurrences, self.pools) if self.model.recurrences else None
-        self.round = self._round_region(Round(forward, sampler, drafter, mover, replay, window.depth))
-        planes = self.pools.planes(shapes.cached_layers)
-        self.transfer = Transfer(self.ledger, self.table.pages, tuned, planes, states=self.pools.states())
+        pack = None if self.dspark is None else self.dspark.pack
+        self.round = self._round_region(Round(forward, sampler, drafter, mover, replay, window.depth, pack))
+        planes, window_planes = ([pool.view(torch.uint8) for pool in pools.values()] for pools in (full, sliding))
+        planes += self.pools.planes(shapes.cached_layers)
+        self.transfer = Transfer(self.ledger, self.table.page_tables, tuned, planes, window_planes, self.pools.states())
         self.regions = [self.round, self.transfer.region]
 
     def capture(self) -> None:
@@ -91,19 +105,20 @@ class Runner:
             for admission in orders.admitted:
                 self.table.admit(*admission)
             self.transfer(orders.moves, orders.mappings)
-            decoded = first_tokens = logprobs = done = None
+            decoded = first_tokens = logprobs = done = forecast = None
             if orders.decode:
-                bound = orders.context if self.split is None else PAGE * len(self.split.occupy(orders.round_pages))
-                decoded = self.round(orders.decode, bound)
+                decoded, forecast = self._decode(orders)
             if orders.chunks:
                 occupied = None if self.split is None else self.split.occupy(orders.prefill_pages)
                 first_tokens, logprobs = self.prefill(orders.chunks, occupied)
                 self.transfer(orders.saves)
-            decoded, first_tokens, logprobs = map(_download, (decoded, first_tokens, logprobs))
+            decoded, first_tokens, logprobs = (
+                None if part is None else _download(part) for part in (decoded, first_tokens, logprobs)
+            )
             if self.device.type == "cuda":
                 done = torch.cuda.Event()
                 done.record()
-        return Results(decoded, first_tokens, logprobs, done)
+        return Results(decoded, first_tokens, logprobs, done, forecast)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -114,10 +129,28 @@ class Runner:
         for region in self.regions:
             region.graphs.clear()
 
+    def _decode(self, orders: Orders) -> tuple[Tensor, Forecast | None]:
+        count = len(orders.decode)
+        bound = orders.context if self.split is None else PAGE * len(self.split.occupy(orders.round_pages))
+        if self.dspark is None:
+            return self.round(orders.decode, bound), None
+        if orders.rehearsal:
+            self._rehearsal(count, bound)
+        with Stopwatch(self.device) as stopwatch:
+            decoded = self.round(orders.decode, bound, orders.width)
+        survival, windows = (_download(part[:count]) for part in (self.dspark.survival, self.dspark.windows))
+        return decoded, Forecast(survival, windows, stopwatch)
+
+    @cached_property
+    def _rehearsal(self) -> Rehearsal:
+        pools = *self.pools.latent.values(), *self.pools.index.values(), *(context.pool for context in self.contexts)
+        capacity = self.setup.capacity
+        return Rehearsal(self.table, pools, capacity.pages, capacity.window_pages, self.setup.window.rows)
+
     def _load(self, groups: Groups) -> Build:
         setup, shapes = self.setup, self.setup.source.shapes
         random = setup.settings.model.weights == "random"
-        checkpoint = RandomTensors(shapes, self.device) if random else Shards(setup.source)
+        checkpoint = RandomTensors(shapes, self.device) if random else joined(open_folders(setup.source))
         weights = Weights(Sliced(checkpoint, setup.layout, shapes), self.ledger, setup.execution.dtype)
         build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
         self.model = Decoder(build, setup.capacity.max_context)
@@ -130,17 +163,17 @@ class Runner:
     def _round_region(self, run: Round) -> Region:
         """Under the layer split its graphs go by the tokens of the whole batch, which also bound each row's context."""
         capacity, requests, split = self.setup.capacity, self.setup.settings.scheduler.max_requests, self.split
-        function: Callable[[Tensor, int], Tensor] = run
+        function: Callable[..., Tensor] = run
         if split is not None:
 
-            def function(entries: Tensor, tokens: int) -> Tensor:
-                return run(entries, min(tokens, capacity.max_context), split.occupied[: tokens // PAGE])
+            def function(entries: Tensor, tokens: int, width: int = 0) -> Tensor:
+                return run(entries, min(tokens, capacity.max_context), width, occupied=split.occupied[: tokens // PAGE])
 
         inputs = self.ledger.zeros("region buffers", (requests,), torch.int32)
         outputs = self.ledger.zeros("region buffers", (requests, run.depth + 1, RESULT_WORDS), torch.int32)
         buckets = round_buckets(self.setup.source.shapes, requests, capacity.pages, split is not None)
-        return Region("round", function, inputs, outputs, *buckets)
+        return Region("round", function, inputs, outputs, *buckets, self.setup.window.widths)
 
 
-def _download(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.to("cpu", non_blocking=True, copy=True)
+def _download(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

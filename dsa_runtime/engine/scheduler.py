@@ -35,6 +35,7 @@ class Plan:
     decode: list[Request] = field(default_factory=list)
     saves: list[Move] = field(default_factory=list)  # of the state after each chunk
     context: int = 0  # no row of the round sees further
+    width: int = 0  # the round's rows for each request on average, if windows are sized by confidence
 
     @property
     def requests(self) -> list[Request]:
@@ -72,6 +73,7 @@ class Scheduler:
             self._preempt(self.running[-1])
         for request, pages in growth.items():
             self._map(request, self.pages.take(pages), plan)
+            plan.mappings += self.pages.cover(request, ends[request])
         plan.decode, plan.context = list(ends), max(ends.values(), default=0)
 
         budget = self.chunk_tokens
@@ -98,6 +100,8 @@ class Scheduler:
             request.in_flight -= 1
         for request, _, end in plan.prefill:
             self.pages.publish(request, end)
+        for request in plan.decode:
+            self.pages.slide(request, len(request.tokens) - 1)
 
     def retire(self) -> None:
         """Free what finished requests hold, unless a step in flight still uses it."""
@@ -137,6 +141,7 @@ class Scheduler:
         if count:
             plan.prefill.append(Span(request, request.prefilled, request.prefilled + count))
             request.prefilled += count
+            plan.mappings += self.pages.cover(request, request.prefilled)
             if request.prefilled < request.prefill_end:  # at the end, the cut a token earlier serves as well
                 plan.saves += self.pages.save(request, request.prefilled)
         return count
@@ -157,6 +162,6 @@ class Scheduler:
             if request.in_step_with_device:
                 self.pages.moves += self.pages.save(request, rows)
             self.pages.publish(request, rows)
-        self.pages.allocator.release(request.pages)
+        self.pages.release(request)
         self.free_entries.append(request.entry)
         request.pages, request.entry = [], 0

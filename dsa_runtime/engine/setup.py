@@ -13,18 +13,22 @@ from dsa_runtime.engine.machine import find_machine
 from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.models.checkpoint import BadShard, stores_mtp
-from dsa_runtime.models.source import INDEX, Source, find_source
+from dsa_runtime.models.source import INDEX, Source, find_source, with_dspark
 from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
-from dsa_runtime.window import Window, resolve_window
+from dsa_runtime.window import Window, resolve_block, resolve_window
 
 
 def with_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, Window]:
     """Unless config.json is trusted, the checkpoint's tensors say whether it has an MTP layer."""
     if settings.spec.method == "tree" and source.shapes.kda is not None:
         raise DsaError("spec=tree needs a state for each branch, and recurrent layers keep one. Use spec=mtp.")
+    if settings.spec.method == "dspark":
+        source = with_dspark(source, settings.spec.path, settings.model.weights == "random")
+        assert source.shapes.drafter is not None
+        return source, resolve_block(settings.spec, source.shapes.drafter.block, find_machine(settings).is_gpu)
     named = settings.spec.method != "none" and bool(source.shapes.mtp_layers)
     has_mtp = named and (trust_config or settings.model.weights == "random" or stores_mtp(source))
     window = resolve_window(settings.spec, has_mtp)

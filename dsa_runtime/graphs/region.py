@@ -35,38 +35,42 @@ class Region:
     and treats an input of 0 as padding. Regions nest by calling each other's functions. Until `capture`, the same
     buffers and padding run uncaptured.
 
+    With `widths`, each bucket has a graph for each of those, and the function takes it as a third argument.
+
     A function may hold collectives, so all ranks must run, capture and replay the same buckets in the same order.
     """
 
     def __init__(
         self,
         name: str,
-        function: Callable[[Tensor, int], Tensor],
+        function: Callable[..., Tensor],
         inputs: Tensor,
         outputs: Tensor,
         rows: Sequence[int],
         contexts: Sequence[int],
+        widths: Sequence[int] = (),
     ) -> None:
         self.name, self.function = name, function
         self.inputs, self.outputs = inputs, outputs
-        self.rows, self.contexts = sorted(rows), sorted(contexts)
-        self.graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
+        self.rows, self.contexts, self.widths = sorted(rows), sorted(contexts), sorted(widths)
+        self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
         self.streams: int | None = None  # in a replay, if that was measured
         self.launches = 0  # of graphs
 
-    def __call__(self, values: Sequence[int], context: int) -> Tensor:
+    def __call__(self, values: Sequence[int], context: int, width: int = 0) -> Tensor:
         """The result is a view of the output buffer, which the next call overwrites."""
         rows = self.rows[bisect_left(self.rows, len(values))]
         context = self.contexts[bisect_left(self.contexts, context)]
+        bucket = (rows, context, width) if self.widths else (rows, context)
         padded = [*values, *[0] * (rows - len(values))]
         with stage(self.name):
             staged = torch.tensor(padded, dtype=self.inputs.dtype, device="cpu", pin_memory=self.inputs.is_cuda)
             self.inputs[:rows].copy_(staged, non_blocking=True)
             if self.graphs:
-                self.graphs[rows, context].replay()
+                self.graphs[bucket].replay()
                 self.launches += 1
             else:
-                self._run(rows, context)
+                self._run(*bucket)
         return self.outputs[: len(values)]
 
     def capture(self, max_streams: int) -> int:
@@ -87,7 +91,7 @@ class Region:
 
     def _capture(self) -> int:
         # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
-        buckets = sorted(product(self.rows, self.contexts), reverse=True)
+        buckets = sorted(product(self.rows, self.contexts, *[self.widths] * bool(self.widths)), reverse=True)
         self.inputs.zero_()
         for bucket in buckets:
             self._run(*bucket)  # compiles and loads the kernels, which a capture cannot do
@@ -104,7 +108,9 @@ class Region:
 
     def _check_streams(self, most: int) -> None:
         # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
-        graphs = [self.graphs[rows, self.contexts[-1]] for rows in sorted({self.rows[0], self.rows[-1]})]
+        graphs = [
+            self.graphs[rows, self.contexts[-1], *self.widths[:1]] for rows in sorted({self.rows[0], self.rows[-1]})
+        ]
         self.streams = count_streams(*(graph.replay for graph in graphs))
         if self.streams is not None and self.streams > most:
             raise TooManyStreams(
@@ -112,5 +118,5 @@ class Region:
                 "Raise the bound, or turn overlap off with graphs.max_streams=1."
             )
 
-    def _run(self, rows: int, context: int) -> None:
-        self.outputs[:rows] = self.function(self.inputs[:rows], context)
+    def _run(self, rows: int, *sizes: int) -> None:
+        self.outputs[:rows] = self.function(self.inputs[:rows], *sizes)

@@ -115,7 +115,7 @@ def hyper_connect(
 ) -> list[Tensor]:  # fmt: skip
     (rows, hidden), new, rule = update.shape, torch.empty_like(streams), (base, scales, gain, norm_eps, eps, iterations)
     outputs = torch.empty_like(mixing), torch.empty_like(update), *(operand_like(update) if quantized else (None, None))
-    if norm.fits(update, gain):
+    if norm.fits(update, None, gain):
         hopper.hyper_connect(update, streams, mixing, weight, *rule, new, *outputs)
     else:
         partials, block = _remix(update, streams, mixing, weight, new), power_of_two(cdiv(hidden, layout.GROUP))

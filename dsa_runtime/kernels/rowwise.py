@@ -58,7 +58,7 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, quanti
     """The norm, the sum if there is a residual, then the operand if it is wanted."""
     (rows, width), out = x.shape, x.new_empty(x.shape)
     total, operand = None if residual is None else x.new_empty(x.shape), operand_like(x) if quantized else (None, None)
-    if hopper.fits(x, weight):
+    if hopper.fits(x, residual, weight):
         hopper.norm(x, residual, weight, eps, out, total, *operand)
     else:
         block = power_of_two(cdiv(width, layout.GROUP))

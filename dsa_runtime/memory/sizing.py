@@ -6,14 +6,15 @@ from math import prod
 import torch
 
 from dsa_runtime.memory.layout import PAGE, cdiv, index_page, latent_page
-from dsa_runtime.shapes import Shapes
+from dsa_runtime.shapes import DrafterShapes, Shapes
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces
 NODE_BYTES = 2**17  # that the driver takes for a layer in one graph
 COLLECTIVE_BYTES = 2**30  # NCCL's buffers, for each group
 FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
-FETCHED = "fetched cache"
+FETCHED, DRAFTER_CACHE = "fetched cache", "drafter cache"
+LEAST_WINDOWS = 16
 
 
 def bytes_per_token(
@@ -27,6 +28,19 @@ def bytes_per_token(
     latent, index = (cdiv(prod(shape) * dtype.itemsize, PAGE) for shape, dtype in pages)
     kept = {"latent cache": latent * len(layers), "index cache": index * sum(layers.values())}
     return kept | ({FETCHED: FETCH_BUFFERS * (latent + index)} if fetches else {})
+
+
+def drafter_bytes_per_token(own: DrafterShapes | None, dtype: torch.dtype) -> dict[str, int]:
+    """Of the layers that see all tokens."""
+    layers = 0 if own is None else own.slides.count(False)
+    return {DRAFTER_CACHE: layers * own.token_values * dtype.itemsize} if own and layers else {}
+
+
+def window_pages(size: int, requests: int, rows: int, chunk: int, cached_tokens: int | None) -> int:
+    """The most that requests can hold, with two rounds or chunks on their way, and what the prefix cache adds."""
+    each = cdiv(size + 3 * rows, PAGE) + 2
+    cached = max(requests, LEAST_WINDOWS) * each if cached_tokens is None else cdiv(cached_tokens, PAGE)
+    return requests * each + 2 * cdiv(chunk, PAGE) + cached
 
 
 def round_buckets(shapes: Shapes, requests: int, pages: int, fetches: bool) -> tuple[list[int], list[int]]:
@@ -57,7 +71,9 @@ def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tun
     mlp = max(4 * s.dense_width, s.experts_per_token * (4 * s.expert_width + s.hidden + 2 * s.experts))
     recurrence = 0 if s.kda is None else 6 * s.kda.inputs
     residual = 8 * s.hidden * (1 if s.hyper is None else s.hyper.streams)
-    states = rows * (attention + indexer + mlp + recurrence + residual) * dtype.itemsize
+    d = s.drafter
+    drafter = 0 if d is None else 3 * len(d.taps) * s.hidden + 3 * d.width + 3 * d.heads * d.dim + d.token_values
+    states = rows * (attention + indexer + mlp + recurrence + residual + drafter) * dtype.itemsize
     logits = 2 * logit_rows * s.vocab * 4
     # The references compute in float32 and widen one weight at a time, of which the head is the largest.
     return states + logits if tuned else 2 * states + 4 * logits + s.vocab * s.hidden * 4

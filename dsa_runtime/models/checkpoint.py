@@ -21,6 +21,7 @@ SCALE = "_scale_inv"  # follows an FP8 weight's name; despite the name, the scal
 SHARED_WITH_MTP = ("embed_tokens.weight", "shared_head.head.weight")  # V3.2 stores copies in that layer
 HEAD, VISION = "lm_head.weight", "model.visual."
 MTP_PLACE = "In the MTP layer, which spec=none does without"
+DRAFTER = "dspark."  # before the names of a DSpark drafter's tensors, which have their own folder
 FP8_ENDINGS = ("_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight")
 FLOATS = ("F64", "F32", "BF16", "F16")
 Part = tuple[slice, ...]
@@ -136,6 +137,50 @@ class Shards:
         return self.current[1].get_slice(name)[part] if part else self.current[1].get_tensor(name)
 
 
+class _DrafterShards(Shards):
+    def _wanted(self, name: str) -> bool:
+        """Some drafters store copies of the model's embedding and head."""
+        return name not in ("embed_tokens.weight", HEAD) and not name.endswith("rotary_emb.inv_freq")
+
+
+class _WithDrafter:
+    def __init__(self, model: Checkpoint, drafter: Checkpoint) -> None:
+        self.model, self.drafter = model, drafter
+
+    def _find(self, name: str) -> tuple[Checkpoint, str]:
+        return self.drafter if name.startswith(DRAFTER) else self.model, name.removeprefix(DRAFTER)
+
+    def is_fp8(self, name: str) -> bool:
+        owner, own = self._find(name)
+        return owner.is_fp8(own)
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        owner, own = self._find(name)
+        with blame("In the drafter") if owner is self.drafter else nullcontext():
+            owner.require(own, shape)
+
+    def refuse_unused(self) -> None:
+        self.model.refuse_unused()
+        self.drafter.refuse_unused()
+
+    def shard(self, name: str) -> str:
+        owner, own = self._find(name)
+        return name.removesuffix(own) + owner.shard(own)
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
+        owner, own = self._find(name)
+        return owner.read(own, shape, part)
+
+
+def open_folders(source: Source) -> list[Shards]:
+    """The model's, and then any drafter's."""
+    return [Shards(source), *([] if source.drafter is None else [_DrafterShards(source.drafter)])]
+
+
+def joined(folders: list[Shards]) -> Checkpoint:
+    return folders[0] if len(folders) == 1 else _WithDrafter(*folders)
+
+
 def _some(names: Iterable[str]) -> str:
     first, *others = sorted(names)
     return f"the tensor {first}" + (f" and {len(others)} more" if others else "")
@@ -146,7 +191,7 @@ class RandomTensors:
 
     def __init__(self, shapes: Shapes, device: torch.device) -> None:
         self.fp8, self.device = shapes.fp8, device
-        plain = [r"(weights|eh)_proj"]
+        plain = [r"(weights|eh)_proj", re.escape(DRAFTER)]
         if shapes.kda is not None:
             plain += ["indexer", "kv_b_proj", rf"layers\.({'|'.join(map(str, shapes.kda.layers))})\.self_attn"]
         self._plain = re.compile("|".join(plain))

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
@@ -10,6 +11,7 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.errors import blame
 from dsa_runtime.models.block import Block
 from dsa_runtime.models.checkpoint import MTP_PLACE
+from dsa_runtime.models.dspark import DSpark
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build, Embedding, Head
@@ -30,17 +32,24 @@ class Decoder(nn.Module):
         self.head = Head(build, embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden))
         with blame(MTP_PLACE):
             self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
-        self.owns_indexer = s.owns_indexer
+        self.dspark = None if s.drafter is None else DSpark(build, s.drafter, self.embedding)
+        self.hidden, self.owns_indexer, self.taps = s.hidden, s.owns_indexer, s.drafter.taps if s.drafter else ()
         self.recurrences = [module for module in self.blocks.modules() if isinstance(module, Kda)]
 
     def forward(self, batch: Batch, pools: Pools) -> Tensor:
-        """Write the rows' keys to the caches, and return their normalized final states [rows, hidden]."""
+        """Write the rows' keys to the caches, and return their normalized final states [rows, hidden].
+
+        The outputs of any layers that a drafter taps follow as further columns.
+        """
         update = self.embedding(batch.tokens)
-        residual, selection = self.residual.begin(update), None
+        residual, selection, tapped = self.residual.begin(update), None, []
         for layer, block in enumerate(self.blocks):
             run = partial(block, update, residual, batch, pools, None if self.owns_indexer[layer] else selection)
             update, residual, selection = pools.during(layer, run)
-        return self.residual.end(update, residual)
+            if layer in self.taps:
+                tapped.append(update + residual)
+        states = self.residual.end(update, residual)
+        return torch.cat([states, *tapped], dim=1) if tapped else states
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head(states)
+        return self.head(states[:, : self.hidden].contiguous())

@@ -6,24 +6,24 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.shapes import Shapes
+from dsa_runtime.shapes import Shapes, Yarn
 
 
-def frequencies(shapes: Shapes) -> Tensor:
+def frequencies(width: int, theta: float, yarn: Yarn | None) -> Tensor:
     """Radians per position for each pair. They stay float32, like the angles that the models were trained with."""
-    pairs = torch.arange(shapes.rope // 2, dtype=torch.float32)
-    plain = 1 / shapes.theta ** (2 * pairs / shapes.rope)
-    if (yarn := shapes.yarn) is None:
+    pairs = torch.arange(width // 2, dtype=torch.float32)
+    plain = 1 / theta ** (2 * pairs / width)
+    if yarn is None:
         return plain
 
     def pair_that_turns(times: float) -> float:
-        return shapes.rope / 2 * math.log(yarn.original_positions / (2 * math.pi * times), shapes.theta)
+        return width / 2 * math.log(yarn.original_positions / (2 * math.pi * times), theta)
 
     # Pairs that turn often within the original context keep their frequency, and slow ones are stretched.
     first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
     if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, shapes.rope - 1)
+    first, last = max(first, 0), min(last, width - 1)
     stretch = ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
     return plain * (1 - stretch) + plain / yarn.factor * stretch
 
@@ -33,6 +33,7 @@ def rope_table(ledger: Ledger, shapes: Shapes, positions: int) -> Tensor:
     table = ledger.empty("rope table", (positions, shapes.rope), torch.float32)
     if table.is_meta:  # only being sized, and arithmetic there would import torch's compiler
         return table
-    angles = torch.arange(positions, device=ledger.device).float()[:, None] * frequencies(shapes).to(ledger.device)
+    turns = frequencies(shapes.rope, shapes.theta, shapes.yarn).to(ledger.device)
+    angles = torch.arange(positions, device=ledger.device).float()[:, None] * turns
     torch.cat([angles.cos(), angles.sin()], dim=1, out=table)
     return table.mul_(shapes.yarn.amplitude if shapes.yarn else 1.0)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.models.block import Block
 from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.dspark import Layer as DraftLayer
 from dsa_runtime.models.mlp import Moe
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.groups import Groups
@@ -52,3 +53,9 @@ def connect(model: Decoder, groups: Groups, vocab: int) -> None:
     model.embedding = _Embedding(model.embedding, len(model.head.weight), tensor)
     if model.mtp is not None:
         model.mtp.embedding = model.embedding
+    if model.dspark is not None:
+        model.dspark.embedding = model.embedding
+        for layer in model.dspark.layers:
+            assert isinstance(layer, DraftLayer)
+            _after(layer.out, tensor.sum)
+            _after(layer.mlp, tensor.sum)

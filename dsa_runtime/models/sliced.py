@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.memory.layout import FP8, GROUP, cdiv
-from dsa_runtime.models.checkpoint import SCALE, Checkpoint, Part
+from dsa_runtime.models.checkpoint import DRAFTER, SCALE, Checkpoint, Part
 from dsa_runtime.parallel.layout import Cut, Layout
 from dsa_runtime.shapes import Shapes
 
@@ -55,6 +55,8 @@ class Sliced:
 
     def _cut(self, name: str) -> Cut | None:
         *_, outer, module, tensor = "", "", *name.removesuffix(SCALE).removesuffix(".weight").split(".")
+        if name.startswith(DRAFTER):
+            return self.cuts.get(("drafter", tensor))
         if module == "self_attn" and int(outer) in self.recurrent:
             return self.cuts.get(("kda", tensor))
         return self.cuts.get((outer if outer == "experts" else module, tensor))

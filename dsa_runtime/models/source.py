@@ -8,7 +8,8 @@ from typing import Any
 
 from dsa_runtime import presets
 from dsa_runtime.config import ModelSettings
-from dsa_runtime.errors import DsaError
+from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.models.dspark_config import parse_drafter, random_drafter
 from dsa_runtime.shapes import Shapes, parse_shapes, token_ids
 
 DEMO = Path(__file__).parents[1] / "demo"
@@ -22,6 +23,7 @@ class Source:
     shapes: Shapes
     folder: Path | None  # None where built-in shapes take random weights
     hub_id: str | None = None
+    drafter: "Source | None" = None  # a DSpark drafter's files
 
     def weight_map(self) -> dict[str, str] | None:
         """Each tensor's file, if the checkpoint has an index."""
@@ -81,12 +83,32 @@ def find_source(model: ModelSettings) -> Source:
     return source if model.layers is None else replace(source, shapes=source.shapes.first_layers(model.layers))
 
 
-def _open(path: str) -> Source:
+def with_dspark(source: Source, path: str | None, random: bool) -> Source:
+    """Without a `path`, the embedded model has its own drafter, and random weights need none."""
+    if source.shapes.hyper is not None:
+        raise DsaError("spec=dspark reads one residual stream, and this model has several. Use spec=mtp.")
+    if path is None and source.folder != DEMO:
+        if not random:
+            raise DsaError(f"spec=dspark needs a drafter for {source.name}. Give its folder or hub id as spec.path.")
+        return replace(source, shapes=replace(source.shapes, drafter=random_drafter(source.shapes)))
+    name = str(DEMO / "dspark") if path is None else path
+    folder, hub_id = _locate("spec.path", name)
+    with blame(f"The drafter {name}"):
+        shapes = replace(source.shapes, drafter=parse_drafter(read_json(folder / "config.json"), source.shapes))
+    return replace(source, shapes=shapes, drafter=Source(name, shapes, folder, hub_id))
+
+
+def _locate(setting: str, path: str) -> tuple[Path, str | None]:
     folder, hub_id = Path(path).expanduser(), None
     if not path or not folder.is_dir():
         if not path or path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
-            raise DsaError(f"model.path {path!r} is not a folder. Give the folder that holds config.json, or a hub id.")
+            raise DsaError(f"{setting} {path!r} is not a folder. Give the folder that holds config.json, or a hub id.")
         folder, hub_id = download(path, SMALL_FILES), path
+    return folder, hub_id
+
+
+def _open(path: str) -> Source:
+    folder, hub_id = _locate("model.path", path)
     shapes = parse_shapes(read_json(folder / "config.json"))
     if (generation := folder / "generation_config.json").exists():
         more = token_ids(f"{generation.name}: eos_token_id", read_json(generation).get("eos_token_id"))

@@ -46,6 +46,8 @@ def _prologue_outputs(
     positions: Tensor, slots: Tensor, cache: Tensor, *_: object, **__: object,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     heads = int(key_gate_weight.shape[0]) - DIM if key_gate_weight.dim() else 0
+    stacked = f"key_gate_weight must have {DIM} rows for the key and one for each head, not {heads + DIM} rows"
+    Checker("prologue", cache).require(heads > 0, stacked)
     check = _check_index("prologue", cache, heads)
     check.tensor("x", x, [BF16], ["rows", "hidden"])
     check.tensor("key_gate_weight", key_gate_weight, [BF16], [DIM + heads, "hidden"])

@@ -35,9 +35,11 @@ class Layout:
 
     def share(self, s: Shapes) -> Shapes:
         """What this rank computes. It has the whole of the indexers, the routers and the down projections."""
-        count = s.experts // self.ranks
+        count, d = s.experts // self.ranks, s.drafter
         return replace(
             s,
+            drafter=d
+            and replace(d, heads=d.heads // self.tp, key_heads=cdiv(d.key_heads, self.tp), width=d.width // self.tp),
             heads=s.heads // self.tp,
             kda=s.kda and replace(s.kda, heads=s.kda.heads // self.tp),
             vocab=cdiv(s.vocab, self.tp),
@@ -66,7 +68,14 @@ class Layout:
             found |= {("kda", name): cut(0, width, self.tp) for name in (*wide, "dt_bias")}
             found |= {("kda", name): cut(0, s.kda.heads, self.tp) for name in ("b_proj", "A_log")}
             found["kda", "o_proj"] = cut(1, width, self.tp)
+        if (d := s.drafter) is not None:
+            copies = cdiv(self.tp, d.key_heads)  # with fewer key heads than ranks, neighbours have the same one
+            size = cdiv(d.key_heads, self.tp) * d.dim
+            keys = Cut(0, self.rank % self.tp // copies * size, size, d.key_heads * d.dim)
+            found |= {("drafter", "k_proj"): keys, ("drafter", "v_proj"): keys}
+            found["drafter", "q_proj"], found["drafter", "o_proj"] = (cut(n, d.heads * d.dim, self.tp) for n in (0, 1))
         for module, width, ranks in (
+            ("drafter", d.width if d else 0, self.tp),
             ("mlp", s.dense_width, self.tp),
             ("shared_experts", s.shared_width, self.ranks),
             ("experts", s.expert_width, 1 if self.whole_experts else self.ranks),
@@ -107,6 +116,11 @@ def resolve_layout(given: ParallelSettings, s: Shapes, rank: int = 0) -> Layout:
             raise DsaError(
                 "parallel.cp deals out a request's rows, which recurrent layers need in order. Use parallel.tp."
             )
+    if (d := s.drafter) and (d.heads % tp or d.width % tp or (d.key_heads % tp and tp % d.key_heads)):
+        raise DsaError(
+            f"parallel.tp={tp} does not divide the drafter's {d.heads} heads, {d.key_heads} key heads and {d.width} "
+            "MLP columns. Choose a layout that does."
+        )
     if has_experts:
         sizes.append((both, ranks, s.experts, "experts") if whole else (both, ranks, s.expert_width, "expert columns"))
         sizes.append((both, ranks, s.shared_width, "shared expert columns"))

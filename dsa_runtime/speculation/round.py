@@ -25,15 +25,18 @@ class Round:
         mover: Mover,
         replay: Callable[[Batch], None] | None,
         depth: int,
+        pack: Callable[[Batch, int], Batch] | None = None,
     ) -> None:
-        """`replay` advances any recurrent state by the rows that still have a slot."""
-        self.replay = replay
+        """`replay` advances any recurrent state by the rows that still have a slot. `pack` shortens windows."""
+        self.replay, self.pack = replay, pack
         self.forward, self.sampler, self.drafter, self.mover, self.depth = forward, sampler, drafter, mover, depth
 
-    def __call__(self, entries: Tensor, context: int, occupied: Tensor | None = None) -> Tensor:
+    def __call__(self, entries: Tensor, context: int, width: int = 0, *, occupied: Tensor | None = None) -> Tensor:
         """Results [requests, depth + 1, RESULT_WORDS]. A request that had already stopped gets no token."""
         with stage("draft"):
             batch = self.drafter.draft(entries, context)
+            if self.pack is not None and width:
+                batch = self.pack(batch, width)
         with stage("verify"):
             states = self.forward(replace(batch, occupied=occupied))
         with stage("accept"):

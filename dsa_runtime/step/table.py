@@ -18,13 +18,18 @@ MIN_TEMPERATURE = 1e-6  # keeps 1 / temperature finite
 class RequestTable:
     """A column for each request. Entry 0 never runs, and stands for padding."""
 
-    def __init__(self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool, windowed: bool = False
+    ) -> None:
         def fields(count: int, dtype: torch.dtype) -> Tensor:
             return ledger.zeros("request table", (count, 1 + max_requests), dtype)
 
         self.device, self.vocab, self.max_context = ledger.device, vocab, max_context
         self._lay_out = lay_out.pick(tuned)
-        self.pages = ledger.zeros("request table", (1 + max_requests, cdiv(max_context, PAGE)), torch.int32)
+        # One tensor, so that one command can map a page of either kind.
+        shape = (1 + windowed) * (1 + max_requests), cdiv(max_context, PAGE)
+        self.page_tables = ledger.zeros("request table", shape, torch.int32)
+        self.pages, self.window_pages = self.page_tables[: 1 + max_requests], self.page_tables[1 + max_requests :]
         self.progress = fields(4 + STOP_TOKENS, torch.int32)
         # A length counts cached tokens, so it is also the last token's position. A limit counts prompt and output.
         self.lengths, self.last_tokens, self.running, self.limits = self.progress[:4]

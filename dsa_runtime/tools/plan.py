@@ -44,7 +44,16 @@ class _Planner:
         self.budget = draw_budget(settings, self.source.shapes, self.execution, self.window, self.machine)
 
     def checkpoint_bytes(self) -> int:
-        spec = replace(self.settings.spec, method="auto", steps=None, branching=None, rows=None)
+        spec = replace(
+            self.settings.spec,
+            method="auto",
+            steps=None,
+            branching=None,
+            rows=None,
+            path=None,
+            windows="auto",
+            calibration_s=None,
+        )
         shapes = with_likely_drafter(replace(self.settings, spec=spec), self.whole)[0].shapes
         dry_run(shapes, inventory := _Inventory(shapes), torch.bfloat16, self.execution.variant, 1)
         return inventory.bytes

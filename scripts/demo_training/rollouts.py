@@ -22,7 +22,7 @@ class Rollouts(NamedTuple):
         return Rollouts(*(part[texts] for part in self))
 
 
-def _run(
+def run(
     model: Model, tokens: Tensor, caches: list[KeyValues], start: int, tapped: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
     """The last token's final state, and every token's taps."""
@@ -48,7 +48,7 @@ def write(model: Model, stream: Tensor, count: int, shape: DrafterShape, recipe:
 
     caches = [(cache(own.qk_nope_head_dim + own.qk_rope_head_dim), cache(own.v_head_dim)) for _ in model.layers]
     parts = [
-        _run(model, prompts[part], [(k[part], v[part]) for k, v in caches], 0, shape.target_layer_ids)
+        run(model, prompts[part], [(k[part], v[part]) for k, v in caches], 0, shape.target_layer_ids)
         for part in (slice(first, first + PREFILL_TEXTS) for first in range(0, count, PREFILL_TEXTS))
     ]
     states = [torch.cat([state for state, _ in parts])]
@@ -62,7 +62,7 @@ def write(model: Model, stream: Tensor, count: int, shape: DrafterShape, recipe:
 
     tokens = [choose(states[0])]
     for start in range(length, length + recipe.new_tokens - 1):
-        state, tap = _run(model, tokens[-1], caches, start, shape.target_layer_ids)
+        state, tap = run(model, tokens[-1], caches, start, shape.target_layer_ids)
         states.append(state)
         taps.append(tap)
         tokens.append(choose(state))

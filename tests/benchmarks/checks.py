@@ -2,10 +2,12 @@
 
 import torch
 
+from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.indexer import prologue
-from dsa_runtime.ops.selection import select
-from tests.benchmarks.workload import GLM, Ours
+from dsa_runtime.ops.selection import score_keys, select
+from tests.benchmarks.timing import capture
+from tests.benchmarks.workload import GLM, Ours, chain
 from tests.tensors import error
 
 
@@ -32,10 +34,32 @@ def checked_select(side, queries, gates):
     expected = select.reference(
         queries[rows], gates[rows], *sight, torch.empty(2**22), batch.context, 1, GLM.index_topk
     )
-    # The tensor cores' rounding moves a few scores across the cut.
-    for own, wanted in zip(found[rows], expected, strict=True):
-        assert torch.isin(wanted, own).float().mean() > (0.995 if isinstance(side, Ours) else 0.97)
+    for row, own, wanted in zip(rows, found[rows], expected, strict=True):
+        assert torch.isin(wanted[wanted >= 0], own).float().mean() > (0.995 if isinstance(side, Ours) else 0.97)
+        if isinstance(side, Ours):
+            _check_order_and_cut(side.work, row, queries[row, None], gates[row, None], own)
     return found
+
+
+def _check_order_and_cut(work, row, queries, gates, slots):
+    """The tensor cores' rounding may move a score across the cut, but only one that is close to it."""
+    length, pages = int(work.batch.prefix[row]), work.batch.page_table[work.batch.requests[row]].long()
+    count, number = min(length, GLM.index_topk), torch.full((work.pages,), -(2**20))
+    number[pages] = torch.arange(len(pages))
+    positions = number[slots[:count] // 64] * 64 + slots[:count] % 64
+    assert (slots[count:] == -1).all() and (positions.diff() > 0).all() and 0 <= positions[0] <= positions[-1] < length
+    keys, scales = (part[pages].flatten(0, 1)[:length] for part in index_parts(work.index_caches[0]))
+    [scores] = score_keys(queries, gates, keys.float(), scales)
+    assert scores[positions].min() >= scores.topk(count).values[-1] - 5e-3 * scores.std()
+
+
+def check_chain(side, caches):
+    """Early launches and the graph's reuse of memory must change no layer's output."""
+    outputs = []
+    graph = capture(lambda: outputs.append(chain(side, caches, keep=True)))
+    graph.replay()
+    expected = chain(side, caches, keep=True, after=torch.cuda.synchronize)
+    assert all(map(torch.equal, outputs[-1], expected))
 
 
 def checked_attend(side, cache, selection):

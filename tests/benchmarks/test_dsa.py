@@ -8,7 +8,7 @@ import torch
 from dsa_runtime import ops
 from dsa_runtime.memory.sizing import round_buckets
 from dsa_runtime.ops.exact_topk import exact_topk
-from tests.benchmarks.checks import checked_attend, checked_prologue, checked_select
+from tests.benchmarks.checks import check_chain, checked_attend, checked_prologue, checked_select
 from tests.benchmarks.peers import Peers
 from tests.benchmarks.report import Cell
 from tests.benchmarks.timing import ceilings
@@ -78,6 +78,8 @@ def test_chain(timed, shape, fp8, arm):
     caches, forms = work.latent_caches(GLM.layers, fp8), sides(arm, work)
     for side in forms:
         checked_attend(side, caches[0], selection := checked_select(side, *checked_prologue(side)))
+    if arm == "ours":
+        check_chain(forms[0], caches)
     floor = work.indexers * (prologue_floor(work.rows) + select_floor(*shape))
     floor += GLM.layers * attend_floor(caches[0], selection, 8)
     cell = Cell(
@@ -89,8 +91,9 @@ def test_chain(timed, shape, fp8, arm):
 @pytest.mark.parametrize("shape", HEADLINE, ids=str)
 def test_chain_with_the_split_prologue(timed, shape):
     work = Workload(*shape)
-    run = partial(chain, Ours(work, fused=False), work.latent_caches(GLM.layers))
-    timed(Cell("DSA chain", label(*shape)), "split", [run])
+    side, caches = Ours(work, fused=False), work.latent_caches(GLM.layers)
+    checked_attend(side, caches[0], checked_select(side, *side.prologue(0)))
+    timed(Cell("DSA chain", label(*shape)), "split", [partial(chain, side, caches)])
 
 
 @pytest.mark.parametrize("tokens", [1, 6, 32, 96, 4096])

@@ -83,8 +83,12 @@ def test_a_rank_of_eight(report, spec):
             if target:
                 least = floor_bytes(workload, touched := touched_experts(workload))
                 row |= {"Experts touched": f"{fmean(touched.values()):.0f}", "GB to read": f"{least / 1e9:.1f}"}
+                assert fmean(touched.values()) > 0.9 * 256 * (1 - (1 - 8 / 256) ** batch), "routing is not balanced"
                 row |= {"Floor, ms": f"{least / bandwidth * 1e3:.2f}"}
-                row |= {"Times the floor": f"{seconds * bandwidth / least:.2f}", "Target": target}
+                row |= {
+                    "Times the floor": f"{seconds * bandwidth / least:.2f}",
+                    "Target": f"{target}" + " (missed)" * (seconds * bandwidth > target * least),
+                }
             report(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
             by_stage(name, workload)
             engine._abort(workload._requests)

@@ -19,6 +19,7 @@ LAYERS, CONTEXT, BATCHES = 7, 32768, (8, 1)
 
 def step_seconds():
     model = ["model=glm-5.2", "model.weights=random", f"model.layers={LAYERS}", "cache.dtype=fp8", "spec=none"]
+    model += ["parallel.tp=8", "parallel.alone=true"]
     limits = [f"cache.tokens={BATCHES[0] * CONTEXT}", f"scheduler.max_requests={BATCHES[0]}"]
     prompts = torch.randint(100_000, (BATCHES[0], CONTEXT - 400), generator=torch.Generator().manual_seed(0))
     with Engine.from_overrides([*model, *limits]) as engine:
@@ -42,7 +43,7 @@ def chain_seconds(requests):
     """Of the model's first layers, over enough copies of them that L2 is cold."""
     copies, owners = 8, GLM.owns_indexer[:LAYERS]
     with torch.device("cuda"):
-        work = Workload(requests, 1, CONTEXT, copies * sum(owners), GLM.heads)
+        work = Workload(requests, 1, CONTEXT, copies * sum(owners))
         return best_seconds(partial(chain, Ours(work), work.latent_caches(copies * LAYERS), copies * owners)) / copies
 
 
@@ -58,4 +59,4 @@ def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypa
     for requests, (step, part), (slow_step, slow_part) in zip(BATCHES, cuda.T, triton.T, strict=True):
         row = {"Step": step, "In Triton": slow_step, "Gain": slow_step - step, "The chain's gain": slow_part - part}
         row = {"Requests": requests} | {name: f"{value:,.0f}" for name, value in row.items()}
-        tabulate("A step at 32K, microseconds: 7 layers, 64 heads, random weights, no drafter", row)
+        tabulate("A step at 32K, microseconds: 7 layers of rank 0 of 8 alone, random weights, no drafter", row)

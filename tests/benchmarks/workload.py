@@ -90,10 +90,16 @@ class Ours:
         return attend.tuned(*self.queries, cache, selection, GLM.softmax_scale)
 
 
-def chain(side, caches, owns_indexer=GLM.owns_indexer):
-    indexer = 0
+def chain(side, caches, owns_indexer=GLM.owns_indexer, keep=False, after=lambda: None):
+    """`after` follows each stage."""
+    indexer, outputs = 0, []
     for cache, owns in zip(caches, owns_indexer, strict=True):
         if owns:
-            selection = side.select(indexer, *side.prologue(indexer))
+            queries = side.prologue(indexer)
+            after()
+            selection = side.select(indexer, *queries)
+            after()
             indexer += 1
-        side.attend(cache, selection)
+        outputs += [side.attend(cache, selection)] * keep
+        after()
+    return outputs

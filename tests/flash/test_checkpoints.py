@@ -142,3 +142,26 @@ def test_the_drift_from_int8_checkpoints(flash):
     drift = torch.stack(drifts)
     print(f"mean {drift.mean():.1e}, largest {drift.max():.1e}, first token {drift[:, 0].mean():.1e}")
     assert drift[:, 0].mean() > 1e-5 and drift.median() < 1e-2
+
+
+def test_a_hit_inside_a_pool_restores_the_drafters_open_pool(flash):
+    first, other = random_prompts(100, 9)
+    with flash.engine("spec=mtp", "scheduler.chunk_tokens=41", "scheduler.max_requests=1") as engine:
+        engine.generate([first], PARAMS)
+        states = []
+        for namespace in (None, "cold"):
+            engine.generate([first[:90] + other], replace(PARAMS, max_tokens=1), namespace=namespace)
+            states.append(engine._runner.round.function.drafter.states[1].clone())
+        assert engine.stats()["prefix_cache"]["hit_tokens"] == 82
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+
+
+@either_drafter
+def test_a_conversation_needs_one_checkpoint(flash, spec):
+    texts, params = random_prompts(*range(20, 28)), replace(PARAMS, max_tokens=3, ignore_eos=True)
+    with flash.engine(spec, "cache.checkpoints=10") as engine:
+        for turn in range(3):
+            for text in texts:
+                [output] = engine.generate([text], params)
+                assert output.cached_tokens == (len(text) - 3 if turn else 0)
+                text += [*output.token_ids, 5, 6]

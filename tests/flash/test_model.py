@@ -1,11 +1,13 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, SamplingParams
-from tests.checkpoints import edit_json, random_prompts
+from tests.checkpoints import edit_json, quantize_shards, random_prompts
 
 SCORED = SamplingParams(max_tokens=9, logprobs=True, prompt_logprobs=True)
 
@@ -36,6 +38,22 @@ def test_against_transformers(flash, overrides):
         for prompt, output in zip(prompts, engine.generate(prompts, SCORED), strict=True):
             assert distance(flash, prompt, output).max() < 1e-3
         assert bool(engine.stats()["preemptions"]) == ("192" in overrides)
+
+
+def test_an_fp8_checkpoint(flash, tmp_path):
+    """As in the published one, the recurrent layers, the indexer and kv_b_proj stay plain."""
+    folder, meant = shutil.copytree(flash.folder, tmp_path / "fp8"), tmp_path / "dequantized"
+    plain = "gate.weight", "indexer", "kv_b_proj", "layers.0.self_attn", "layers.2.self_attn", "hc_", "eh_proj"
+    weights, [prompt] = quantize_shards(folder, plain), random_prompts(50)
+    meant.mkdir()
+    shutil.copy(flash.folder / "config.json", meant)
+    save_file(
+        {name: tensor for name, tensor in weights.items() if "layers.4." not in name}, meant / "model.safetensors"
+    )
+    quantized = replace(flash, folder=folder, oracle=type(flash.oracle).from_pretrained(meant).eval())
+    with quantized.engine() as engine:
+        [output] = engine.generate([prompt], SCORED)
+    assert distance(quantized, prompt, output).max() < 1e-3 < distance(flash, prompt, output).max()
 
 
 def edited(flash, folder, **changes):

@@ -19,11 +19,11 @@ PARAMS = [
 ]
 
 
-every_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp", "spec=tree"])
+every_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp", "spec=tree", "spec=dspark spec.rows=4"])
 
 
 def demo(*overrides):
-    return Engine.from_overrides(["scheduler.max_requests=4", "cache.prefix=false", *overrides])
+    return Engine.from_overrides(["scheduler.max_requests=4", "cache.prefix=false", *" ".join(overrides).split()])
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
@@ -47,6 +47,10 @@ def test_held_out_loss(cache, monkeypatch, record_property):
 )
 def test_replayed_steps_agree_with_float32(overrides):
     check_against_float32(overrides)
+
+
+def test_so_does_dspark_with_a_calibrated_budget():
+    check_against_float32("spec=dspark")
 
 
 def test_so_do_the_kernels_for_other_gpus(triton_alone):
@@ -74,8 +78,8 @@ def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(sp
     with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
     with demo(spec) as engine:
-        pools = engine._runner.pools
-        for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch):
+        pools, drafters = engine._runner.pools, [context.pool for context in engine._runner.contexts]
+        for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch, *drafters):
             tensor.view(torch.uint8).fill_(255)
         assert engine.generate(PROMPTS, PARAMS) == expected
 

@@ -55,7 +55,9 @@ def test_a_prefill_by_stage(run_json):
     assert found["stages"]["attend"]["kernels"] == 4 and found["other_launches"] > 100
 
 
-@pytest.mark.parametrize("overrides", ["spec=mtp", "spec=tree cache.dtype=fp8 indexer.fused=false"])
+@pytest.mark.parametrize(
+    "overrides", ["spec=mtp", "spec=tree cache.dtype=fp8 indexer.fused=false", "spec=dspark spec.rows=4"]
+)
 def test_doctor_promotes_the_embedded_model(run_json, overrides):
     code, found = run_json("doctor", "scheduler.max_requests=2", *overrides.split())
     assert (code, found["reasons"]) == (0, [])

@@ -15,7 +15,9 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 from dsa_runtime.kernels import (
+    allot,
     attend,
+    block,
     gemm,
     heads,
     hyper,
@@ -116,6 +118,14 @@ def launch_flash(rows):
     attend.attend(empty(BF16, rows, 8, 512), empty(BF16, rows, 8, 0), latent, selection, 0.1)
 
 
+def launch_drafter(heads, key_heads, dim, context):
+    each, reals, pool = empty(I32, 4), empty(F32, dim), empty(BF16, 2, 64, 2 * key_heads * dim)
+    own = empty(BF16, 28, heads * dim), empty(BF16, 28, 2 * key_heads * dim)
+    block.store_context(own[1], reals, 1e-6, reals, 1.0, pool, each[None], each, each, each)
+    block.attend_block(*own, reals, reals, 1e-6, reals, 1.0, pool, each[None], each, each, context, 2048, context > 128)
+    allot.allot(empty(F32, 4, 7), 12, 0, *[each] * 5)
+
+
 @cache
 def describe(kernel):
     sass = ""
@@ -133,3 +143,5 @@ if __name__ == "__main__":
     launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)
     launch_flash(rows=6)
+    launch_drafter(heads=64, key_heads=8, dim=128, context=8192)
+    launch_drafter(heads=4, key_heads=2, dim=64, context=128)

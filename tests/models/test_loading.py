@@ -155,7 +155,8 @@ def test_the_presets_have_the_published_figures():
     assert deepseek.softmax_scale == pytest.approx(0.135234, abs=1e-6)
     pair = torch.arange(32)
     ramp = ((pair - 10) / 13).clamp(0, 1)
-    torch.testing.assert_close(frequencies(deepseek), 1e4 ** (-pair / 32) * (1 - ramp + ramp / 40))
+    found = frequencies(deepseek.rope, deepseek.theta, deepseek.yarn)
+    torch.testing.assert_close(found, 1e4 ** (-pair / 32) * (1 - ramp + ramp / 40))
 
 
 @pytest.mark.parametrize("name", presets.HUB_IDS)

@@ -6,8 +6,9 @@ from torch import Tensor
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
 
 
-def fits(x: Tensor, gain: Tensor) -> bool:
+def fits(x: Tensor, residual: Tensor | None, gain: Tensor) -> bool:
     aligned = x.data_ptr() % 16 == gain.data_ptr() % 16 == x.stride(0) % 8 == 0
+    aligned = aligned and (residual is None or residual.data_ptr() % 16 == 0)
     shaped = len(gain) % 256 == 0 and len(gain) <= 8192
     return is_hopper(x.device) and (x.dtype, gain.dtype) == (torch.bfloat16, torch.float32) and aligned and shaped
 

@@ -68,9 +68,11 @@ def resolved(setup: Setup) -> dict[str, Any]:
         "graphs.max_streams": flat["graphs.max_streams"] if execution.device.type == "cuda" else None,
         "parallel.experts": "whole" if setup.layout.whole_experts else "width",
         "spec": window.method,
-        "spec.steps": window.depth,
+        "spec.steps": window.block or window.depth,
         "spec.branching": window.branching,
-        "spec.rows": window.rows,
+        "spec.rows": None if window.calibrates else min(window.widths, default=window.rows),
+        "spec.windows": window.sizing,
+        "spec.calibration_s": window.calibration_s,
     }
 
 

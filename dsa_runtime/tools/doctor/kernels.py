@@ -88,6 +88,8 @@ def against_references(engine: Stepper) -> str:
     pools = runner.pools
     for tensor in (*pools.latent.values(), *pools.index.values(), *(own.records for own in pools.recurrent.values())):
         tensor.zero_()
+    for context in runner.contexts:
+        context.pool.zero_()
     params = SamplingParams(
         max_tokens=2 * setup.window.rows, temperature=0.8, top_p=0.9, seed=0, top_logprobs=5, ignore_eos=True
     )

@@ -31,7 +31,8 @@ def _pairing(interleaved: bool) -> str:
 def _turned(x: Tensor, shapes: Shapes, position: int, interleaved: bool) -> Tensor:
     """By complex multiplication, which shares nothing with the ops or their table."""
     pairs = x.unflatten(-1, (-1, 2)) if interleaved else x.unflatten(-1, (2, -1)).mT
-    turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * (1j * position * frequencies(shapes)).exp())
+    angles = position * frequencies(shapes.rope, shapes.theta, shapes.yarn)
+    turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * (1j * angles).exp())
     return (turned if interleaved else turned.mT).flatten(-2)
 
 

@@ -1,0 +1,112 @@
+"""The DSpark drafter: from an anchor token and masks, a state for each of the next tokens, in one pass.
+
+Its layers' keys for earlier tokens come from the model's own layers, so it never runs over those tokens itself.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.cache.context import Context
+from dsa_runtime.models.checkpoint import DRAFTER
+from dsa_runtime.models.mlp import Mlp
+from dsa_runtime.models.parts import Build, Head, Linear, Norm
+from dsa_runtime.models.residual import Sum
+from dsa_runtime.models.rope import frequencies
+from dsa_runtime.ops.block import attend_block, store_context
+from dsa_runtime.shapes import DrafterShapes
+
+
+class Blocks(NamedTuple):
+    """A pass has equally many rows for each request."""
+
+    entries: Tensor
+    lengths: Tensor  # of their contexts
+    context: int  # none is longer
+
+
+class Layer(nn.Module):
+    def __init__(self, build: Build, own: DrafterShapes, number: int, turns: Tensor) -> None:
+        super().__init__()
+        name, hidden, weights = f"{DRAFTER}layers.{number}", build.shapes.hidden, build.weights
+        self.queries, keys = own.heads * own.dim, own.key_heads * own.dim
+
+        def matrices(**rows: int) -> list[tuple[str, int]]:
+            return [(f"{name}.self_attn.{part}_proj.weight", count) for part, count in rows.items()]
+
+        self.attention_entry = Norm(build, f"{name}.input_layernorm", hidden)
+        self.query, self.key_value = (
+            Linear(build, matrices(q=self.queries), hidden),
+            Linear(build, matrices(k=keys, v=keys), hidden),
+        )
+        self.query_gain, self.key_gain = (weights.vector(f"{name}.self_attn.{p}_norm.weight", own.dim) for p in "qk")
+        self.out = Linear(build, matrices(o=hidden), self.queries)
+        self.mlp_entry = Norm(build, f"{name}.post_attention_layernorm", hidden)
+        self.mlp = Mlp(build, f"{name}.mlp", own.width)
+        self.rotation = own.eps, turns, own.yarn.amplitude if own.yarn else 1.0
+        self.window, self.causal = own.window if own.slides[number] else 2**30, own.causal[number]
+        self.attend, self.store = attend_block.pick(build.variant.tuned), store_context.pick(build.variant.tuned)
+
+    def write_keys(self, features: Tensor, batch: Batch, context: Context) -> None:
+        rows = batch.requests, batch.positions, batch.slots
+        self.store(self.key_value(features), self.key_gain, *self.rotation, *context, *rows)
+
+    def forward(self, update: Tensor, residual: Tensor, blocks: Blocks, context: Context) -> tuple[Tensor, Tensor]:
+        x, _, residual = self.attention_entry.of_sum(update, residual)
+        own = self.query(x), self.key_value(x), self.query_gain, self.key_gain
+        arguments = *own, *self.rotation, *context, *blocks, self.window, self.causal
+        read = self.attend(*arguments)
+        x, _, residual = self.mlp_entry.of_sum(self.out(read), residual)
+        return self.mlp(x), residual
+
+
+class DSpark(nn.Module):
+    """It shares the model's embedding and head."""
+
+    def __init__(self, build: Build, own: DrafterShapes, embedding: nn.Module) -> None:
+        super().__init__()
+        build = replace(build, shapes=replace(build.shapes, fp8=False, eps=own.eps))
+        self.hidden, weights = build.shapes.hidden, build.weights
+        self.embedding, self.mask_token = embedding, own.mask_token
+        turns = weights.ledger.empty("weights", (own.dim // 2,), torch.float32)
+        turns.copy_(frequencies(own.dim, own.theta, own.yarn))
+        self.projection = Linear(build, [(f"{DRAFTER}fc.weight", self.hidden)], len(own.taps) * self.hidden)
+        self.feature_norm = Norm(build, f"{DRAFTER}hidden_norm", self.hidden)
+        self.layers = nn.ModuleList(Layer(build, own, number, turns) for number in range(len(own.slides)))
+        self.residual = Sum(build, f"{DRAFTER}norm")
+        # Every rank has the whole Markov head, which saves a collective for each draft.
+        self.codes, spread = (
+            weights.plain([(f"{DRAFTER}markov_head.markov_w{n}.weight", own.vocab)], own.rank) for n in (1, 2)
+        )
+        self.markov = Head(build, spread)
+        self.confidence = weights.small([f"{DRAFTER}confidence_head.proj.weight"], (1, self.hidden + own.rank))
+        self.confidence_bias = weights.vector(f"{DRAFTER}confidence_head.proj.bias", 1)
+        self.temperatures = weights.ledger.empty("weights", (own.block,), torch.float32)
+        self.temperatures.copy_(torch.tensor(own.temperatures or [1.0] * own.block))
+
+    def write_keys(self, states: Tensor, batch: Batch, contexts: list[Context]) -> None:
+        """`states` are the decoder's, with its tapped layers' after the final ones."""
+        features, _ = self.feature_norm(self.projection(states[:, self.hidden :].contiguous()))
+        for layer, context in zip(self.layers, contexts, strict=True):
+            assert isinstance(layer, Layer)
+            layer.write_keys(features, batch, context)
+
+    def forward(self, anchors: Tensor, size: int, blocks: Blocks, contexts: list[Context]) -> Tensor:
+        """Normalized states [requests, size, hidden]."""
+        update = self.embedding(nn.functional.pad(anchors[:, None], (0, size - 1), value=self.mask_token).flatten())
+        residual = self.residual.begin(update)
+        for layer, context in zip(self.layers, contexts, strict=True):
+            update, residual = layer(update, residual, blocks, context)
+        return self.residual.end(update, residual).unflatten(0, (-1, size))
+
+    def corrected(self, logits: Tensor, previous: Tensor) -> Tensor:
+        """One draft's logits, now that the token before it is known."""
+        return self.markov(self.codes[previous]).add_(logits)
+
+    def confidences(self, states: Tensor, previous: Tensor) -> Tensor:
+        """Each draft's chance of acceptance if those before it are accepted: [requests, drafts], as `previous`."""
+        logits = (torch.cat([states, self.codes[previous]], dim=2) * self.confidence).sum(2) + self.confidence_bias
+        return (logits / self.temperatures[: logits.shape[1]]).sigmoid()

@@ -1,0 +1,81 @@
+"""DSpark beside the other drafters, through the engine and on the host's clock. profiles/README.md gives the method."""
+
+import time
+from dataclasses import replace
+from statistics import median
+
+import pytest
+import torch
+
+from dsa_runtime import SamplingParams
+from dsa_runtime.config import compose
+from dsa_runtime.tools.stepper import Stepper
+from tests.checkpoints import random_prompts
+from tests.demo import before_a_loop, held_out_prompts
+
+pytestmark = pytest.mark.gpu
+
+BATCHES = 1, 8, 32, 64
+DRAFTERS = {
+    "none": "spec=none",
+    "mtp": "spec=mtp",
+    "DSpark, full windows": "spec=dspark spec.windows=full",
+    "DSpark, by confidence": "spec=dspark",
+}
+RANK = "model=glm-5.2 model.weights=random model.layers=7 parallel.tp=8 parallel.alone=true cache.dtype=fp8"
+
+
+def engine_for(overrides):
+    return Stepper(compose([*overrides.split(), f"scheduler.max_requests={BATCHES[-1]}", "cache.prefix=false"]))
+
+
+def seconds_of(work):
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_the_embedded_model(tabulate, name):
+    speeds, yields = {"Drafter": name}, {"Drafter": name}
+    with engine_for(DRAFTERS[name]) as engine:
+        prompts = held_out_prompts(engine, BATCHES[-1], 512)
+        params = [SamplingParams(max_tokens=96, temperature=0.8 * (n % 2), seed=n) for n in range(len(prompts))]
+        lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+        jobs = [(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)]
+        for batch in BATCHES:
+            seconds, outputs = 0, []
+            for first in range(0, len(jobs) if batch == 1 else 3 * len(jobs), batch):
+                running = [engine.submit(*job) for job in jobs[first % len(jobs) :][:batch]]
+                engine.prefill([generation._request for generation in running])
+                seconds += seconds_of(lambda: outputs.extend(generation.result() for generation in running))  # noqa: B023
+            tokens = sum(len(output.token_ids) - 1 for output in outputs)
+            speeds[f"{batch} at once"] = f"{tokens / seconds:,.0f}"
+            yields[f"{batch} at once"] = f"{tokens / sum(output.rounds for output in outputs):.2f}"
+        assert engine.stats()["launches_per_round"] == 1 and engine.stats()["streams"]["round"] <= 2
+    tabulate("The embedded model, tokens a second in decoding", speeds)
+    tabulate("The embedded model, tokens a round", yields)
+
+
+@pytest.mark.parametrize("name", ["none", "mtp", "DSpark, by confidence"])
+def test_true_widths(tabulate, monkeypatch, name):
+    with engine_for(f"{RANK} {DRAFTERS[name]} cache.tokens={BATCHES[-1] * 8192}") as engine:
+        prompts, widths = random_prompts(*[4096] * BATCHES[-1], vocab=100_000), engine.setup.window.widths or (0,)
+        requests = engine.start(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
+        engine.prefill(requests)
+        times = {width: {} for width in widths}
+        for batch in reversed(BATCHES):
+            engine._abort(requests[batch:])
+            for width in widths:
+                if width:
+                    monkeypatch.setattr(engine._budget, "choose", lambda *_, width=width: width)
+                times[width][batch] = (
+                    median(seconds_of(lambda: [engine.step() for _ in range(10)]) for _ in range(3)) * 100
+                )
+        assert engine.stats()["launches_per_round"] == 1 and engine.stats()["streams"]["round"] <= 2
+    for width, own in times.items():
+        row = {"Drafter": "DSpark" if width else name, "Rows a request": width or engine.setup.window.rows}
+        row |= {f"{batch} at once": f"{own[batch]:.2f}" for batch in BATCHES}
+        tabulate("A round at 4K, ms: GLM-5.2's widths, 7 layers of rank 0 of 8 alone, random weights", row)
