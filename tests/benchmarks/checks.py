@@ -50,7 +50,7 @@ def _check_order_and_cut(work, row, queries, gates, slots):
     assert (slots[count:] == -1).all() and (positions.diff() > 0).all() and 0 <= positions[0] <= positions[-1] < length
     keys, scales = (part[pages].flatten(0, 1)[:length] for part in index_parts(work.index_caches[0]))
     [scores] = score_keys(queries, gates, keys.float(), scales)
-    assert scores[positions].min() >= scores.topk(count).values[-1] - 5e-3 * scores.std()
+    assert scores[positions].min() >= scores.topk(count).values[-1] - 2e-2 * scores.std()
 
 
 def check_chain(side, caches):

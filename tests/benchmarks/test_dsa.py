@@ -78,14 +78,14 @@ def test_chain(timed, shape, fp8, arm):
     caches, forms = work.latent_caches(GLM.layers, fp8), sides(arm, work)
     for side in forms:
         checked_attend(side, caches[0], selection := checked_select(side, *checked_prologue(side)))
-    if arm == "ours":
-        check_chain(forms[0], caches)
     floor = work.indexers * (prologue_floor(work.rows) + select_floor(*shape))
     floor += GLM.layers * attend_floor(caches[0], selection, 8)
     cell = Cell(
         "DSA chain", label(*shape) + ", BF16 cache" * (not fp8), 1.5 if fp8 and shape in HEADLINE else None, floor
     )
     timed(cell, arm, [partial(chain, side, caches) for side in forms])
+    if arm == "ours":
+        check_chain(forms[0], caches)
 
 
 @pytest.mark.parametrize("shape", HEADLINE, ids=str)

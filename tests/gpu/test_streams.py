@@ -107,7 +107,7 @@ def test_stages_keep_their_gpu_time_under_replay(tmp_path):
     replays = defaultdict(dict)
     for launch, stage, nanoseconds in sqlite3.connect(tmp_path / "run.sqlite").execute(STAGE_TIMES):
         replays[launch][stage] = nanoseconds
-    transfer, *rounds = (replays[launch] for launch in sorted(replays))
+    transfer, *rounds = (replays[launch] for launch in sorted(replays)[3:])  # start-up replays three graphs
     assert (set(transfer), len(rounds)) == ({"transfer"}, 3)
     for times in rounds:
         assert sum(times[stage] for stage in ("draft", "verify", "accept", "commit")) <= times["round"]

@@ -91,7 +91,7 @@ def test_drafts_and_confidences_follow_the_formulas(model, tmp_path, monkeypatch
         "spec.windows=equal spec.rows=3",
         "spec.rows=2",
         "spec.rows=4 scheduler.chunk_tokens=48",
-        "spec.rows=6 cache.tokens=320",
+        "spec.rows=6",
         "spec.windows=confidence spec.calibration_s=0.5 scheduler.max_requests=4 cache.tokens=1024",
         "spec.rows=4 parallel.cp=2 parallel.layer_split=true",
     ],
@@ -107,9 +107,20 @@ def test_the_text_is_that_of_plain_decoding(model, drafter, plain, overrides):
         assert_same(again, plain)
         assert_idle(engine)
     assert all(stats["acceptance_by_position"][:2])
-    assert stats["preemptions"] if "tokens=320" in overrides else again[2].cached_tokens == 117
+    assert again[2].cached_tokens == 117
     if "rows=4" in overrides:
         assert all(stats["windows"]["rounds_by_rows"])
+
+
+def test_under_preemption(model, drafter):
+    with (
+        model.engine("spec=none") as control,
+        model.engine(*drafter.overrides, "spec.rows=4", "cache.tokens=192") as engine,
+    ):
+        poison(engine)
+        assert_same(engine.generate(PROMPTS, PARAMS), control.generate(PROMPTS, PARAMS))
+        assert engine.stats()["preemptions"] > 0
+        assert engine.stats()["prefix_cache"]["components"]["window"]["held"] == 0
 
 
 def test_one_graph_serves_windows_of_any_shape(model, drafter, monkeypatch):
