@@ -76,6 +76,14 @@ deterministic: false
 lora:
   path: null
 
+serve:
+  host: 127.0.0.1
+  port: 8000
+  name: null
+  max_body_mb: 16
+  max_queue: 1024
+  drain_s: 60
+
 gpu: null
 plan:
   context: null

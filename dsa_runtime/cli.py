@@ -21,6 +21,7 @@ from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.prompt_file import Line, read_prompts, read_text
+from dsa_runtime.serve.command import serve
 from dsa_runtime.tools import plan
 from dsa_runtime.tools.doctor import command as doctor
 from dsa_runtime.tools.generate import generate
@@ -34,8 +35,8 @@ COMMANDS = {
     "profile": ("time a step by stage, inside graph replay", "profile.batch=16 --out results"),
     "ab": ("test candidate b against control a", "--a indexer.fused=false --b indexer.fused=true ab=quick"),
     "doctor": ("check this machine and this checkpoint", "model.path=/models/GLM-5.2-FP8"),
+    "serve": ("answer OpenAI's API over HTTP", "model.path=/models/GLM-5.2-FP8 parallel.tp=8 serve.port=8000"),
 }
-NOT_BUILT = ("serve",)
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -53,7 +54,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         repeatable("--prompt", metavar="TEXT", help="a prompt; repeatable")
         repeatable("--stop", metavar="TEXT", help="a stop string; repeatable")
         add("--json", action="store_true", help="print a JSON line for each prompt")
-    else:
+    elif command != "serve":
         add("--json", action="store_true", help="print one JSON object")
         add("--out", metavar="DIR", help="also write the results to files in DIR")
     if command == "ab":
@@ -78,10 +79,8 @@ def _command(argv: Sequence[str]) -> str:
         epilog="commands:\n" + "".join(f"  {name:<10}{purpose}\n" for name, (purpose, _) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=(*COMMANDS, *NOT_BUILT), metavar="COMMAND")
-    if (command := parser.parse_args(argv[:1]).command) in NOT_BUILT:
-        raise DsaError(f"The {command} command is not built yet. Use {', '.join(COMMANDS)}.")
-    return command
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    return parser.parse_args(argv[:1]).command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -101,14 +100,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(command: str, config: DictConfig, args: argparse.Namespace, lines: Callable[[], list[Line]]) -> int:
     # Under torchrun every rank runs this command, and only rank 0 reads and prints.
-    if command in ("generate", "profile", "doctor"):
+    if command in ("generate", "profile", "doctor", "serve"):
         settings = parse(config)
         if launched_rank(settings.parallel.processes, exclusive=True):
             follow(settings)
             return 0
-    if command != "generate":
+    if command == "generate":
+        generate(config, lines(), args.stop, args.json)
+    elif command == "serve":
+        serve(config)
+    else:
         return _run_tool(command, config, args, lines())
-    generate(config, lines(), args.stop, args.json)
     return 0
 
 

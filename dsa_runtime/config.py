@@ -97,6 +97,16 @@ class ParallelSettings:
 
 
 @dataclass(frozen=True)
+class ServeSettings:
+    host: str
+    port: Annotated[int, Between(0, 65535)]
+    name: str | None
+    max_body_mb: Annotated[float, Between(1e-3, 1e4)]
+    max_queue: Annotated[int, Between(0)]
+    drain_s: Annotated[int, Between(1, 10**6)]
+
+
+@dataclass(frozen=True)
 class PlanSettings:
     context: Count | None
 
@@ -147,6 +157,7 @@ class Settings:
     lora: LoraSettings
     parallel: ParallelSettings
     gpu: Literal["h100", "h200", "b200", "b300"] | None
+    serve: ServeSettings
     plan: PlanSettings
     profile: ProfileSettings
     ab: AbSettings

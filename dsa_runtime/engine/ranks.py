@@ -36,6 +36,9 @@ class OneRank:
         """Around all that involves the other ranks."""
         return nullcontext()
 
+    def check(self) -> None:
+        """Raise if another rank has been lost."""
+
     def launch(self, plan: Plan) -> Flight:
         orders = Orders.of(plan, self.setup.layout.layer_split)
         return Flight(plan, orders.chunks, self.carry_out(orders))
@@ -90,6 +93,9 @@ class SeveralRanks(OneRank):
                 yield
             finally:
                 torch.set_num_threads(threads)
+
+    def check(self) -> None:
+        self.crew.check()
 
     def wait(self, results: Results) -> None:
         deadline = time.monotonic() + self.crew.timeout  # torch's own watchdog does not see into a graph

@@ -1,10 +1,12 @@
 """Text in and out: the checkpoint's tokenizer, and streamed decoding with stop strings."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from dsa_runtime.errors import DsaError
 
@@ -30,14 +32,45 @@ class Tokenizer:
             raise DsaError(f"The prompt is not valid Unicode at character {error.start + 1}.") from error
         return self.backend.encode(text, add_special_tokens=special_tokens).ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not self._tokenizer.chat_template:
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """transformers renders the template in Jinja's sandbox."""
+        if not (template := self._tokenizer.chat_template):
             raise DsaError("The checkpoint has no chat template. Give a prompt instead of messages.")
+        if tools and "tools" not in str(template):
+            raise DsaError("The checkpoint's chat template has no place for tools. Leave them out.")
+        render, variables = self._tokenizer.apply_chat_template, variables or {}
+        for name in sorted(
+            variables.keys() & {"messages", *signature(render).parameters}
+        ):  # such as the template itself
+            raise DsaError(f"{name} is not a variable that a caller may give the chat template. Leave it out.")
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = render(messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables)
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise DsaError(f"The chat template refused the messages: {error}.") from error
         return self.encode(text, special_tokens=False)  # the template has placed them
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token stands for, which may be a part of a character."""
+        piece, alphabet = self.backend.id_to_token(token) or "", self._byte_alphabet
+        if token in self._added or not piece or any(letter not in alphabet for letter in piece):
+            return self.backend.decode([token], skip_special_tokens=False).encode()
+        return bytes(alphabet[letter] for letter in piece)
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self.backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _byte_alphabet(self) -> dict[str, int]:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        by_letter = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        return by_letter if isinstance(self.backend.decoder, ByteLevel) else {}
 
 
 class TextStream:

@@ -11,7 +11,7 @@ from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 
 ARMS = "a", "b"
-OF_THE_TEST = "ab", "thresholds", "sampling", "plan", "profile"  # groups that say how to measure, and not what
+OF_THE_TEST = "ab", "thresholds", "sampling", "plan", "profile", "serve"  # groups that say how to measure, and not what
 GROUP_KEYS = {"model.name": "model", "spec.method": "spec"}
 
 

@@ -1,0 +1,196 @@
+"""The routes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.errors import DsaError
+from dsa_runtime.serve import calls
+from dsa_runtime.serve.answers import ChatChoice, Json, TextChoice, usage
+from dsa_runtime.serve.calls import Call, Refusal
+from dsa_runtime.serve.metrics import Metrics
+from dsa_runtime.serve.pump import Job, Pump
+
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+Form = type[TextChoice] | type[ChatChoice]
+
+
+def _json(value: object, status: int = 200) -> Response:
+    # Escaped, since a message may quote a caller's lone surrogate.
+    return Response(json.dumps(value), status, HEADERS.get(status), "application/json")
+
+
+def _error(refusal: Refusal) -> Json:
+    kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
+
+
+class Endpoint:
+    def __init__(self, pump: Pump, key: str | None) -> None:
+        settings = pump.setup.settings
+        self.pump, self.key, self.limits, self.metrics = pump, key, settings.serve, Metrics(pump)
+        self.name, self.started = settings.serve.name or pump.setup.source.name, int(time.time())
+        self.most = settings.scheduler.max_requests + settings.serve.max_queue
+        self.watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+
+    async def health(self) -> Response:
+        self._require_health()
+        return _json({"status": "ok"})
+
+    async def report(self) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(self, request: Request) -> Response:
+        self._authorize(request)
+        model = {"id": self.name, "object": "model", "created": self.started, "owned_by": "dsa-runtime"}
+        return _json({"object": "list", "data": [model | {"max_model_len": self.pump.setup.capacity.max_context}]})
+
+    async def completions(self, request: Request) -> Response:
+        return await self._answer(request, calls.completion, TextChoice)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, calls.chat, ChatChoice)
+
+    async def _answer(self, request: Request, parse: Callable[[bytes, Setup, str], Call], form: Form) -> Response:
+        arrived = time.perf_counter()
+        try:
+            call = await self._accept(request, parse)
+        except Refusal as refusal:
+            self.metrics.calls.labels(refusal.status).inc()
+            raise
+        job = self.pump.add(call.requests)
+        self.watchers.add(watcher := asyncio.create_task(self._watch(request, job)))
+        watcher.add_done_callback(self.watchers.discard)
+
+        prefix, whole, part = form.NAMES
+        head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": self.name}
+        chunks = self._chunks(call, job, form, arrived)
+        if call.stream:
+            events = _events(head | {"object": part}, chunks, call)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        choices = sorted([choice async for choice in chunks], key=lambda choice: choice["index"])
+        return _json(head | {"object": whole, "choices": choices, "usage": usage(call.requests)})
+
+    async def _accept(self, request: Request, parse: Callable[[bytes, Setup, str], Call]) -> Call:
+        self._authorize(request)
+        self._require_room(1)  # before the work of reading it
+        try:
+            call = await asyncio.to_thread(parse, await self._body(request), self.pump.setup, self.name)
+        except DsaError as error:
+            raise Refusal(400, str(error)) from error
+        except ClientDisconnect as error:
+            raise Refusal(400, "The body was cut short.") from error
+        if len(call.requests) > self.most:
+            raise Refusal(400, f"This server takes at most {self.most} prompts at once.", "prompt")
+        self._require_room(len(call.requests))
+        return call
+
+    async def _body(self, request: Request) -> bytes:
+        most, body = int(self.limits.max_body_mb * 1e6), bytearray()
+        too_large = Refusal(413, f"The body is larger than {most:,} bytes, which serve.max_body_mb allows.")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for part in request.stream():
+            body += part
+            if len(body) > most:
+                raise too_large
+        return bytes(body)
+
+    async def _watch(self, request: Request, job: Job) -> None:
+        """The server also reports a disconnect once the answer is complete."""
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            self.pump.drop(job)
+
+    async def _chunks(self, call: Call, job: Job, form: Form, arrived: float) -> AsyncIterator[Json]:
+        """Without `stream`, one for each request."""
+        tokenizer = self.pump.setup.intake.tokenizer
+        assert tokenizer is not None
+        choices, outcome = [form(call, number, tokenizer) for number in range(len(call.requests))], "aborted"
+        try:
+            async for number, first, deltas in job.deltas():
+                if not first and deltas[0].token_ids:
+                    self.metrics.first_token.observe(time.perf_counter() - arrived)
+                if deltas[-1].finish_reason == "abort":
+                    return
+                if call.stream:
+                    yield choices[number].chunk(first, deltas)
+                elif deltas[-1].finish_reason:
+                    yield choices[number].chunk(0, call.requests[number].deltas)
+            outcome = "200"
+            self.metrics.duration.observe(time.perf_counter() - arrived)
+        except (DsaError, RuntimeError) as error:
+            outcome = "500"
+            raise Refusal(500, str(error)) from error
+        finally:
+            self.metrics.calls.labels(outcome).inc()
+            self.pump.drop(job)
+
+    def _authorize(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if self.key and not (
+            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self.key.encode())
+        ):
+            raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    def _require_health(self) -> None:
+        if self.pump.failure is not None:
+            raise Refusal(503, "The engine has failed. The server's log has the cause.")
+
+    def _require_room(self, count: int) -> None:
+        self._require_health()
+        if self.pump.load + count > self.most:
+            raise Refusal(429, f"{self.limits.max_queue} requests may wait, and the queue is full. Try again later.")
+
+
+async def _events(head: Json, chunks: AsyncIterator[Json], call: Call) -> AsyncIterator[str]:
+    def event(value: Json) -> str:
+        return f"data: {json.dumps(value)}\n\n"
+
+    try:
+        async for choice in chunks:
+            yield event(head | {"choices": [choice]})
+        if call.stream_usage:
+            yield event(head | {"choices": [], "usage": usage(call.requests)})
+    except Refusal as refusal:  # the status has already gone out
+        yield event(_error(refusal))
+    yield "data: [DONE]\n\n"
+
+
+def make_app(pump: Pump, key: str | None) -> FastAPI:
+    @asynccontextmanager
+    async def running(_: FastAPI) -> AsyncIterator[None]:
+        pump.begin()
+        try:
+            yield
+        finally:
+            pump.end()
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = Refusal(error.status_code, f"{error.detail}.")
+        refusal = error if isinstance(error, Refusal) else Refusal(500, "The server failed. Its log has the cause.")
+        return _json(_error(refusal), refusal.status)
+
+    own, app = Endpoint(pump, key), FastAPI(lifespan=running, openapi_url=None)
+    for kind in (Refusal, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.get("/health")(own.health)
+    app.get("/metrics")(own.report)
+    app.get("/v1/models")(own.models)
+    app.post("/v1/completions")(own.completions)
+    app.post("/v1/chat/completions")(own.chat)
+    return app

@@ -1,0 +1,33 @@
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import uvicorn
+
+from dsa_runtime.config import compose
+from dsa_runtime.serve.app import make_app
+from dsa_runtime.serve.pump import Pump
+
+
+@pytest.fixture(scope="session")
+def serving():
+    """A real server on a free port, in this process so that tests can look into its engine."""
+
+    @contextmanager
+    def start(*overrides, key=None):
+        config = compose(["model.dtype=float32", "serve.name=demo", *overrides])
+        with socket.create_server(("127.0.0.1", 0)) as listener, Pump(config) as pump:
+            server = uvicorn.Server(uvicorn.Config(make_app(pump, key), log_level="warning"))
+            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            (thread := threading.Thread(target=server.run, args=([listener],))).start()
+            while not server.started and thread.is_alive():
+                time.sleep(0.01)
+            try:
+                yield url, pump
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    return start
