@@ -60,6 +60,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "ab":
         repeatable("--a", metavar="OVERRIDE", help="for the control alone; repeatable")
         repeatable("--b", metavar="OVERRIDE", help="for the candidate alone; repeatable")
+        add("--a-url", metavar="URL", help="the control is the OpenAI-compatible server at this base URL")
+        add("--b-url", metavar="URL", help="and the candidate is this one")
     if command in ("generate", "ab"):
         repeatable("--input", metavar="FILE", help="JSON Lines of prompt, token_ids or messages")
     if command == "profile":
@@ -136,8 +138,13 @@ def _run_tool(command: str, config: DictConfig, args: argparse.Namespace, lines:
         from dsa_runtime.tools.ab import arms  # scipy takes a second to import
         from dsa_runtime.tools.ab import command as ab
 
-        both = arms.compose_arms(list(state.overrides.task), {"a": args.a, "b": args.b}, args.config_dir)
-        result = ab.ab(both, lines, out := folder(ab.FILES))
+        common, own = list(state.overrides.task), {"a": args.a, "b": args.b}
+        if args.a_url is None and args.b_url is None:
+            both = arms.compose_arms(common, own, args.config_dir)
+            result = ab.ab(both, lines, out := folder(ab.FILES))
+        else:
+            urls = arms.server_arms(common, own, {"a": args.a_url, "b": args.b_url})
+            result = ab.ab_servers(urls, parse(config), lines, out := folder(ab.FILES))
     data = to_json({"command": command, "overrides": list(state.overrides.task)} | result.data)
     if out is not None:
         (out / f"{command}.json").write_text(data + "\n")

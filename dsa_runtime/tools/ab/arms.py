@@ -48,6 +48,17 @@ def compose_arms(
     return arms
 
 
+def server_arms(
+    common: Sequence[str], own: Mapping[str, Sequence[str]], urls: Mapping[str, str | None]
+) -> dict[str, str]:
+    """A server is timed over HTTP, so only another server is a fair match for it."""
+    if None in urls.values():
+        raise DsaError("Give both --a-url and --b-url. To compare a server with this runtime, start dsa-runtime serve.")
+    for override in (*own["a"], *own["b"], *(word for word in common if not re.match(r"\+*(ab|thresholds)[.=]", word))):
+        raise DsaError(f"{override} cannot change a running server. Only ab.* and thresholds.* apply to URLs.")
+    return {arm: str(url) for arm, url in urls.items()}
+
+
 def resolved(setup: Setup) -> dict[str, Any]:
     """The settings that affect an engine, as they took effect."""
     execution, window, folder = setup.execution, setup.window, setup.source.folder

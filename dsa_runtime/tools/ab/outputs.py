@@ -3,17 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from dsa_runtime.config import Thresholds
 
 Output = Mapping[str, Any]
+NOT_MEASURED: Final = "not measured"
 LOOP_TOKENS = 24  # an output repeats itself if so many tokens in a row echo those a fixed distance back
 
 
 class Gate(NamedTuple):
     name: str
-    status: Literal["pass", "fail", "open"]
+    status: Literal["pass", "fail", "open", "not measured"]
     detail: str
 
 
@@ -33,6 +34,8 @@ def repeats_itself(tokens: Sequence[int]) -> bool:
 
 def _common_length(a: Output, b: Output) -> int:
     pairs = list(zip(a["token_ids"], b["token_ids"], strict=False))
+    if a["text"] and a["text"] == b["text"] and pairs and isinstance(pairs[0][0], str):
+        return len(pairs)  # servers spell a part of a character differently
     return next((index for index, (x, y) in enumerate(pairs) if x != y), len(pairs))
 
 
@@ -41,6 +44,8 @@ def _divergence(a: Output, b: Output) -> dict[str, Any] | None:
     at = _common_length(a, b)
     if at == min(len(a["token_ids"]), len(b["token_ids"])):
         return None
+    if a["logprobs"] is None:
+        return {"position": at, "a_token": a["token_ids"][at], "b_token": b["token_ids"][at], "margin": math.inf}
     leads = (
         own["logprobs"][at] - dict(own["top_logprobs"][at]).get(other["token_ids"][at], -math.inf)
         for own, other in ((a, b), (b, a))
@@ -52,6 +57,9 @@ def judge_outputs(
     places: Sequence[str], a: Sequence[Output], b: Sequence[Output], limits: Thresholds
 ) -> tuple[list[Gate], list[dict[str, Any]]]:
     """Also returns each prompt with both of its outputs. Rounding flips near-ties, so only those are excused."""
+    scored = all(output["logprobs"] is not None for output in (*a, *b))
+    if not scored:  # a server that gives no tokens can be compared only by its characters
+        a, b = ([{**output, "token_ids": list(output["text"]), "logprobs": None} for output in arm] for arm in (a, b))
     pairs, shown = list(zip(a, b, strict=True)), ("text", "token_ids", "finish_reason")
     prompts = [
         {"place": place, "prompt": x["prompt"], "divergence": _divergence(x, y)}
@@ -69,10 +77,14 @@ def judge_outputs(
         detail += f"{margin:.3g} (limit {limits.margin:g})"
 
     drifts = [
-        abs(p - q) for x, y in pairs for p, q in zip(x["logprobs"][: _common_length(x, y)], y["logprobs"], strict=False)
+        abs(p - q)
+        for x, y in (pairs if scored else ())
+        for p, q in zip(x["logprobs"][: _common_length(x, y)], y["logprobs"], strict=False)
     ]
     drift = fmean(drifts or [0])
-    unexplained = sum(p["a"]["finish_reason"] != p["b"]["finish_reason"] for p in prompts if not p["divergence"])
+    unexplained = sum(
+        any(p["a"][key] != p["b"][key] for key in ("finish_reason", "text")) for p in prompts if not p["divergence"]
+    )
     stops, loops = ([sum(map(test, arm)) for arm in (a, b)] for test in (_stopped, _loops))
     allowed = limits.worse_outputs * len(pairs)
     endings = f"{stops[0]} of a's outputs stop by themselves, and {stops[1]} of b's"
@@ -85,6 +97,11 @@ def judge_outputs(
         gate("logprob drift", drift <= limits.drift, drifted),
         gate("new repetition", loops[1] - loops[0] <= allowed, looped),
     ]
+    if not scored:
+        gates[0] = (
+            Gate("tokens", "open", f"{len(diverged)} outputs differ, and no margin is known") if diverged else gates[0]
+        )
+        gates[2] = Gate("logprob drift", NOT_MEASURED, "an arm gives no logprobs")
     return gates, prompts
 
 

@@ -53,7 +53,7 @@ def _speed_rows(data: Mapping[str, Any]) -> Rows:
 def _resource_rows(data: Mapping[str, Any]) -> Rows:
     """Medians over an arm's trials."""
     arms = [[trial for trial in data["trials"] if trial["arm"] == arm] for arm in ARMS]
-    if not all(arms):
+    if not all(arms) or "memory_phases" not in arms[0][0]:
         return []
 
     def row(name: str, form: str, read: Any) -> list[str]:

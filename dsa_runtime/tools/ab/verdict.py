@@ -9,8 +9,9 @@ import numpy as np
 from dsa_runtime.config import Thresholds
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.tools.ab.arms import ARMS
-from dsa_runtime.tools.ab.outputs import Gate, gate, judge_outputs
+from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate, gate, judge_outputs
 from dsa_runtime.tools.ab.statistics import Figures, at_equal_acceptance, compare
+from dsa_runtime.tools.ab.validity import judge_validity
 from dsa_runtime.tools.output import decide
 
 Trial = Mapping[str, Any]
@@ -119,7 +120,10 @@ def judge(
             ("inter-token p95", "itl_p95", 1, limits.latency),
         ):
             gates.append(_speed_gate(title, [row for row in speed if row["metric"] == metric], sign, limit))
-    if pairs:
+    if pairs and "faults" in pairs[0][0]:
+        gates += judge_validity(pairs)
+        gates += [Gate(name, NOT_MEASURED, "a server does not report it") for name in ("capacity", "memory", "streams")]
+    elif pairs:
         gates += _resource_gates(pairs, limits)
     if 2 / 2 ** len(pairs) > limits.level:
         gates.append(Gate("pairs", "open", f"{len(pairs)} cannot show any difference at the {limits.level:.0%} level"))

@@ -1,0 +1,109 @@
+"""`ab` on URLs: two real servers, and mocks with one fault each."""
+
+import json
+import socket
+import threading
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+QUICK = "ab=quick", "ab.pairs=2", "ab.prompts=2"
+WORDS = [" one", " two", " three", " four", " five", " six"]
+
+
+class Mock(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def send(self, text, status=200):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        if self.server.fault == "locked":
+            return self.send(f"{self.headers['Authorization']} is wrong", 401)
+        self.send(json.dumps({"data": [{"id": "mock"}]}))
+
+    def do_POST(self):
+        body, fault = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.fault
+        words = WORDS[: min(body["max_tokens"], 3 if fault == "stops short" else 6)]
+        text, usage = "".join(words), {"prompt_tokens": 100, "completion_tokens": len(words)}
+        choice = {"text": text[:9] if fault == "cuts its text" else text, "finish_reason": "length"}
+        if "messages" in body:
+            answer = '{"city": "x"}'[: -1 if fault == ("tools" if "tools" in body else "JSON") else None]
+            call = {"function": {"name": "weather", "arguments": answer}}
+            choice = {"message": {"content": answer, "tool_calls": [call]}, "finish_reason": "stop"}
+        elif "logprobs" in body and fault != "no logprobs":
+            best = [{word: -1.0} for word in words]
+            choice["logprobs"] = {"tokens": words, "token_logprobs": [-1.0] * len(words), "top_logprobs": best}
+        answer = json.dumps({"choices": [choice], "usage": usage})
+        stream = f"data: {answer}\n\n" + "data: [DONE]\n\n" * (fault != "breaks off")
+        self.send("<html>" if fault == "garbles" and "stream" in body else stream if "stream" in body else answer)
+
+
+@pytest.fixture
+def mock():
+    with ExitStack() as stack:
+
+        def start(fault=None):
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Mock))
+            server.fault = fault
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}/v1"
+
+        yield start
+
+
+def statuses(found):
+    return {gate["name"]: gate["status"] for gate in found["gates"]}
+
+
+def test_two_real_servers(serving, run_json, monkeypatch, tmp_path):
+    monkeypatch.setenv("DSA_RUNTIME_B_KEY", "sesame")
+    with serving("spec=none") as (a, _), serving("spec=mtp", key="sesame") as (b, _):
+        code, found = run_json("ab", "--a-url", f"{a}/v1", "--b-url", f"{b}/v1/", *QUICK, "--out", tmp_path / "out")
+    gates = statuses(found)
+    assert (code, found["verdict"], found["rollback"], len(found["speed"])) == (3, "hold", [f"{a}/v1"], 15)
+    assert {gates[name] for name in ("tokens", "finish reasons", "logprob drift", "protocol")} == {"pass"}
+    assert {gates[name] for name in ("memory", "capacity", "streams", "tool calls")} == {"not measured"}
+    assert ["sesame" in path.read_text() for path in (tmp_path / "out").iterdir()] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [
+        ("stops short", {"protocol", "finish reasons"}),
+        ("cuts its text", {"finish reasons"}),
+        ("breaks off", {"protocol"}),
+        ("garbles", {"protocol"}),
+        ("JSON", {"JSON"}),
+        ("tools", {"tool calls"}),
+        ("no logprobs", set()),
+    ],
+)
+def test_a_faulty_candidate(mock, run_json, fault, failed):
+    code, found = run_json("ab", "--a-url", mock(), "--b-url", mock(fault), *QUICK)
+    assert ({name for name, status in statuses(found).items() if status == "fail"}, code) == (
+        failed,
+        4 if failed else 3,
+    )
+    assert (statuses(found)["logprob drift"] == "not measured") == (fault == "no logprobs")
+
+
+def test_mistakes(mock, run_command, monkeypatch):
+    monkeypatch.setenv("DSA_RUNTIME_B_KEY", "sesame")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        for arguments, words in (
+            ([], "Give both"),
+            (["--b-url", "localhost:1"], "not a base URL"),
+            (["--b-url", "http://me:sesame@127.0.0.1/v1"], "no password"),
+            (["--b-url", mock(), "spec=mtp"], "spec=mtp cannot change a running server"),
+            (["--b-url", mock("locked")], "answers 401: Bearer [key] is wrong"),
+            (["--b-url", f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"], "gave no valid answer"),
+        ):
+            code, _, errors = run_command("ab", "--a-url", mock(), *arguments)
+            assert code == 2 and words in errors and "sesame" not in errors
