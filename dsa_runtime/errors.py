@@ -8,10 +8,14 @@ class DsaError(Exception):
     """Bad input, a bad setting or a bad checkpoint. The message gives the cause, then the remedy."""
 
 
+class TooLong(DsaError):
+    """A request exceeds the model's context or the cache."""
+
+
 @contextmanager
 def blame(place: str) -> Iterator[None]:
     """Say which of several inputs a DsaError is about."""
     try:
         yield
     except DsaError as error:
-        raise DsaError(f"{place}: {error}") from error
+        raise type(error)(f"{place}: {error}") from error

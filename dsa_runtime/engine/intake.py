@@ -5,7 +5,7 @@ from typing import Any
 
 from dsa_runtime.engine.request import Request
 from dsa_runtime.engine.text import TextStream, Tokenizer
-from dsa_runtime.errors import DsaError
+from dsa_runtime.errors import DsaError, TooLong
 from dsa_runtime.models.source import Source
 from dsa_runtime.schema import check
 from dsa_runtime.step.params import SamplingParams
@@ -34,7 +34,7 @@ class Intake:
             (pool_tokens, "the cache", ", or raise cache.tokens"),
         ):
             if limit is not None and len(tokens) + params.max_tokens > limit:
-                raise DsaError(
+                raise TooLong(
                     f"The request can never fit: {len(tokens)} prompt tokens and max_tokens={params.max_tokens} exceed "
                     f"the {limit} tokens of {owner}. Shorten the prompt or lower max_tokens{remedy}."
                 )
@@ -57,9 +57,9 @@ class Intake:
         if self.tokenizer is None:
             raise DsaError("The model has no tokenizer.json, so it cannot read text. Give token ids.")
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+            return self.tokenizer.encode(prompt, context=self.shapes.max_positions)
         for index, message in enumerate(check("messages", prompt, tuple[dict, ...])):
             check(f"messages[{index}].role", message.get("role"), str)
             if "tool_calls" not in message:
                 check(f"messages[{index}].content", message.get("content"), str)
-        return self.tokenizer.encode_chat(prompt)
+        return self.tokenizer.encode_chat(prompt, context=self.shapes.max_positions)

@@ -1,5 +1,6 @@
 """Text in and out: the checkpoint's tokenizer, and streamed decoding with stop strings."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from inspect import signature
@@ -8,7 +9,7 @@ from typing import Any
 
 from tokenizers.decoders import ByteLevel, DecodeStream
 
-from dsa_runtime.errors import DsaError
+from dsa_runtime.errors import DsaError, TooLong
 
 
 class Tokenizer:
@@ -25,18 +26,23 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
 
-    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """Text that cannot fit the `context` is refused unread."""
+        if context is not None and len(text) > context and len(text) > context * self._longest:
+            raise TooLong(f"The prompt's {len(text):,} characters exceed the model's {context} tokens. Shorten it.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise DsaError(f"The prompt is not valid Unicode at character {error.start + 1}.") from error
-        return self.backend.encode(text, add_special_tokens=special_tokens).ids
+        # Unlike `encode`, this lets go of the GIL, which a running engine needs.
+        return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
 
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        context: int | None = None,
     ) -> list[int]:
         """transformers renders the template in Jinja's sandbox."""
         if not (template := self._tokenizer.chat_template):
@@ -44,15 +50,14 @@ class Tokenizer:
         if tools and "tools" not in str(template):
             raise DsaError("The checkpoint's chat template has no place for tools. Leave them out.")
         render, variables = self._tokenizer.apply_chat_template, variables or {}
-        for name in sorted(
-            variables.keys() & {"messages", *signature(render).parameters}
-        ):  # such as the template itself
+        reserved = {"messages", *signature(render).parameters}  # such as the template itself
+        for name in sorted(variables.keys() & reserved):
             raise DsaError(f"{name} is not a variable that a caller may give the chat template. Leave it out.")
         try:
             text = render(messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables)
         except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise DsaError(f"The chat template refused the messages: {error}.") from error
-        return self.encode(text, special_tokens=False)  # the template has placed them
+        return self.encode(text, special_tokens=False, context=context)  # the template has placed them
 
     def bytes_of(self, token: int) -> bytes:
         """What a token stands for, which may be a part of a character."""
@@ -60,6 +65,11 @@ class Tokenizer:
         if token in self._added or not piece or any(letter not in alphabet for letter in piece):
             return self.backend.decode([token], skip_special_tokens=False).encode()
         return bytes(alphabet[letter] for letter in piece)
+
+    @cached_property
+    def _longest(self) -> float:
+        """The most characters that a token can stand for. Only byte-level tokens keep all of a text."""
+        return max(map(len, self.backend.get_vocab())) if self._byte_alphabet else math.inf
 
     @cached_property
     def _added(self) -> set[int]:

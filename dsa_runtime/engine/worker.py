@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import socket
 import sys
 import threading
@@ -93,5 +94,6 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to all, while rank 0 may still drain
     rank, port, descriptor, gpu = map(int, sys.argv[1:])
     _serve(rank, partial(dist.TCPStore, LOOPBACK, port), Line(socket.socket(fileno=descriptor)), gpu)

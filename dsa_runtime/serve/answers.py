@@ -42,7 +42,9 @@ class TextChoice:
         found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         spell = self.tokenizer.bytes_of
         for token, logprob, likeliest in _scored(self.request, first, deltas):
-            best = {_spelling(spell(t)): max(value, LEAST_LOGPROB) for t, value in likeliest.items()}
+            best = {
+                _spelling(spell(t)): max(value, LEAST_LOGPROB) for t, value in (likeliest | {token: logprob}).items()
+            }
             for column, value in zip(
                 found.values(), (_spelling(spell(token)), logprob, best, self.offset), strict=True
             ):

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from dsa_runtime.engine.setup import Setup
-from dsa_runtime.errors import DsaError
+from dsa_runtime.errors import DsaError, TooLong
 from dsa_runtime.serve import calls
 from dsa_runtime.serve.answers import ChatChoice, Json, TextChoice, usage
 from dsa_runtime.serve.calls import Call, Refusal
@@ -88,7 +88,9 @@ class Endpoint:
         try:
             call = await asyncio.to_thread(parse, await self._body(request), self.pump.setup, self.name)
         except DsaError as error:
-            raise Refusal(400, str(error)) from error
+            raise Refusal(
+                400, str(error), code="context_length_exceeded" if isinstance(error, TooLong) else None
+            ) from error
         except ClientDisconnect as error:
             raise Refusal(400, "The body was cut short.") from error
         if len(call.requests) > self.most:
@@ -124,8 +126,8 @@ class Endpoint:
             async for number, first, deltas in job.deltas():
                 if not first and deltas[0].token_ids:
                     self.metrics.first_token.observe(time.perf_counter() - arrived)
-                if deltas[-1].finish_reason == "abort":
-                    return
+                if deltas[-1].finish_reason == "abort":  # a caller who has left hears nothing of this
+                    raise Refusal(503, "The server shut down before the answer was complete.")
                 if call.stream:
                     yield choices[number].chunk(first, deltas)
                 elif deltas[-1].finish_reason:

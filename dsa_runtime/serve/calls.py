@@ -14,7 +14,8 @@ from dsa_runtime.step.params import MAX_TOP_LOGPROBS, SamplingParams
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_PROMPTS = 16, 256, 256  # each stop string is searched for at every token
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
-COMMON = *SAMPLING, "model", "max_tokens", "logprobs", "stream", "stream_options", "user", "cache_salt"
+COMMON = *SAMPLING, "model", "max_tokens", "logprobs", "stream", "stream_options", "cache_salt"
+LABELS = "user", "safety_identifier", "prompt_cache_key"  # they change no answer
 CHAT = "messages", "max_completion_tokens", "top_logprobs", "tools", "tool_choice", "chat_template_kwargs"
 # Parameters that are not built, with the value that asks for nothing.
 NEUTRAL: dict[str, object] = {
@@ -22,7 +23,7 @@ NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
     **dict.fromkeys(("echo", "store"), False),
     **{"logit_bias": {}, "metadata": {}, "suffix": "", "modalities": ["text"], "service_tier": "auto"},
-    **{"response_format": {"type": "text"}, "parallel_tool_calls": True},
+    **{"response_format": {"type": "text"}, "parallel_tool_calls": True, "functions": [], "function_call": "none"},
 }
 Alternatives = Annotated[int, Between(0, MAX_TOP_LOGPROBS)]
 
@@ -39,7 +40,7 @@ class Call:
     stream: bool
     stream_usage: bool
     thinking: bool = False  # the prompt has opened the reasoning
-    tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # each one's parameters, by name
+    tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's parameters, by name
 
 
 def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
@@ -49,8 +50,14 @@ def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not valid JSON: {error}.") from error
     given = {key: value for key, value in given.items() if value is not None}
+    if not given.get("tools"):
+        given.pop("parallel_tool_calls", None)
     for key, value in given.items():
-        if key not in known and (key not in NEUTRAL or value != NEUTRAL[key]):
+        if (
+            key not in known + LABELS
+            and (key, value) != ("service_tier", "default")
+            and (key not in NEUTRAL or value != NEUTRAL[key])
+        ):
             allowed = f", or set it to {json.dumps(NEUTRAL[key])}" if key in NEUTRAL else ""
             raise Refusal(
                 400, f"{key[:100]} is not supported. Leave it out{allowed}.", key[:100], "unsupported_parameter"
@@ -62,6 +69,10 @@ def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
 
 def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
     chosen: dict[str, Any] = {"temperature": 1.0} | {key: given[key] for key in SAMPLING if key in given}
+    if chosen.get("stop") == "":
+        del chosen["stop"]
+    if chosen.get("top_p") == 0:  # OpenAI's way to ask for the likeliest token
+        chosen |= {"top_p": 1.0, "temperature": 0.0}
     params = SamplingParams(**chosen, **more)
     if len(stops := params.stop or ()) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise Refusal(400, f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
@@ -85,7 +96,8 @@ def completion(body: bytes, setup: Setup, model: str) -> Call:
     prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
     if len(prompts) > MAX_PROMPTS:
         raise Refusal(400, f"prompt takes at most {MAX_PROMPTS} prompts.", "prompt")
-    alternatives = check("logprobs", given.get("logprobs"), Alternatives | None)
+    logprobs = given.get("logprobs")
+    alternatives = None if logprobs is False else check("logprobs", logprobs, Alternatives | None)
     wanted = {"logprobs": alternatives is not None, "top_logprobs": alternatives or 0}
     params, requests = _params(given, max_tokens=given.get("max_tokens", 16), **wanted), []
     for number, own in enumerate(prompts):
@@ -123,8 +135,9 @@ def _parameters(tools: tuple[dict[str, Any], ...]) -> dict[str, Mapping[str, Any
             check("type", tool.get("type"), Literal["function"])
             if (function := check("function", tool.get("function"), dict)).get("strict"):
                 raise DsaError("strict is not supported, since nothing constrains decoding. Leave it out.")
-            properties = check("parameters", function.get("parameters") or {}, dict).get("properties") or {}
-            found[check("function.name", function.get("name"), str)] = check("properties", properties, dict)
+            parameters = check("parameters", function.get("parameters") or {}, dict)
+            check("properties", parameters.get("properties") or {}, dict)
+            found[check("function.name", function.get("name"), str)] = parameters
     return found
 
 
@@ -141,7 +154,7 @@ def chat(body: bytes, setup: Setup, model: str) -> Call:
     parameters, tokenizer = _parameters(tools), setup.intake.tokenizer
     assert tokenizer is not None
     variables = check("chat_template_kwargs", given.get("chat_template_kwargs", {}), dict)
-    tokens = tokenizer.encode_chat(messages, tools, variables)
+    tokens = tokenizer.encode_chat(messages, tools, variables, setup.source.shapes.max_positions)
 
     room = max(setup.capacity.max_context - len(tokens), 1)
     limit = next(

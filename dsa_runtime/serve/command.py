@@ -1,7 +1,6 @@
 """Runs the endpoint until it is told to stop."""
 
 import os
-import signal
 import socket
 import sys
 from collections.abc import Mapping
@@ -13,7 +12,6 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.serve.pump import Pump
 
 KEY_VARIABLE = "DSA_RUNTIME_API_KEY"
-SWITCH_SECONDS = 2e-4  # Python's default would let the event loop keep the engine waiting for longer than a round
 
 
 def _bind(own: ServeSettings) -> socket.socket:
@@ -29,9 +27,7 @@ def _bind(own: ServeSettings) -> socket.socket:
 
 def serve(config: Mapping[Any, Any]) -> None:
     try:
-        import uvicorn
-
-        from dsa_runtime.serve.app import make_app
+        from dsa_runtime.serve.server import Server
     except ModuleNotFoundError as error:
         raise DsaError(f"serve needs {error.name}. Install the extra, as in: pip install '.[serve]'") from error
     if (key := os.environ.get(KEY_VARIABLE)) is not None and not (key := key.strip()):
@@ -43,13 +39,6 @@ def serve(config: Mapping[Any, Any]) -> None:
     with _bind(own) as listener, Pump(setup) as pump:
         host = f"[{own.host}]" if ":" in own.host else own.host
         print(f"serving  http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)
-        options = uvicorn.Config(make_app(pump, key), log_level="warning", timeout_graceful_shutdown=own.drain_s)
-        server, interval = uvicorn.Server(options), sys.getswitchinterval()
-        # uvicorn raises the signal again once it has drained, and the engine must still close after that.
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        sys.setswitchinterval(SWITCH_SECONDS)
-        try:
-            server.run([listener])
-        finally:
-            sys.setswitchinterval(interval)
-            signal.signal(signal.SIGTERM, previous)
+        Server(pump, key).run_until_stopped(listener)
+    if pump.failure is not None:
+        raise SystemExit(1)

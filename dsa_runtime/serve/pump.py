@@ -38,8 +38,9 @@ class Job:
 class Pump(Stepper):
     """Between `begin` and `end`, call it only from the loop."""
 
+    failure: Exception | None = None
+
     def begin(self) -> None:
-        self.failure: Exception | None = None
         self.jobs: dict[Job, int] = {}  # those that run or wait, with their deltas so far
         self._loop, self._work, self._ending = asyncio.get_running_loop(), threading.Event(), False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -66,22 +67,25 @@ class Pump(Stepper):
             self._aborts.extend(unfinished)
             self._work.set()
 
+    def drop_all(self) -> None:
+        for job in self.jobs:
+            self.drop(job)
+
     def _run(self) -> None:
         while not self._ending:
             self._work.wait(IDLE_SECONDS)
             self._work.clear()
             try:
-                self._steps()
-            except Exception as error:  # the device's state is unknown now, so it is not used again
                 if self.failure is None:
-                    log.exception("The engine has failed.")
-                    self.failure = error
-                self._reset(error)
+                    self._steps()
+            except Exception as error:  # the device's state is unknown now, so it is not used again
+                log.exception("The engine has failed.")
+                self.failure = error
+            if self.failure is not None:
+                self._reset(self.failure)
                 self._loop.call_soon_threadsafe(self._announce)
 
     def _steps(self) -> None:
-        if self.failure is not None:
-            raise self.failure
         assert self._ranks is not None
         self._ranks.check()
         while not self._ending and (self._arrivals or self._scheduler.waiting or self._scheduler.running):

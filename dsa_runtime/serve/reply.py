@@ -6,6 +6,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, Literal, NamedTuple
 
 THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
@@ -19,18 +22,30 @@ class Piece(NamedTuple):
     name: str = ""
 
 
-def _takes_text(schema: Any) -> bool:
-    if not isinstance(schema, Mapping):
-        return False
-    kinds, options = schema.get("type"), [schema.get(key) for key in ("anyOf", "oneOf", "enum")]
-    listed = [option for some in options if isinstance(some, list) for option in some]
-    named = "string" in kinds if isinstance(kinds, list) else kinds == "string"
-    return named or any(isinstance(option, str) or _takes_text(option) for option in listed)
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
-def _value(text: str, schema: Any) -> Any:
+def _kinds(schema: Any, root: Mapping[str, Any]) -> list[Any]:
+    """The JSON types that a schema names, and those of its strings and nulls. It may refer to others in `root`."""
+    found, waiting, seen = [], [schema], set()
+    while waiting:
+        if not isinstance(own := waiting.pop(), Mapping) or id(own) in seen:
+            continue
+        seen.add(id(own))
+        values = _listed(own.get("enum", [])) + ([own["const"]] if "const" in own else [])
+        found += _listed(own.get("type"))
+        found += ["null" if value is None else "string" for value in values if isinstance(value, str | None)]
+        waiting += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(own.get(key))]
+        if (reference := str(own.get("$ref"))).startswith("#/"):
+            with suppress(LookupError, TypeError):
+                waiting.append(reduce(getitem, reference.split("/")[1:], root))
+    return found
+
+
+def _value(text: str, kinds: list[Any]) -> Any:
     """Strings come bare and all else as JSON, so only the schema tells "1" from 1."""
-    if _takes_text(schema):
+    if "string" in kinds and not (text == "null" and "null" in kinds):
         return text
     try:
         json.dumps(value := json.loads(text), allow_nan=False)
@@ -52,10 +67,12 @@ class ReplyParser:
 
     def finish(self) -> list[Piece]:
         """What was held back. A call that was cut short is content."""
-        rest, self.held = self.held, ""
+        if self.state == "reasoning" and END_CALL in self.held:  # the model may call without closing its reasoning
+            self.state = "content"
+        pieces, rest, self.held = self.push(""), self.held, ""
         if not rest or (self.called and self.state == "content" and rest.isspace()):
-            return []
-        return [Piece("reasoning" if self.state == "reasoning" else "content", rest)]
+            return pieces
+        return [*pieces, Piece("reasoning" if self.state == "reasoning" else "content", rest)]
 
     def _pieces(self) -> Iterator[Piece]:
         if self.state == "start":
@@ -66,9 +83,10 @@ class ReplyParser:
             else:
                 self.state = "content"
         if self.state == "reasoning":
-            text, tag = self._until(END_THINK, *[CALL] * bool(self.tools))  # the model may call without closing it
+            may_call = bool(self.tools) and END_THINK not in self.held  # before that tag, a call is only a thought
+            text, tag = self._until(END_THINK, *[CALL] * may_call)
             yield Piece("reasoning", text)
-            if tag is None:
+            if tag != END_THINK:
                 return
             self.state, self.held = "content", self.held.removeprefix(END_THINK)
         if not self.tools:
@@ -85,6 +103,8 @@ class ReplyParser:
             if not closed:
                 return
             self.state, self.held, call = "content", rest, self._call(whole.lstrip().removeprefix(CALL))
+            if call is None and (again := whole.find(CALL, whole.index(CALL) + 1)) >= 0:  # the first was never closed
+                self.held, whole, closed = whole[again:] + closed + rest, whole[:again], ""
             self.called = self.called or call is not None
             yield call or Piece("content", whole + closed)
 
@@ -101,8 +121,8 @@ class ReplyParser:
     def _call(self, text: str) -> Piece | None:
         if (name := NAME.match(text)) is None:
             return None
-        arguments, at, schemas = {}, name.end(), self.tools.get(name[1], {})
+        arguments, at, schema = {}, name.end(), self.tools.get(name[1], {})
         while found := ARGUMENT.match(text, at):
             key, at = found[1].strip(), found.end()
-            arguments[key] = _value(found[2], schemas.get(key))
+            arguments[key] = _value(found[2], _kinds((schema.get("properties") or {}).get(key), schema))
         return Piece("call", json.dumps(arguments, ensure_ascii=False), name[1]) if at == len(text) else None

@@ -4,11 +4,10 @@ import time
 from contextlib import contextmanager
 
 import pytest
-import uvicorn
 
 from dsa_runtime.config import compose
-from dsa_runtime.serve.app import make_app
 from dsa_runtime.serve.pump import Pump
+from dsa_runtime.serve.server import Server
 
 
 @pytest.fixture(scope="session")
@@ -19,11 +18,12 @@ def serving():
     def start(*overrides, key=None):
         config = compose(["model.dtype=float32", "serve.name=demo", *overrides])
         with socket.create_server(("127.0.0.1", 0)) as listener, Pump(config) as pump:
-            server = uvicorn.Server(uvicorn.Config(make_app(pump, key), log_level="warning"))
+            server = Server(pump, key)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             (thread := threading.Thread(target=server.run, args=([listener],))).start()
             while not server.started and thread.is_alive():
                 time.sleep(0.01)
+            pump.server = server
             try:
                 yield url, pump
             finally:

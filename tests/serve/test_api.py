@@ -7,9 +7,11 @@ import httpx
 import openai
 import pytest
 
-from dsa_runtime import Engine, SamplingParams
+from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.models.source import DEMO
 from tests.checkpoints import edit_json
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions
 
 PROMPT, MESSAGES = "def mean(values):", [{"role": "user", "content": "Add two numbers."}]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}}]
@@ -65,7 +67,9 @@ def test_completions_are_the_engines_whole_and_streamed(url, control):
         streamed = [value for part in parts for value in part.logprobs.token_logprobs]
         assert choice.logprobs.token_logprobs == pytest.approx(output.logprobs, abs=1e-4) == streamed
         assert all(map(choice.text.startswith, choice.logprobs.tokens, choice.logprobs.text_offset))
-        assert {len(best) for best in choice.logprobs.top_logprobs} == {2}
+        assert [len(best) for best in choice.logprobs.top_logprobs] == [
+            len({token, *best}) for token, best in zip(output.token_ids, output.top_logprobs, strict=True)
+        ]
     assert (whole.usage.completion_tokens, last.usage.total_tokens) == (32, whole.usage.prompt_tokens + 32)
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 2
 
@@ -158,6 +162,20 @@ def test_mistakes_have_openais_shape(url, route, body, status, words):
     answer = httpx.post(f"{url}/v1/{route}", content=body if isinstance(body, bytes) else json.dumps(base | body))
     assert (answer.status_code, set(answer.json()["error"])) == (status, {"message", "type", "param", "code"})
     assert words in answer.json()["error"]["message"]
+
+
+def test_harmless_parameters_are_taken(url, control):
+    body = {"prompt": PROMPT, "top_p": 0, "stop": "", "logprobs": False, "parallel_tool_calls": False, "functions": []}
+    body |= {"service_tier": "default", "safety_identifier": "a", "prompt_cache_key": "b"}
+    [choice] = httpx.post(f"{url}/v1/completions", json=body).json()["choices"]
+    assert choice["text"] == control.generate([PROMPT], SamplingParams(max_tokens=16))[0].text
+
+
+def test_too_long_a_prompt_has_openais_code(url, control):
+    answer = httpx.post(f"{url}/v1/completions", json={"prompt": [5] * 9000})
+    assert answer.json()["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(DsaError, match="10,000,000 characters exceed"):
+        control.generate(["a" * 10**7])
 
 
 def test_a_body_without_a_length_is_limited_too(url):

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -96,6 +97,17 @@ def test_a_failed_engine_fails_its_calls_and_its_health(serving, monkeypatch):
         assert (
             httpx.get(f"{url}/health").status_code == httpx.post(f"{url}/v1/completions", json=LONG).status_code == 503
         )
+
+
+def test_calls_that_outlast_the_drain_are_told(serving):
+    with serving("serve.drain_s=1") as (url, pump), ThreadPoolExecutor() as pool:
+        whole = pool.submit(httpx.post, f"{url}/v1/completions", json=LONG, timeout=60)
+        with httpx.stream("POST", f"{url}/v1/completions", json=LONG | {"stream": True}, timeout=60) as answer:
+            wait_until(lambda: pump.load == 2)
+            pump.server.should_exit = True
+            *_, error, done = filter(None, answer.iter_lines())
+    assert whole.result().status_code == 503 and done == "data: [DONE]"
+    assert json.loads(error[6:]) == whole.result().json() and "shut down" in error
 
 
 def test_sigterm_drains_and_the_key_is_never_logged():

@@ -5,7 +5,9 @@ import pytest
 
 from dsa_runtime.serve.reply import ReplyParser
 
-TOOLS = {"find": {"city": {"type": "string"}, "zip": {"anyOf": [{"type": "string"}]}, "days": {"type": "integer"}}}
+PROPERTIES = {"city": {"type": "string"}, "zip": {"anyOf": [{"type": "string"}]}, "days": {"type": "integer"}}
+PROPERTIES |= {"note": {"type": ["string", "null"]}, "code": {"$ref": "#/$defs/code"}, "one": {"const": "1"}}
+TOOLS = {"find": {"properties": PROPERTIES, "$defs": {"code": {"enum": ["7"], "$ref": "#/$defs/code"}}}}
 
 
 def call(name, **arguments):
@@ -49,6 +51,15 @@ def parsed(parts, thinking, tools):
             TOOLS,
             [("reasoning", "r"), ("f", {"a": [1, None]})],
         ),
+        (
+            call("find", city="null", note="null", code=7, one=1),
+            False,
+            TOOLS,
+            [("find", {"city": "null", "note": None, "code": "7", "one": "1"})],
+        ),
+        (f"a {call('f')} b</think>c", True, TOOLS, [("reasoning", f"a {call('f')} b"), ("content", "c")]),
+        ("a <tool_call> b", True, TOOLS, [("reasoning", "a <tool_call> b")]),
+        ("<tool_call>f<arg_key>" + call("g"), False, TOOLS, [("content", "<tool_call>f<arg_key>"), ("g", {})]),
         (call("f", a="NaN", b="1e999", c="x\ny"), False, TOOLS, [("f", {"a": "NaN", "b": "1e999", "c": "x\ny"})]),
         ("a " + call("find", city="x")[:-3], False, TOOLS, [("content", "a " + call("find", city="x")[:-3])]),
         ("<tool_call>f<arg_key>a</tool_call> b", False, TOOLS, [("content", "<tool_call>f<arg_key>a</tool_call> b")]),
