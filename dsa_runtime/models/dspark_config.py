@@ -44,8 +44,10 @@ def _refuse_other_targets(get: Keys, taps: tuple[int, ...], target: Shapes) -> N
     ):
         if found != wanted:
             raise DsaError(f"It was made for another model: its {key} is {found}, and this model needs {wanted}.")
-    if not taps or max(taps) >= target.layers or list(taps) != sorted(set(taps)):
-        raise DsaError(f"target_layer_ids must be ascending layers below {target.layers}, not {list(taps)}.")
+    if not taps or max(taps) >= layers or list(taps) != sorted(set(taps)):
+        raise DsaError(f"target_layer_ids must be ascending layers below {layers}, not {list(taps)}.")
+    if taps[-1] >= target.layers:
+        raise DsaError(f"It reads layer {taps[-1]}, so model.layers must be at least {taps[-1] + 1}.")
 
 
 def parse_drafter(config: Mapping[str, Any], target: Shapes) -> DrafterShapes:
@@ -61,7 +63,10 @@ def parse_drafter(config: Mapping[str, Any], target: Shapes) -> DrafterShapes:
         get("block_size", Annotated[int, Between(1, 1024)]),
     )
     slides = per_layer(get, "layer_types", layers, {"sliding_attention": True, "full_attention": False})
-    slides, (theta, yarn) = slides or (False,) * layers, parse_rope(get)
+    if not slides:  # as in transformers
+        wanted = get("use_sliding_window", bool, False) and config.get("sliding_window", True)
+        slides = tuple(bool(wanted) and n >= get("max_window_layers", Natural, 28) for n in range(layers))
+    theta, yarn = parse_rope(get)
     shapes = DrafterShapes(
         taps=taps,
         vocab=target.vocab,

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TRIAL_EVERY = 64  # rounds; one of them tries a neighbouring width, whose cost would otherwise never be corrected
+FIRST_TRIES = 2  # of each width, where start-up measured too little; the first launch of a graph also uploads it
 MOST_SURPRISE = 0.3  # in the log of a time, so that one stalled round does little harm
 
 
@@ -38,12 +39,12 @@ class RowBudget:
         self._latest: dict[tuple[int, int], int] = {}
         self._gains: dict[int, NDArray[np.float64]] = {}  # by requests: a request's expected tokens at each width
         self._rounds: Counter[tuple[int, int]] = Counter()
+        self._tries: Counter[Cell] = Counter()
+        self.pinned: int | None = None  # a width that every round takes, for profiling
 
     def cells(self) -> list[Cell]:
         """The corners come first, so that a measurement that is cut short still spans the rest."""
-        ends = (self.requests[0], self.requests[-1]), (self.contexts[0], self.contexts[-1])
-        cells = map(Cell._make, product(self.requests, self.contexts, self.widths))
-        return sorted(cells, key=lambda cell: (cell.context not in ends[1]) + (cell.requests not in ends[0]))
+        return sorted(map(Cell._make, product(self.requests, self.contexts, self.widths)), key=self._inner_axes)
 
     def start_from(self, measured: Mapping[Cell, float]) -> None:
         """Seconds, for some cells. The others get a fit to those."""
@@ -54,6 +55,8 @@ class RowBudget:
             scales = terms.max(0)
             weights = nnls(terms / scales, np.ones(len(terms)))[0] / scales
             self.measured = dict(measured)
+            if all(cell in measured for cell in self._priors if not self._inner_axes(cell)):
+                self._tries = Counter(dict.fromkeys(self._priors, FIRST_TRIES))
             self._priors = {cell: float(weights @ cell.terms) for cell in self._priors} | self.measured
 
     def seconds(self, cell: Cell) -> float:
@@ -61,9 +64,11 @@ class RowBudget:
 
     def choose(self, count: int, context: int) -> int:
         """The width for a round of `count` requests. Until one has landed, windows are full."""
-        if not self._gains:
-            return self.widths[-1]
+        if self.pinned or not self._gains:
+            return self.pinned or self.widths[-1]
         bucket = self._bucket(count, context)
+        if untried := [width for width in self.widths if self._tries[Cell(*bucket, width)] < FIRST_TRIES]:
+            return untried[-1]
         gains = self._gains[min(self._gains, key=lambda requests: abs(log(requests / bucket[0])))]
         best = int(np.argmax(gains / [self.seconds(Cell(*bucket, width)) for width in self.widths]))
         self._rounds[bucket] += 1
@@ -84,11 +89,18 @@ class RowBudget:
         bounded = min(max(surprise, -MOST_SURPRISE), MOST_SURPRISE)
         if bucket not in self._levels:
             self._levels[bucket] = surprise
+        elif self._tries[cell] < FIRST_TRIES:
+            self._offsets[cell] += min(surprise, 0) if self._tries[cell] else surprise
         elif width == self._latest[bucket]:  # then the load has drifted, which moves all widths alike
             self._levels[bucket] += bounded / 4
         else:
             self._offsets[cell] += bounded / 2
         self._latest[bucket] = width
+        self._tries[cell] += 1
+
+    def _inner_axes(self, cell: Cell) -> int:
+        axes = self.requests, self.contexts, self.widths
+        return sum(size not in (axis[0], axis[-1]) for size, axis in zip(cell, axes, strict=True))
 
     def _bucket(self, count: int, context: int) -> tuple[int, int]:
         number = min(bisect_left(self.contexts, context), len(self.contexts) - 1)

@@ -27,6 +27,15 @@ class Stepper(Engine):
         self._enqueue(requests)
         return requests
 
+    def pin_width(self, width: int) -> None:
+        """Give every round of a calibrated budget these rows for each request."""
+        assert self._budget is not None
+        self._budget.pinned = width
+
+    def usual_width(self, requests: int, context: int) -> int | None:
+        """What a calibrated budget, if there is one, would choose now."""
+        return None if self._budget is None else self._budget.choose(requests, context)
+
     def step(self) -> None:
         """Launch a step, and read the one before."""
         self._step()

@@ -60,7 +60,7 @@ def test_the_embedded_model(tabulate, name):
 
 
 @pytest.mark.parametrize("name", ["none", "mtp", "DSpark, by confidence"])
-def test_true_widths(tabulate, monkeypatch, name):
+def test_true_widths(tabulate, name):
     with engine_for(f"{RANK} {DRAFTERS[name]} cache.tokens={BATCHES[-1] * 8192}") as engine:
         prompts, widths = random_prompts(*[4096] * BATCHES[-1], vocab=100_000), engine.setup.window.widths or (0,)
         requests = engine.start(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
@@ -70,7 +70,7 @@ def test_true_widths(tabulate, monkeypatch, name):
             engine._abort(requests[batch:])
             for width in widths:
                 if width:
-                    monkeypatch.setattr(engine._budget, "choose", lambda *_, width=width: width)
+                    engine.pin_width(width)
                 times[width][batch] = (
                     median(seconds_of(lambda: [engine.step() for _ in range(10)]) for _ in range(3)) * 100
                 )

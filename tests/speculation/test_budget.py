@@ -36,7 +36,7 @@ def calibrated(cells=None):
 
 
 def test_a_measurement_that_is_cut_short_predicts_the_rest():
-    budget = calibrated(cells=4 * len(WIDTHS))
+    budget = calibrated(cells=8)
     assert (cell := Cell(8, 8192, 4)) not in budget.measured
     assert budget.seconds(cell) == pytest.approx(cost(cell), rel=1e-3)
 
@@ -52,8 +52,10 @@ def test_real_rounds_correct_a_wrong_measurement():
     assert usual == best_width(64, 8192, row_seconds=0) == 6 and count == 630
 
 
-def test_it_learns_without_any_measurement():
-    assert Counter(run(calibrated(0), 64, 8192, 3000)[-640:]).most_common(1)[0][0] == best_width(64, 8192)
+@pytest.mark.parametrize("cells", [0, 3])
+@pytest.mark.parametrize("requests", REQUESTS)
+def test_it_learns_in_ten_rounds_what_was_not_measured(cells, requests):
+    assert run(calibrated(cells), requests, 8192, 20)[10:] == [best_width(requests, 8192)] * 10
 
 
 def test_one_stalled_round_changes_nothing():

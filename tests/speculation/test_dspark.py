@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.models.dspark_config import parse_drafter
+from dsa_runtime.shapes import parse_shapes
 from tests.checkpoints import edit_json, random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.speculation.dspark import write_drafter
@@ -206,6 +209,15 @@ def test_a_drafter_that_cannot_be_used_is_refused_by_name(model, drafter, tmp_pa
     edit_json(shutil.copytree(drafter.folder, tmp_path / "copy") / "config.json", **changes)
     with pytest.raises(DsaError, match=message):
         model.engine("spec=dspark", f"spec.path='{tmp_path / 'copy'}'")
+
+
+def test_sliding_layers_follow_from_older_keys_as_in_transformers(model, drafter):
+    older = {"layer_types": None, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+    target = parse_shapes(model.oracle.config.to_dict())
+    kinds = transformers.Qwen3Config(num_hidden_layers=2, **older).layer_types
+    assert parse_drafter(drafter.config | older, target).slides == tuple("sliding" in kind for kind in kinds)
+    with pytest.raises(DsaError, match=r"reads layer 2, so model\.layers must be at least 3"):
+        parse_drafter(drafter.config, target.first_layers(2))
 
 
 def test_a_tensor_without_a_place_is_refused(model, drafter, tmp_path):

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from dsa_runtime.engine.runner import Runner
 from dsa_runtime.ops import attention
 from dsa_runtime.tools.profile.timeline import STAGES, Range, Span, Timeline, open_at
 
@@ -74,3 +75,12 @@ def test_a_cpu_says_that_it_gives_wall_time(run_command, checkpoint):
 def test_a_mistake(run_command, arguments, cause):
     code, out, err = run_command("profile", "device=cpu", *arguments.split())
     assert (code, out) == (2, "") and cause in err
+
+
+def test_a_calibrated_budget_is_held_still(run_json, monkeypatch):
+    widths, launch = [], Runner.launch
+    monkeypatch.setattr(Runner, "launch", lambda self, orders: widths.append(orders.width) or launch(self, orders))
+    drafter = "spec=dspark", "spec.windows=confidence", "spec.calibration_s=0"
+    _, found = run_json("profile", *drafter, "profile.context=200", "profile.steps=4")
+    [width] = set(widths[-8:])
+    assert found["workload"]["text"].endswith(f"{width} rows a request")

@@ -23,9 +23,10 @@ class Workload:
         room = min(capacity.max_context, capacity.pages // own.batch * PAGE)
         self.context = own.context or max(min(CONTEXT_IN_TOP_KS * setup.source.shapes.index_topk, room), 1)
         self.steps = own.steps or (20 if own.phase == "decode" else 3)
+        self.width: int | None = None
         self.warm_up = 3 if own.phase == "decode" else 1
         # Every round must use the same graph, so the requests end at the context instead of starting there.
-        rounds = self.warm_up + 2 * self.steps + 2
+        rounds = self.warm_up + 2 * self.steps + 2 + window.calibrates
         self.new_tokens = rounds * (window.depth + 1) + 2 * window.reach if own.phase == "decode" else 1
         if own.batch > setup.settings.scheduler.max_requests:
             raise DsaError(f"profile.batch={own.batch} exceeds scheduler.max_requests. Raise that too.")
@@ -42,7 +43,8 @@ class Workload:
 
     def __str__(self) -> str:
         batch = f"{self.batch} request{'s' * (self.batch > 1)}"
-        return f"{self.phase}, {batch} of up to {self.context:,} random tokens, {self.steps} steps"
+        rows = f", {self.width} rows a request" if self.width else ""
+        return f"{self.phase}, {batch} of up to {self.context:,} random tokens, {self.steps} steps{rows}"
 
     def begin(self, engine: Stepper) -> None:
         chance, vocab = random.Random(0), range(self.setup.source.shapes.vocab)
@@ -51,6 +53,10 @@ class Workload:
         if self.phase == "decode":
             self._prefill()
         self.run(self.warm_up)
+        if self.phase == "decode" and (width := engine.usual_width(self.batch, self.context)):
+            self.width = width
+            engine.pin_width(width)
+            self.run(1)
 
     def run(self, steps: int) -> float:
         """Returns the seconds of a step, on the host's clock."""
