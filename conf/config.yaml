@@ -14,9 +14,13 @@ model:
   layers: null
   dtype: auto
 
+lora:
+  path: null
+
 device: auto
 kernels: auto
 compile: false
+deterministic: false
 
 indexer:
   fused: null # true, unless SGLANG_DISABLE_DSA_INDEXER_FUSION is set
@@ -70,11 +74,6 @@ parallel:
   experts: auto
   alone: false
   timeout_s: 1800
-
-# Not built yet: any other value is refused by name.
-deterministic: false
-lora:
-  path: null
 
 serve:
   host: 127.0.0.1

@@ -167,7 +167,6 @@ class Settings:
 # Setting: the feature that it asks for, and the values that leave it off.
 NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
     "deterministic": ("batch-invariant output", (False,)),
-    "lora.path": ("LoRA", (None,)),
 }
 
 

@@ -41,7 +41,6 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("parallel.cp=2 compile=true", "compile=true cannot trace"),
         ("gpu=h200", "gpu=h200 is for the plan command"),
         ("deterministic=true", "deterministic=true needs"),
-        ("lora.path=x", "lora.path=x needs LoRA"),
         ("cache.checkpoint_dtype=int8", "for models with recurrent layers"),
         ("model=glm-5.3-flash model.weights=random spec=tree", "spec=tree needs a state for each branch"),
         ("model=glm-5.3-flash model.weights=random parallel.cp=2", "parallel.cp deals out"),

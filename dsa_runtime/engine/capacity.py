@@ -1,5 +1,6 @@
 """Decides how many tokens the pools hold, and refuses what cannot fit before any weight is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -17,6 +18,7 @@ from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import Ledger, format_bytes
 from dsa_runtime.models.checkpoint import Checkpoint, RandomTensors
 from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.lora import Update, read_adapter, refuse_unfit
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.sliced import Sliced
 from dsa_runtime.models.weights import Weights
@@ -71,10 +73,13 @@ class Budget:
         return replace(self.wanted, pages=pages, max_context=min(self.wanted.max_context, pages * PAGE))
 
 
-def dry_run(shapes: Shapes, checkpoint: Checkpoint, dtype: torch.dtype, variant: Variant, positions: int) -> Ledger:
+def dry_run(
+    shapes: Shapes, checkpoint: Checkpoint, dtype: torch.dtype, variant: Variant, positions: int,
+    updates: Mapping[str, Update] | None = None,
+) -> Ledger:  # fmt: skip
     """Build the model without memory: the ledger counts its bytes, and the checkpoint is asked for its tensors."""
     ledger = Ledger(torch.device("meta"))
-    Decoder(Build(shapes, Weights(checkpoint, ledger, dtype), variant), positions)
+    Decoder(Build(shapes, Weights(checkpoint, ledger, dtype, updates), variant), positions)
     return ledger
 
 
@@ -115,8 +120,12 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     scratch = min(most, max(chunk, round_rows) * row_words)
 
     layout = resolve_layout(settings.parallel, shapes)
-    share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes, torch.device("meta")), layout, shapes)
-    ledger = dry_run(share, tensors, execution.dtype, execution.variant, context)
+    whole, updates = RandomTensors(shapes, torch.device("meta")), read_adapter(settings.lora.path, shapes)
+    share, tensors = layout.share(shapes), Sliced(whole, layout, shapes)
+    if updates:
+        dry_run(share, tensors, execution.dtype, execution.variant, 1)
+        refuse_unfit(updates, whole.required)
+    ledger = dry_run(share, tensors, execution.dtype, execution.variant, context, tensors.shares(updates))
     window_pages = _window_pages(settings, shapes, window, context, chunk)
     allocate_pools(ledger, share.drafter, execution.dtype, window_pages, sliding=True)
     RequestTable(ledger, requests, context, shapes.vocab, tuned, window_pages > 0)

@@ -28,6 +28,7 @@ from dsa_runtime.models.checkpoint import RandomTensors, joined, open_folders
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.kda import Replay
+from dsa_runtime.models.lora import read_adapter
 from dsa_runtime.models.parts import Build
 from dsa_runtime.models.sharded import connect
 from dsa_runtime.models.sliced import Sliced
@@ -151,7 +152,8 @@ class Runner:
         setup, shapes = self.setup, self.setup.source.shapes
         random = setup.settings.model.weights == "random"
         checkpoint = RandomTensors(shapes, self.device) if random else joined(open_folders(setup.source))
-        weights = Weights(Sliced(checkpoint, setup.layout, shapes), self.ledger, setup.execution.dtype)
+        tensors, updates = Sliced(checkpoint, setup.layout, shapes), read_adapter(setup.settings.lora.path, shapes)
+        weights = Weights(tensors, self.ledger, setup.execution.dtype, tensors.shares(updates))
         build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
         self.model = Decoder(build, setup.capacity.max_context)
         connect(self.model, groups, shapes.vocab)

@@ -55,6 +55,7 @@ def describe(settings: Settings, source: Source, execution: Execution, window: W
     elif window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
         spec += " (it drafts for the whole model, so spec=none may be faster)"
     path = {"model": f"{source.name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
+    path |= {} if settings.lora.path is None else {"adapter": settings.lora.path}
     layout = resolve_layout(settings.parallel, shapes)
     return path | ({"ranks": layout.describe()} if layout.ranks > 1 else {})
 

@@ -64,7 +64,8 @@ def _gemm_kernel(
     x: tl.tensor, x_scale: tl.tensor, weight: tl.tensor, weight_scale: tl.tensor, out: tl.tensor,
     counts: tl.tensor, members: tl.tensor, rows: tl.tensor, row_tiles: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr,
-    FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ADDS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -107,12 +108,14 @@ def _gemm_kernel(
                 w = (w.to(tl.float32) * tl.load(weight_scale + step)).to(a.dtype)
             total = tl.dot(w, tl.trans(a), total)
     out += (split * rows + row[None, :].to(tl.int64)) * N + n[:, None]
+    if ADDS:  # before rounding, or a small addend would be lost
+        total += tl.load(out, live[None, :] & (n[:, None] < N), 0.0)
     tl.store(out, total, live[None, :] & (n[:, None] < N))
 
 
 def _gemm(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, out: Tensor, tile: Tiling,
-    row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None,
+    row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None, adds: bool = False,
 ) -> None:  # fmt: skip
     (splits, rows, n), k = out.shape, x.shape[1]
     experts, steps = 1 if counts is None else len(counts), cdiv(k, layout.GROUP) // splits
@@ -120,7 +123,7 @@ def _gemm(
         _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
         members, rows, row_tiles, N=n, K=k, STEPS=steps, EXPERTS=experts,
         SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows, BLOCK_N=tile.outputs,
-        STAGES=min(tile.stages, steps), num_warps=tile.warps,
+        STAGES=min(tile.stages, steps), ADDS=adds, num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -168,15 +171,17 @@ def split_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def grouped_linear(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor, members: Tensor
-) -> Tensor:
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor, members: Tensor,
+    onto: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """For each expert e and each i in members[e, :counts[e]]: out[i] = x[i // fanout] @ weight[e].T.
 
+    Given `onto`, it adds to that in place.
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
     (experts, rows), n = members.shape, weight.shape[1]
     tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
-    out = x.new_empty(rows, n, dtype=torch.bfloat16)
+    out = x.new_empty(rows, n, dtype=torch.bfloat16) if onto is None else onto
     row_tiles = min(rows, experts + rows // tile.rows)
-    _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members)
+    _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members, onto is not None)
     return out

@@ -135,6 +135,19 @@ def _mix_kernel(
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
+def _group(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    counts, members = chosen.new_empty(count), chosen.new_empty(count, chosen.numel())
+    launch(_members_kernel, (count,), chosen, counts, members, chosen.numel(), BLOCK=1024)
+    return counts, members
+
+
+def _mix(outputs: Tensor, chosen: Tensor, weights: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    (rows, k), width = chosen.shape, outputs.shape[1]
+    out, grid = outputs.new_empty(rows, width, dtype=dtype), (rows, cdiv(width, 1024))
+    launch(_mix_kernel, grid, outputs, chosen, weights, out, EXPERTS=count, WIDTH=width, K=k, BLOCK=1024)
+    return out
+
+
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
     down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
@@ -142,23 +155,28 @@ def experts(
     if x_scale is not None and gate_up_scale is not None and down_scale is not None:  # noqa: SIM102
         if thin.fits_experts(x, chosen, down):
             return thin.experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit)
-    (rows, k), (count, width, _) = chosen.shape, down.shape
-    counts, members = chosen.new_empty(count), chosen.new_empty(count, rows * k)
-    launch(_members_kernel, (count,), chosen, counts, members, rows * k, BLOCK=1024)
-    hidden = _activate(
-        grouped_linear(x, x_scale, gate_up, gate_up_scale, counts, members), limit, down_scale is not None
-    )
-    outputs, out = grouped_linear(*hidden, down, down_scale, counts, members), x.new_empty(rows, width, dtype=dtype)
-    launch(
-        _mix_kernel,
-        (rows, cdiv(width, 1024)),
-        outputs,
-        chosen,
-        weights,
-        out,
-        EXPERTS=count,
-        WIDTH=width,
-        K=k,
-        BLOCK=1024,
-    )
-    return out
+    return grouped_experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit, dtype)
+
+
+def grouped_experts(
+    x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
+    down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    groups = _group(chosen, len(down))
+    hidden = _activate(grouped_linear(x, x_scale, gate_up, gate_up_scale, *groups), limit, down_scale is not None)
+    return _mix(grouped_linear(*hidden, down, down_scale, *groups), chosen, weights, len(down), dtype)
+
+
+def adapted_experts(
+    plain: Tensor, factors: list[Tensor], x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor,
+    gate_up: Tensor, gate_up_scale: Tensor | None, down: Tensor, down_scale: Tensor | None, limit: float,
+) -> Tensor:  # fmt: skip
+    groups = _group(chosen, len(down))
+
+    def update(inputs: Tensor, own: list[Tensor]) -> Tensor:
+        return grouped_linear(grouped_linear(inputs, None, own[0], None, *groups), None, own[1], None, *groups)
+
+    hidden = swiglu(grouped_linear(x, x_scale, gate_up, gate_up_scale, *groups, update(plain, factors[:2])), limit)
+    values, scales = (hidden, None) if down_scale is None else quantize(hidden, False)
+    outputs = grouped_linear(values, scales, down, down_scale, *groups, update(hidden, factors[2:]))
+    return _mix(outputs, chosen, weights, len(down), plain.dtype)

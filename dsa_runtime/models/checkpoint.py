@@ -191,6 +191,7 @@ class RandomTensors:
 
     def __init__(self, shapes: Shapes, device: torch.device) -> None:
         self.fp8, self.device = shapes.fp8, device
+        self.required: dict[str, tuple[int, ...]] = {}
         plain = [r"(weights|eh)_proj", re.escape(DRAFTER)]
         if shapes.kda is not None:
             plain += ["indexer", "kv_b_proj", rf"layers\.({'|'.join(map(str, shapes.kda.layers))})\.self_attn"]
@@ -201,6 +202,7 @@ class RandomTensors:
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Every tensor exists."""
+        self.required[name] = shape
 
     def refuse_unused(self) -> None:
         """Only required tensors are ever made."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
@@ -13,7 +14,7 @@ from dsa_runtime.ops.registry import declare_to_inductor
 def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
     declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
-    attributes = [value for module in model.modules() for value in vars(module).values()]
+    attributes = tree_leaves([vars(module) for module in model.modules()])
     states = [*(state.live for state in pools.states()), *(own.records for own in pools.recurrent.values())]
     for value in (*attributes, *pools.latent.values(), *pools.index.values(), pools.scratch, *states):
         if isinstance(value, Tensor):

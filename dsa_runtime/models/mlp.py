@@ -4,12 +4,17 @@ from torch import Tensor, nn
 
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.models.weights import Parts
-from dsa_runtime.ops.moe import experts, route
+from dsa_runtime.ops.moe import adapted_experts, experts, route
 from dsa_runtime.ops.rowwise import quantize, swiglu
 
 
 def _gate_up(name: str, width: int) -> Parts:
     return [(f"{name}.gate_proj.weight", width), (f"{name}.up_proj.weight", width)]
+
+
+def _is_adapted(build: Build, names: list[str]) -> bool:
+    updates = build.weights.updates
+    return bool(updates) and any(f"{n}.{part}_proj.weight" in updates for n in names for part in ("gate", "up", "down"))
 
 
 class Mlp(nn.Module):
@@ -33,20 +38,26 @@ class Moe(nn.Module):
         # A shared expert that looks like the others joins their stacks, which saves its own kernels.
         shared = f"{name}.shared_experts"
         alike = len({weights.checkpoint.is_fp8(f"{expert}.up_proj.weight") for expert in (names[0], shared)}) == 1
+        alike = alike and not _is_adapted(build, [shared])
         joins = alike and s.shared_width == s.expert_width and len(names) == s.experts
         names += [shared] if joins else []
         self.shared = Mlp(build, shared, s.shared_width) if s.shared_width and not joins else None
         self.rule = s.experts_per_token, s.expert_groups, s.top_groups, s.normalize_routes, s.route_scale
         self.first, self.joins, self.limit = s.held_experts.start, joins, s.swiglu_limit
-        self.gate_up, self.gate_up_scale = weights.stack([_gate_up(n, s.expert_width) for n in names], s.hidden)
-        self.down, self.down_scale = weights.stack(
-            [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
-        )
+        first = [_gate_up(n, s.expert_width) for n in names], s.hidden
+        second = [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
+        # Merged, the experts could not stay FP8, and they are nearly all of the model's memory.
+        self.factors = [*weights.keep_apart(*first), *weights.keep_apart(*second)] if _is_adapted(build, names) else []
+        (self.gate_up, self.gate_up_scale), (self.down, self.down_scale) = weights.stack(*first), weights.stack(*second)
+        self.adapted_experts = adapted_experts.pick(tuned)
         self.route, self.experts, self.quantize = route.pick(tuned), experts.pick(tuned), quantize.pick(tuned)
 
     def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
         chosen, weights = self.route(x, self.gate, self.correction, *self.rule, self.first, self.joins)
         operand: Operand = (x, None) if self.gate_up_scale is None else made or self.quantize(x, False)
         matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
-        routed = self.experts(*operand, chosen, weights, *matrices, self.limit, x.dtype)
+        if self.factors:
+            routed = self.adapted_experts(x, self.factors, *operand, chosen, weights, *matrices, self.limit)
+        else:
+            routed = self.experts(*operand, chosen, weights, *matrices, self.limit, x.dtype)
         return routed if self.shared is None else routed + self.shared(x, operand)

@@ -1,11 +1,14 @@
 """A checkpoint as one rank sees it. The layers ask for their share's shapes, and get that rank's slices."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.memory.layout import FP8, GROUP, cdiv
 from dsa_runtime.models.checkpoint import DRAFTER, SCALE, Checkpoint, Part
+from dsa_runtime.models.lora import Update
 from dsa_runtime.parallel.layout import Cut, Layout
 from dsa_runtime.shapes import Shapes
 
@@ -52,6 +55,9 @@ class Sliced:
             rows, columns = (torch.arange(n) + start * (side == axis) for side, n in enumerate(values.shape))
             values = values.float() * scales[rows // GROUP][:, columns // GROUP]
         return values if end - start == size else F.pad(values, (0, 0, 0, size - len(values)))  # the vocabulary's end
+
+    def shares(self, updates: Mapping[str, Update]) -> dict[str, Update]:
+        return {name: update.share(self._cut(name)) for name, update in updates.items()}
 
     def _cut(self, name: str) -> Cut | None:
         *_, outer, module, tensor = "", "", *name.removesuffix(SCALE).removesuffix(".weight").split(".")

@@ -1,16 +1,19 @@
 """Layers ask for their weights as they are built; `load` then streams the checkpoint into them, shard by shard."""
 
 import sys
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.layout import FP8, GROUP, cdiv
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.checkpoint import SCALE, Checkpoint
+from dsa_runtime.models.lora import Update
 from dsa_runtime.ops.linear import dequantize_blocks
 
 Parts = Sequence[tuple[str, int]]  # the names and row counts of matrices that lie one above the other
@@ -26,9 +29,34 @@ def _blocks(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(cdiv(size, GROUP) for size in shape)
 
 
+def _factors(update: Update, device: torch.device) -> tuple[Tensor, Tensor]:
+    """In float32, with the scale in the second."""
+    a, b = update.a.to(device, torch.float32), update.b.to(device, torch.float32) * update.scale
+    if not (a.sum() + b.sum()).isfinite():
+        raise DsaError(f"The adapter's {update.name} holds NaN or infinity. Check its training.")
+    return a, b
+
+
+def _merged(stored: Tensor, update: Update, name: str, like: Tensor) -> Tensor:
+    """Rounding to the nearest BF16 would drop every change below half a step, so it is done at random.
+
+    The seed is the name's, which makes every start and every rank round alike.
+    """
+    a, b = _factors(update, like.device)
+    total = torch.addmm(stored.to(like.device, torch.float32), b, a)
+    if like.dtype != torch.bfloat16:
+        return total
+    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
+    noise = torch.randint(2**16, total.shape, generator=generator, device=like.device, dtype=torch.int32)
+    return noise.add_(total.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
+
+
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, ledger: Ledger, dtype: torch.dtype) -> None:
-        self.checkpoint, self.ledger, self.dtype = checkpoint, ledger, dtype
+    def __init__(
+        self, checkpoint: Checkpoint, ledger: Ledger, dtype: torch.dtype, updates: Mapping[str, Update] | None = None
+    ) -> None:
+        """`updates` are merged as the weights load, and a matrix that has one does not stay FP8."""
+        self.checkpoint, self.ledger, self.dtype, self.updates = checkpoint, ledger, dtype, dict(updates or {})
         self._fills: list[_Fill] = []
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -53,10 +81,30 @@ class Weights:
         """
         quantized = (
             self.dtype != torch.float32
-            and all(self.checkpoint.is_fp8(name) for parts in matrices for name, _ in parts)
+            and all(
+                self.checkpoint.is_fp8(name) and name not in self.updates for parts in matrices for name, _ in parts
+            )
             and all(rows % GROUP == 0 for _, rows in matrices[0][:-1])
         )
         return self._allocate(matrices, columns, quantized)
+
+    def keep_apart(self, matrices: Sequence[Parts], columns: int) -> tuple[Tensor, Tensor]:
+        """Before `stack`, take its updates away from it: [count, rank, columns] and [count, rows, rank]."""
+        placed, rank = [], 1
+        for index, parts in enumerate(matrices):
+            row, first, end, previous = 0, 0, 0, None
+            for name, rows in parts:
+                if (update := self.updates.pop(name, None)) is not None:
+                    if update.a is not previous:  # a gate and an up projection may share their first factor
+                        first, end, previous = end, end + len(update.a), update.a
+                    placed.append((update, index, slice(row, row + rows), slice(first, end)))
+                row, rank = row + rows, max(rank, end)
+        rank = 8 * cdiv(rank, 8)  # which aligns the rows
+        a = self.ledger.zeros("adapter", (len(matrices), rank, columns), self.dtype)
+        b = self.ledger.zeros("adapter", (len(matrices), row, rank), self.dtype)
+        for update, index, outputs, ranks in () if a.is_meta else placed:
+            a[index, ranks], b[index, outputs, ranks] = _factors(update, a.device)
+        return a, b
 
     def load(self) -> None:
         self.checkpoint.refuse_unused()
@@ -72,8 +120,10 @@ class Weights:
                         stored = dequantize_blocks(stored.to(weight.device), blocks.to(weight.device).float())
                     else:
                         scale.copy_(blocks)
-                weight.copy_(stored)
+                update = self.updates.pop(name, None)
+                weight.copy_(stored if update is None else _merged(stored, update, name, weight))
                 bar.update(weight.nbytes)
+        self.updates.clear()  # other ranks' experts
 
     def _allocate(self, matrices: Sequence[Parts], columns: int, quantized: bool) -> tuple[Tensor, Tensor | None]:
         shape = sum(rows for _, rows in matrices[0]), columns

@@ -46,16 +46,41 @@ def experts(
 
     gate_up [experts, 2 * width, hidden] and down [experts, hidden, width] are stacks of what `linear` takes.
     """
+    return _experts(x, [], x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit, dtype)
 
+
+@op("moe", tuned=kernels.adapted_experts, fake=lambda x, *_: x.new_empty(x.shape))
+def adapted_experts(
+    plain: Tensor, factors: list[Tensor], x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor,
+    gate_up: Tensor, gate_up_scale: Tensor | None, down: Tensor, down_scale: Tensor | None, limit: float,
+) -> Tensor:  # fmt: skip
+    """`experts` with low-rank updates, which see their inputs unquantized. `plain` is what x was made from.
+
+    `factors` are a [experts, rank, inputs] and b [experts, outputs, rank] for gate_up, then for down, in plain's type.
+    """
+    matrices = gate_up, gate_up_scale, down, down_scale
+    return _experts(plain, factors, x, x_scale, chosen, weights, *matrices, limit, plain.dtype)
+
+
+def _experts(
+    plain: Tensor, factors: list[Tensor], x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor,
+    gate_up: Tensor, gate_up_scale: Tensor | None, down: Tensor, down_scale: Tensor | None, limit: float,
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
     def part(tensor: Tensor | None, index: Tensor | int) -> Tensor | None:
         return None if tensor is None else tensor[index]
+
+    def updated(product: Tensor, inputs: Tensor, own: list[Tensor], expert: int) -> Tensor:
+        for factor in own:
+            inputs = linear.reference(inputs, None, factor[expert], None, dtype)
+        return (product + inputs if own else product).to(dtype)
 
     out = x.new_zeros(x.shape, dtype=torch.float32)
     for expert in chosen[(chosen >= 0) & (chosen < len(down))].unique().tolist():
         rows, choice = (chosen == expert).nonzero(as_tuple=True)
-        first = gate_up[expert], part(gate_up_scale, expert)
-        hidden = swiglu.reference(linear.reference(x[rows], part(x_scale, rows), *first, dtype), limit)
-        hidden, scale = (hidden, None) if down_scale is None else quantize.reference(hidden, False)
-        output = linear.reference(hidden, scale, down[expert], part(down_scale, expert), dtype)
-        out[rows] += output * weights[rows, choice, None]
+        raw = linear.reference(x[rows], part(x_scale, rows), gate_up[expert], part(gate_up_scale, expert), out.dtype)
+        hidden = swiglu.reference(updated(raw, plain[rows], factors[:2], expert), limit)
+        values, scales = (hidden, None) if down_scale is None else quantize.reference(hidden, False)
+        raw = linear.reference(values, scales, down[expert], part(down_scale, expert), out.dtype)
+        out[rows] += updated(raw, hidden, factors[2:], expert) * weights[rows, choice, None]
     return out.to(dtype)

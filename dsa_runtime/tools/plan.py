@@ -17,22 +17,10 @@ from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.models.checkpoint import SCALE, RandomTensors
 from dsa_runtime.models.source import Source, find_source
-from dsa_runtime.shapes import Shapes
 from dsa_runtime.tools.output import Result, table
 
 CONTEXT = 32768
-
-
-class _Inventory(RandomTensors):
-    """Adds up the tensors that a model asks for, in the types that published checkpoints give them."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        super().__init__(shapes, torch.device("meta"))
-        self.float_bytes, self.bytes = shapes.float_bytes, 0
-
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        always_float32 = name.endswith((SCALE, "e_score_correction_bias"))
-        self.bytes += prod(shape) * (1 if self.is_fp8(name) else 4 if always_float32 else self.float_bytes)
+FLOAT32 = SCALE, "e_score_correction_bias"
 
 
 class _Planner:
@@ -55,8 +43,12 @@ class _Planner:
             calibration_s=None,
         )
         shapes = with_likely_drafter(replace(self.settings, spec=spec), self.whole)[0].shapes
-        dry_run(shapes, inventory := _Inventory(shapes), torch.bfloat16, self.execution.variant, 1)
-        return inventory.bytes
+        tensors = RandomTensors(shapes, torch.device("meta"))
+        dry_run(shapes, tensors, torch.bfloat16, self.execution.variant, 1)
+        return sum(  # in the types that published checkpoints have
+            prod(shape) * (1 if tensors.is_fp8(name) else 4 if name.endswith(FLOAT32) else shapes.float_bytes)
+            for name, shape in tensors.required.items()
+        )
 
     def remedies(self) -> Iterator[str]:
         """Single changes after which it fits, each with the tokens that it then holds."""

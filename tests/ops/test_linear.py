@@ -3,7 +3,7 @@ import torch
 
 from dsa_runtime.kernels.gemm import split_linear
 from dsa_runtime.ops.linear import absorb, linear, per_head
-from dsa_runtime.ops.moe import experts, route
+from dsa_runtime.ops.moe import adapted_experts, experts, route
 from dsa_runtime.ops.rowwise import quantize, rope
 from tests.tensors import BF16, angle_table, both_paths, error, on_gpu, random_weight
 
@@ -102,7 +102,7 @@ def test_route(hidden, count, k, groups, top_groups, normalize):
     ],
 )
 def test_experts(fp8, rows, hidden, width, count, k):
-    def stack(outputs, inputs):
+    def stack(outputs, inputs, fp8=fp8):
         weights, scales = zip(*(random_weight(outputs, inputs, fp8) for _ in range(count)), strict=True)
         return torch.stack(weights), torch.stack(scales) if fp8 else None
 
@@ -113,3 +113,6 @@ def test_experts(fp8, rows, hidden, width, count, k):
     operand = quantize.reference(x, False) if fp8 else (x, None)
     arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), 0.7 if k % 2 else torch.inf, BF16
     assert error(experts.tuned(*arguments), experts.reference(*arguments)) < 1e-2
+    shapes = (8, hidden), (2 * width, 8), (24, width), (hidden, 24)
+    adapted = x, [stack(*shape, False)[0] for shape in shapes], *arguments[:-1]
+    assert error(adapted_experts.tuned(*adapted), adapted_experts.reference(*adapted)) < 1e-2

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from dsa_runtime import SamplingParams
 from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.parallel.collectives import Group
+from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
+from tests.models.test_against_transformers import distances
 
 FOLLOWER = """
 import contextlib, os
@@ -105,6 +107,15 @@ def test_ranks_give_one_processs_outputs(checkpoint, engine_on, one_process, lay
         assert (found.prompt_logprobs or []) == pytest.approx(wanted.prompt_logprobs or [], abs=1e-3)
         oracle = model.logprobs(prompt + found.token_ids)[len(prompt) - 1 : -1]
         assert found.logprobs == pytest.approx(oracle[range(len(oracle)), found.token_ids].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["tp=4 experts=width", "tp=2 cp=2 experts=whole"])
+def test_an_adapter_is_shared_out_too(checkpoint, engine_on, tmp_path, layout):
+    model, [prompt] = checkpoint("sharded", True, True), random_prompts(60)
+    merged = write_adapter(model, tmp_path)
+    with engine_on(model, layout, f"lora.path='{tmp_path}'") as engine:
+        [output] = engine.generate([prompt], SamplingParams(max_tokens=4, logprobs=True, prompt_logprobs=True))
+    assert distances(merged, prompt, output).max() < 1e-3
 
 
 def test_the_layer_split_under_preemption_with_quantized_caches(checkpoint, engine_on):

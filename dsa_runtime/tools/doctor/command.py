@@ -13,6 +13,7 @@ from dsa_runtime.engine.machine import find_machine
 from dsa_runtime.engine.setup import Setup, describe, with_likely_drafter
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.graphs.region import TooManyStreams
+from dsa_runtime.models.lora import read_adapter
 from dsa_runtime.models.source import Source, find_source
 from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.shapes import Shapes
@@ -75,6 +76,7 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     with blame("sampling"):
         SamplingParams(**settings.sampling)
     resolve_layout(settings.parallel, source.shapes)  # the user's mistakes come first, and are no verdict
+    read_adapter(settings.lora.path, source.shapes)
     machine = find_machine(settings)
     execution = resolve(replace(settings, compile=False), source.shapes, machine)
 
