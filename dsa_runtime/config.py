@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import yaml
@@ -164,12 +164,6 @@ class Settings:
     thresholds: Thresholds
 
 
-# Setting: the feature that it asks for, and the values that leave it off.
-NOT_BUILT: dict[str, tuple[str, tuple[object, ...]]] = {
-    "deterministic": ("batch-invariant output", (False,)),
-}
-
-
 def compose(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
     """The defaults under Hydra overrides. Hydra's global state is left alone, since it may be the caller's."""
     listed = list(check("overrides", overrides, tuple[str, ...]))
@@ -195,10 +189,10 @@ def parse(config: Mapping[Any, Any], planning: bool = False) -> Settings:
     settings = check("", tree, Settings)
     if settings.gpu is not None and not planning:
         raise DsaError(f"gpu={settings.gpu} is for the plan command, and the rest runs on this machine. Leave it out.")
-    for key, (feature, off) in NOT_BUILT.items():
-        if (value := reduce(getattr, key.split("."), settings)) not in off:
-            shown = str(value).lower() if isinstance(value, bool) else value
-            raise DsaError(f"{key}={shown} needs {feature}, which is not built yet. Leave it out.")
+    if settings.deterministic and settings.cache.checkpoint_dtype == "int8":
+        raise DsaError(
+            "deterministic=true cannot resume from the rounded states of cache.checkpoint_dtype=int8. Leave one out."
+        )
     _check_parallel(settings)
     return settings
 
@@ -216,6 +210,10 @@ def _check_parallel(settings: Settings) -> None:
         raise DsaError("parallel.alone runs one of several ranks. Set parallel.tp or parallel.cp.")
     if own.alone and settings.model.weights != "random":
         raise DsaError("parallel.alone skips collectives, so a checkpoint gives nonsense. Add model.weights=random.")
+    if own.cp > 1 and settings.deterministic:
+        raise DsaError(
+            "deterministic=true does not fix the order of the sums that parallel.cp exchanges. Leave one out."
+        )
     if own.cp > 1 and settings.compile:
         raise DsaError("compile=true cannot trace the exchanges of parallel.cp. Leave one out.")
 

@@ -30,7 +30,8 @@ def enable():
 
     def dot(self, a, b, total, *_):
         left, right = (convert(x.data, x.dtype.scalar, tl.float32).view(np.float32) for x in (a, b))
-        return interpreter.TensorHandle(left @ right + total.data, total.dtype.scalar)
+        product = left.astype(np.float64) @ right  # in float32, BLAS would round by the tile's shape
+        return interpreter.TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
     patch_tensor = interpreter._patch_lang_tensor
 

@@ -40,7 +40,12 @@ from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
         ("parallel.tp=2 parallel.alone=true", "Add model.weights=random"),
         ("parallel.cp=2 compile=true", "compile=true cannot trace"),
         ("gpu=h200", "gpu=h200 is for the plan command"),
-        ("deterministic=true", "deterministic=true needs"),
+        ("deterministic=true parallel.cp=2", "deterministic=true does not .* parallel.cp"),
+        ("deterministic=true cache.checkpoint_dtype=int8", "deterministic=true cannot .* cache.checkpoint_dtype=int8"),
+        (
+            "deterministic=true model=glm-5.3-flash model.weights=random",
+            "deterministic=true cannot serve GLM-5.3-Flash",
+        ),
         ("cache.checkpoint_dtype=int8", "for models with recurrent layers"),
         ("model=glm-5.3-flash model.weights=random spec=tree", "spec=tree needs a state for each branch"),
         ("model=glm-5.3-flash model.weights=random parallel.cp=2", "parallel.cp deals out"),

@@ -39,6 +39,12 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
     if cache_name == "fp8" and shapes.latent % 4:
         raise DsaError(f"cache.dtype=fp8 needs a kv_lora_rank that 4 divides, not {shapes.latent}.")
 
+    if settings.deterministic and shapes.kda is not None:
+        raise DsaError(
+            "deterministic=true cannot serve GLM-5.3-Flash, whose recurrent layers sum a prompt in another order than "
+            "they decode. Leave it out."
+        )
+
     obstacle = "kernels=reference" if settings.kernels == "reference" else machine.obstacle or _obstacle(dtype, shapes)
     if obstacle and settings.kernels == "tuned":
         raise DsaError(f"kernels=tuned cannot run: {obstacle}. Use kernels=auto.")
@@ -59,6 +65,7 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
         two_streams=on_gpu
         and settings.graphs.max_streams > 1
         and not settings.parallel.layer_split,  # it takes the second
+        invariant=settings.deterministic,
     )
     index_path = ["fused" if indexer.fused else "split", f"quant {quant}"]
     index_path += ["Hadamard"] * indexer.hadamard + ["shortcut"] * indexer.shortcut
@@ -69,6 +76,8 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
         "graphs": f"uncaptured ({uncaptured})" if uncaptured else "captured",
         "indexer": f"top {shapes.index_topk}, {', '.join(index_path)}",
     }
+    if settings.deterministic:
+        summary["kernels"] += ", deterministic" + " (one row at a time)" * bool(obstacle)
     latent_dtype, index_dtype = FP8 if cache_name == "fp8" else dtype, dtype if quant == "none" else FP8
     return Execution(
         machine.device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary

@@ -41,6 +41,7 @@ from dsa_runtime.speculation.round import Round
 from dsa_runtime.step.interleaved import Interleaved
 from dsa_runtime.step.prefill import Prefill
 from dsa_runtime.step.rehearsal import Rehearsal
+from dsa_runtime.step.row_by_row import RowSampler, forward_by_row
 from dsa_runtime.step.sampler import RESULT_WORDS, Sampler
 from dsa_runtime.step.table import RequestTable
 
@@ -78,7 +79,9 @@ class Runner:
             forward = Interleaved(self.model, self.split or Sharing(self.pools, groups.context))
         elif execution.compiled:
             forward = compile_model(self.model, self.pools)
-        sampler = Sampler(self.model.logits, self.table, tuned)
+        sampler = Sampler(self.model.logits, self.table, tuned, settings.deterministic)
+        if settings.deterministic and not tuned:
+            forward, sampler = partial(forward_by_row, forward), RowSampler(self.model.logits, self.table)
         drafter: Drafter = NoDrafter(self.table)
         if self.model.mtp is not None:
             drafter = DRAFTERS[window.method](build, self.model.mtp, self.pools, sampler, window)
@@ -156,7 +159,7 @@ class Runner:
         weights = Weights(tensors, self.ledger, setup.execution.dtype, tensors.shares(updates))
         build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
         self.model = Decoder(build, setup.capacity.max_context)
-        connect(self.model, groups, shapes.vocab)
+        connect(self.model, groups, shapes.vocab, build.variant)
         weights.load()
         self.ledger.mark("after weights")
         self.memory_warnings = self.ledger.audit(self.model)

@@ -20,6 +20,7 @@ ROPE = tl.constexpr(64)
 GROUPS = tl.constexpr(4)
 HALF_BOOST = tl.constexpr(64.0)  # centres float16 on the latents: a group's largest may lie between 1e-4 and 1,000
 LOG2_E = 1.4426950408889634
+INVARIANT_HEADS = 256  # the invariant form splits a row's keys as suits a batch with this many, whatever its own
 
 
 class Tiling(NamedTuple):
@@ -125,13 +126,16 @@ def _merge_kernel(
     tl.store(out + vector * LATENT + column, tl.sum(values * weight, 0) / tl.sum(weight))
 
 
-def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
+def attend(
+    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float, invariant: bool = False
+) -> Tensor:
     (rows, heads, width), k = queries.shape, selection.shape[1]
+    tiled_for = cdiv(INVARIANT_HEADS, max(heads, 16)) if invariant else rows
     if hopper.fits(cache, k):
-        return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E)
+        return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E, tiled_for)
     queries, rotated_queries = queries.contiguous(), rotated_queries.contiguous()
     latents, scales, rotated = latent_parts(cache, rope := rotated_queries.shape[2])
-    tile = tiling(rows, heads, k, multiprocessors(cache.device))
+    tile = tiling(tiled_for, heads, k, multiprocessors(cache.device))
     out = parts = queries.new_empty(queries.shape)
     log_sums = None
     if tile.splits > 1:

@@ -18,6 +18,8 @@ from dsa_runtime.kernels.tiles import GROUP
 from dsa_runtime.memory import layout
 from dsa_runtime.memory.layout import cdiv
 
+MAX_SPLITS = 16
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -146,24 +148,33 @@ def linear(
         return thin.linear(x, x_scale, weight, weight_scale)
     elif x_scale is not None and _suits_cublas(x, weight):
         return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
+    return ordered_linear(x, x_scale, weight, weight_scale, dtype)
+
+
+def ordered_linear(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Whatever the tiling, one thread sums an output's groups of inputs, from the first to the last."""
     out = x.new_empty(len(x), len(weight), dtype=dtype)
     tile = tiling(len(x), len(weight), x.itemsize)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, cdiv(len(x), tile.rows))
     return out
 
 
-def split_linear(x: Tensor, weight: Tensor) -> Tensor:
+def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     """x @ weight.T for a weight with few rows, as float32 [splits, rows, outputs] that the consumer sums.
 
-    Unsplit, a 160 x 6144 matrix would keep three multiprocessors busy.
+    Unsplit, a 160 x 6144 matrix would keep three multiprocessors busy. `invariant` splits any rows as it would few.
     """
     (rows, k), n = x.shape, len(weight)
     tile = tiling(rows, n, x.itemsize)
     row_tiles, steps = cdiv(rows, tile.rows), cdiv(k, layout.GROUP)
-    if rows > 2048 and x.is_cuda and k % 16 == 0:  # as one product, cuBLAS would add a kernel to sum its own splits
+    if rows > 2048 and x.is_cuda and k % 16 == 0 and not invariant:
+        # As one product, cuBLAS would add a kernel to sum its own splits.
         halves = x.view(rows, 2, -1).transpose(0, 1), weight.view(n, 2, -1).permute(1, 2, 0)
         return torch.bmm(*halves, out_dtype=torch.float32)
-    wanted = min(max(multiprocessors(x.device) // (row_tiles * cdiv(n, tile.outputs)), 1), 16)
+    filling = multiprocessors(x.device) // (row_tiles * cdiv(n, tile.outputs))
+    wanted = MAX_SPLITS if invariant else min(max(filling, 1), MAX_SPLITS)
     splits = max(count for count in range(1, wanted + 1) if steps % count == 0)
     out = x.new_empty(splits, rows, n, dtype=torch.float32)
     _gemm(x, None, weight, None, out, tile, row_tiles)

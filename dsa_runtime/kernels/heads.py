@@ -19,11 +19,13 @@ def _per_head_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, table: tl.tensor, positions: tl.tensor, rotated: tl.tensor,
     rows: tl.tensor, x_row: tl.tensor, x_head: tl.tensor, weight_head: tl.tensor, weight_a: tl.tensor,
     weight_b: tl.tensor, out_row: tl.tensor, out_head: tl.tensor, A: tl.constexpr, B: tl.constexpr, SPAN: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, LARGE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a table, one more program for each head rotates the columns that follow its first A."""
     first, head = tl.program_id(0) * BLOCK, tl.program_id(1)
     row = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    if LARGE:
+        row = row.to(tl.int64)
     x += row * x_row + head * x_head
     if table is not None:  # noqa: SIM102, since only this test is made at compile time
         if first >= B:
@@ -60,25 +62,26 @@ def per_head_into(
         _per_head_kernel, (cdiv(b, BLOCK) + (table is not None), heads, cdiv(len(x), BLOCK_ROWS)), x, weight, out,
         table, positions, rotated, len(x), *x.stride()[:2], *weight.stride(), *out.stride()[:2], A=a, B=b,
         SPAN=max(power_of_two(a), 16), BLOCK_ROWS=BLOCK_ROWS, BLOCK=BLOCK, INTERLEAVED=interleaved,
+        LARGE=len(x) > MAX_ROWS,
     )  # fmt: skip
     return out
 
 
-def per_head(x: Tensor, weight: Tensor) -> Tensor:
+def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     out = x.new_empty(*x.shape[:2], weight.shape[2])
-    if fits(x, x.shape[2]):
+    if invariant or fits(x, x.shape[2]):
         return per_head_into(out, x, weight)
     torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))  # cuBLAS writes the strided result in place
     return out
 
 
 def absorb(
-    queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
+    queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool, invariant: bool = False
 ) -> tuple[Tensor, Tensor]:
     _, nope, latent = weight.shape
     if not table.shape[1]:
-        return per_head(queries, weight), queries.new_empty(*queries.shape[:2], 0)
-    if not fits(queries, nope):
+        return per_head(queries, weight, invariant), queries.new_empty(*queries.shape[:2], 0)
+    if not (invariant or fits(queries, nope)):
         return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
     out, rotated = (queries.new_empty(*queries.shape[:2], width) for width in (latent, ROPE.value))
     return per_head_into(out, queries, weight, table, positions, rotated, interleaved), rotated

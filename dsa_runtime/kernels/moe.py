@@ -65,9 +65,10 @@ def _logits(x: Tensor, gate: Tensor) -> Tensor:
 
 def route(
     x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
-    first: int, shared: bool,
+    first: int, shared: bool, invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    logits, size, choices = _logits(x, gate), len(gate) // groups, k + shared
+    logits = split_linear(x, gate, invariant) if invariant else _logits(x, gate)
+    size, choices = len(gate) // groups, k + shared
     chosen, weights = x.new_empty(len(x), choices, dtype=torch.int32), logits.new_empty(len(x), choices)
     launch(
         _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), scale, first, SPLITS=len(logits),

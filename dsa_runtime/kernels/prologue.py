@@ -1,12 +1,14 @@
 """The fused indexer prologue: both GEMMs, then both epilogues."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.graphs.streams import overlap
-from dsa_runtime.kernels.gemm import linear, split_linear
+from dsa_runtime.kernels.gemm import linear, ordered_linear, split_linear
 from dsa_runtime.kernels.hopper import prologue as hopper
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch
@@ -113,17 +115,19 @@ def _finish(
     )  # fmt: skip
 
 
-def thin_product(x: Tensor, weight: Tensor) -> Tensor:
+def thin_product(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     """As `split_linear`."""
-    return hopper.project(x, weight)[0] if hopper.fits_keys(x, weight) else split_linear(x, weight)
+    if invariant or not hopper.fits_keys(x, weight):
+        return split_linear(x, weight, invariant)
+    return hopper.project(x, weight)[0]
 
 
 def prologue_keys(
     x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
-    cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool,
+    cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, invariant: bool = False,
 ) -> None:  # fmt: skip
     # The gates are computed too: the same tiles as in `prologue` give the same keys to the bit.
-    key_gates = thin_product(x, key_gate_weight)
+    key_gates = thin_product(x, key_gate_weight, invariant)
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, interleaved, hadamard, ue8m0)
 
 
@@ -131,15 +135,17 @@ def prologue(
     x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
     cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, latent: Tensor,
     latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, two_streams: bool,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     rows, heads = len(x), len(query_weight) // DIM.value
     queries = x.new_empty(rows, heads, DIM.value, dtype=index_parts(cache)[0].dtype)
     gates = x.new_empty(rows, heads, dtype=torch.float32)
     query = latent, latent_scale, query_weight, query_scale
-    if early := hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
+    if early := not invariant and hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
         key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
     else:
-        raw, key_gates = overlap(lambda: linear(*query, x.dtype), lambda: thin_product(x, key_gate_weight), two_streams)
+        main = partial(ordered_linear if invariant else linear, *query, x.dtype)
+        raw, key_gates = overlap(main, partial(thin_product, x, key_gate_weight, invariant), two_streams)
     form = interleaved, hadamard, ue8m0
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)
     return queries, gates

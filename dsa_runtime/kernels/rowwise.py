@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: norms, RoPE, SwiGLU and FP8 quantization."""
+"""Kernels that treat each row alone: norms, RoPE, SwiGLU, FP8 quantization and sums."""
 
 from functools import partial
 
@@ -146,3 +146,23 @@ def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
         WIDTH=width, GROUPS=groups, BLOCK=block, UE8M0=ue8m0,
     )  # fmt: skip
     return values, scales
+
+
+@triton.jit
+def _sum_parts_kernel(
+    parts: tl.tensor, out: tl.tensor, width: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    begin(PDL)
+    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for _ in tl.static_range(PARTS):
+        total += tl.load(parts + column, column < width, 0.0).to(tl.float32)
+        parts += width
+    tl.store(out + column, total, column < width)
+
+
+def sum_parts(parts: Tensor) -> Tensor:
+    count, width = parts.shape
+    out = parts.new_empty(width)
+    launch(_sum_parts_kernel, (cdiv(width, 1024),), parts, out, width, PARTS=count, BLOCK=1024)
+    return out

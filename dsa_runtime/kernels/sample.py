@@ -216,18 +216,41 @@ def _propose_kernel(
         tl.store(chances + row * WIDTH + place, tl.minimum(score - log_norm, 0.0))
 
 
-def _launch(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> tuple[Tensor, Tensor]:
+@triton.jit
+def _logprob_kernel(
+    logits: tl.tensor, bests: tl.tensor, masses: tl.tensor, targets: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr,
+    SLICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    tl.store(
+        out + row, tl.load(logits + row * VOCAB + tl.load(targets + row)) - _surveyed(bests, masses, row, SLICES)[1]
+    )
+
+
+def _survey_then(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> None:
     rows, vocab = logits.shape
-    outputs = logits.new_empty(rows, width, dtype=torch.int32), logits.new_empty(rows, width)
     block = min(max(power_of_two(vocab), 128), 8192)
     slices = cdiv(vocab, SLICE)
     survey = logits.new_empty(rows, slices, dtype=torch.int64), logits.new_empty(rows, slices)
     launch(_survey_kernel, (rows, slices), logits, *survey, VOCAB=vocab, BLOCK=min(block, SLICE))
     launch(
-        kernel, (rows,), logits, *survey, *arguments, *outputs, VOCAB=vocab, SLICES=slices, WIDTH=width, BLOCK=block,
+        kernel, (rows,), logits, *survey, *arguments, VOCAB=vocab, SLICES=slices, WIDTH=width, BLOCK=block,
         num_warps=min(block // 128, 16),
     )  # fmt: skip
+
+
+def _launch(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> tuple[Tensor, Tensor]:
+    outputs = logits.new_empty(len(logits), width, dtype=torch.int32), logits.new_empty(len(logits), width)
+    _survey_then(kernel, logits, [*arguments, *outputs], width)
     return outputs
+
+
+def logprob(logits: Tensor, targets: Tensor) -> Tensor:
+    """It sums as `sample` does."""
+    out = logits.new_empty(len(logits))
+    _survey_then(_logprob_kernel, logits, [targets, out], 1)
+    return out
 
 
 def sample(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:

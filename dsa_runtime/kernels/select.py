@@ -87,7 +87,10 @@ def scratch_words(context: int, k: int, on_hopper: bool, pool: int = 1) -> int:
 def select(
     queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
     ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int, pool: int = 1,
+    invariant: bool = False,
 ) -> Tensor:  # fmt: skip
+    if invariant and not hopper.fits_score(queries):
+        window = TILE_COLUMNS  # Triton orders the sum over heads by the tile's shape, so all tiles are the largest
     rows, width = len(queries), _width(context, pool)
     out = prefix.new_empty(rows, k + pool - 1)
     step = len(scratch) // scratch_words(context, k, is_hopper(cache.device), pool)

@@ -17,7 +17,7 @@ class Attention(nn.Module):
 
     def __init__(self, build: Build, layer: int, table: Tensor) -> None:
         super().__init__()
-        s, weights, tuned = build.shapes, build.weights, build.variant.tuned
+        s, weights = build.shapes, build.weights
         name = build.layer(layer, "self_attn")
         self.shapes, self.layer, self.table, self.scale = s, layer, table, s.softmax_scale
         self.interleaved = s.interleaved
@@ -33,8 +33,8 @@ class Attention(nn.Module):
         self.indexer: Indexer | PooledIndexer | None = None
         if s.cached_layers[layer]:
             self.indexer = Indexer(build, layer, table) if s.kda is None else PooledIndexer(build, layer)
-        self.absorb, self.per_head = absorb.pick(tuned), per_head.pick(tuned)
-        self.store, self.attend = store_latent.pick(tuned), attend.pick(tuned)
+        self.absorb, self.per_head = build.pick(absorb), build.pick(per_head)
+        self.store, self.attend = build.pick(store_latent), build.pick(attend)
 
     def write_keys(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> None:
         """The cache writes of `forward` alone."""

@@ -31,8 +31,8 @@ class Decoder(nn.Module):
         self.residual: Any = Sum(build, norm) if s.hyper is None else HyperEnds(build, norm, s.hyper.streams)
         self.head = Head(build, embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden))
         with blame(MTP_PLACE):
-            self.mtp = Mtp(build, table, self.embedding) if s.uses_mtp else None
-        self.dspark = None if s.drafter is None else DSpark(build, s.drafter, self.embedding)
+            self.mtp = Mtp(build.for_drafter(), table, self.embedding) if s.uses_mtp else None
+        self.dspark = None if s.drafter is None else DSpark(build.for_drafter(), s.drafter, self.embedding)
         self.hidden, self.owns_indexer, self.taps = s.hidden, s.owns_indexer, s.drafter.taps if s.drafter else ()
         self.recurrences = [module for module in self.blocks.modules() if isinstance(module, Kda)]
 

@@ -48,7 +48,7 @@ class Layer(nn.Module):
         self.mlp = Mlp(build, f"{name}.mlp", own.width)
         self.rotation = own.eps, turns, own.yarn.amplitude if own.yarn else 1.0
         self.window, self.causal = own.window if own.slides[number] else 2**30, own.causal[number]
-        self.attend, self.store = attend_block.pick(build.variant.tuned), store_context.pick(build.variant.tuned)
+        self.attend, self.store = build.pick(attend_block), build.pick(store_context)
 
     def write_keys(self, features: Tensor, batch: Batch, context: Context) -> None:
         rows = batch.requests, batch.positions, batch.slots

@@ -1,7 +1,6 @@
 """The indexer, which writes each token's index key and picks the keys that a row attends to."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
@@ -9,7 +8,7 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.layout import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
-from dsa_runtime.ops.indexer import KEY_NORM_EPS, hadamard_matrix, prologue, prologue_keys, store_index
+from dsa_runtime.ops.indexer import hadamard_matrix, key_norm, prologue, prologue_keys, store_index, transform
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.rowwise import quantize, rope
 from dsa_runtime.ops.selection import select, select_all
@@ -38,7 +37,7 @@ class FusedPrologue(_Prologue):
         self.key_gates = build.weights.plain([self.key_rows, self.gate_rows], build.shapes.hidden)
         self.table, self.two_streams = table, variant.two_streams
         self.form = variant.hadamard, variant.ue8m0
-        self.both_sides, self.key_side = prologue.pick(variant.tuned), prologue_keys.pick(variant.tuned)
+        self.both_sides, self.key_side = build.pick(prologue), build.pick(prologue_keys)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         self.key_side(
@@ -58,7 +57,7 @@ class SplitPrologue(_Prologue):
 
     def __init__(self, build: Build, name: str, table: Tensor) -> None:
         super().__init__(build, name)
-        s, tuned = build.shapes, build.variant.tuned
+        s = build.shapes
         self.key = Linear(build, [self.key_rows], s.hidden)
         self.gates = build.weights.plain([self.gate_rows], s.hidden)
         self.table, self.ue8m0 = table, build.variant.ue8m0
@@ -66,20 +65,21 @@ class SplitPrologue(_Prologue):
         if build.variant.hadamard:
             self.hadamard = build.weights.ledger.empty("weights", (s.index_dim, s.index_dim), torch.float32)
             self.hadamard.copy_(hadamard_matrix(s.index_dim, torch.device("cpu")))
-        self.linear, self.rope = linear.pick(tuned), rope.pick(tuned)
-        self.quantize, self.store = quantize.pick(tuned), store_index.pick(tuned)
+        self.linear, self.rope = build.pick(linear), build.pick(rope)
+        self.norm, self.transform = build.pick(key_norm), build.pick(transform)
+        self.quantize, self.store = build.pick(quantize), build.pick(store_index)
 
     def _encode(self, x: Tensor, batch: Batch, cache: Tensor) -> Operand:
         x = self.rope(x, self.table, batch.positions, self.interleaved).flatten(0, 1)
         if self.hadamard is not None:
-            x = x @ self.hadamard
+            x = self.transform(x, self.hadamard)
         return self.quantize(x, self.ue8m0) if cache.dtype == torch.uint8 else (x.to(cache.dtype), None)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         with stage("prologue"):
             # x stays unquantized, as it does in the fused GEMM.
             keys = self.linear(x, None, self.key.weight, self.key.scale, torch.float32)
-            keys = F.layer_norm(keys, self.gain.shape, self.gain, self.shift, KEY_NORM_EPS)
+            keys = self.norm(keys, self.gain, self.shift)
             self.store(*self._encode(keys[:, None], batch, cache), batch.slots, cache, RESERVED_SLOT)
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ class Indexer(nn.Module):
         self.prologue = FusedPrologue(build, name, table) if variant.fused else SplitPrologue(build, name, table)
         self.k = build.shapes.index_topk
         self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
-        self.select, self.select_all = select.pick(variant.tuned), select_all.pick(variant.tuned)
+        self.select, self.select_all = build.pick(select), build.pick(select_all)
 
     def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
         self.prologue.write_keys(x, batch, pools.index[self.layer])

@@ -19,7 +19,7 @@ class Kda(nn.Module):
 
     def __init__(self, build: Build, layer: int) -> None:
         super().__init__()
-        s, weights, tuned, name = build.shapes, build.weights, build.variant.tuned, build.layer(layer, "self_attn")
+        s, weights, name = build.shapes, build.weights, build.layer(layer, "self_attn")
         assert s.kda is not None
         heads, dim, width = s.kda.heads, s.kda.dim, s.kda.heads * s.kda.dim
         self.layer, self.floor, self.eps, self.sizes = layer, s.kda.floor, s.eps, [3 * width, 2 * dim, heads]
@@ -30,7 +30,7 @@ class Kda(nn.Module):
         self.log_rate, self.bias = weights.vector(f"{name}.A_log", heads), weights.vector(f"{name}.dt_bias", width)
         self.gain = weights.vector(f"{name}.o_norm.weight", dim)
         self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], width)
-        self.kda, self.per_head = kda.pick(tuned), per_head.pick(tuned)
+        self.kda, self.per_head = build.pick(kda), build.pick(per_head)
 
     def forward(
         self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None
@@ -57,7 +57,7 @@ class Replay:
         self.directory = build.weights.ledger.empty("plane directory", addresses.shape, addresses.dtype).copy_(
             addresses
         )
-        self.floor, self.replay = layers[0].floor, replay.pick(build.variant.tuned)
+        self.floor, self.replay = layers[0].floor, build.pick(replay)
 
     def __call__(self, accepted: Batch) -> None:
         rows = accepted.row_starts, accepted.requests, accepted.slots, accepted.window

@@ -22,7 +22,7 @@ class Mlp(nn.Module):
         super().__init__()
         self.gate_up = Linear(build, _gate_up(name, width), build.shapes.hidden)
         self.down = Linear(build, [(f"{name}.down_proj.weight", build.shapes.hidden)], width)
-        self.swiglu, self.limit = swiglu.pick(build.variant.tuned), build.shapes.swiglu_limit
+        self.swiglu, self.limit = build.pick(swiglu), build.shapes.swiglu_limit
 
     def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
         return self.down(self.swiglu(self.gate_up(x, made), self.limit))
@@ -31,7 +31,7 @@ class Mlp(nn.Module):
 class Moe(nn.Module):
     def __init__(self, build: Build, name: str) -> None:
         super().__init__()
-        s, weights, tuned = build.shapes, build.weights, build.variant.tuned
+        s, weights = build.shapes, build.weights
         self.gate = weights.plain([(f"{name}.gate.weight", s.experts)], s.hidden)
         self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", s.experts)
         names = [f"{name}.experts.{expert}" for expert in s.held_experts]
@@ -49,8 +49,8 @@ class Moe(nn.Module):
         # Merged, the experts could not stay FP8, and they are nearly all of the model's memory.
         self.factors = [*weights.keep_apart(*first), *weights.keep_apart(*second)] if _is_adapted(build, names) else []
         (self.gate_up, self.gate_up_scale), (self.down, self.down_scale) = weights.stack(*first), weights.stack(*second)
-        self.adapted_experts = adapted_experts.pick(tuned)
-        self.route, self.experts, self.quantize = route.pick(tuned), experts.pick(tuned), quantize.pick(tuned)
+        self.adapted_experts = build.pick(adapted_experts)
+        self.route, self.experts, self.quantize = build.pick(route), build.pick(experts), build.pick(quantize)
 
     def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
         chosen, weights = self.route(x, self.gate, self.correction, *self.rule, self.first, self.joins)

@@ -24,7 +24,7 @@ class Mtp(nn.Module):
         self.state_gain = weights.vector(f"{name}.hnorm.weight", s.hidden)
         self.projection = Linear(build, [(f"{name}.eh_proj.weight", s.hidden)], 2 * s.hidden)
         self.block = Block(build, layer, table)
-        self.residual, self.norm = Sum(build, f"{name}.shared_head.norm"), rms_norm.pick(build.variant.tuned)
+        self.residual, self.norm = Sum(build, f"{name}.shared_head.norm"), build.pick(rms_norm)
 
     def merge(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The block's input, from normalized states and the tokens that follow them."""

@@ -1,12 +1,14 @@
 """What layers are built from."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from dsa_runtime.models.weights import Parts, Weights
 from dsa_runtime.ops.linear import linear
+from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
 from dsa_runtime.shapes import Shapes
 
@@ -23,6 +25,11 @@ class Variant:
     hadamard: bool
     ue8m0: bool
     two_streams: bool
+    invariant: bool = False  # a row gets the same bits in any batch
+
+    def for_drafter(self) -> "Variant":
+        """Drafts never change the output, so they may depend on their batch."""
+        return replace(self, invariant=False)
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,12 @@ class Build:
     shapes: Shapes
     weights: Weights
     variant: Variant
+
+    def pick(self, op: Op[P, R]) -> Callable[P, R]:
+        return op.pick(self.variant.tuned, self.variant.invariant)
+
+    def for_drafter(self) -> "Build":
+        return replace(self, variant=self.variant.for_drafter())
 
     def layer(self, number: int, *modules: str) -> str:
         """The name of a layer, or of a module in it."""
@@ -41,14 +54,10 @@ class Norm(nn.Module):
 
     def __init__(self, build: Build, name: str, width: int) -> None:
         super().__init__()
-        self.gain, self.eps, tuned = (
-            build.weights.vector(f"{name}.weight", width),
-            build.shapes.eps,
-            build.variant.tuned,
-        )
+        self.gain, self.eps = build.weights.vector(f"{name}.weight", width), build.shapes.eps
         self.quantized = build.shapes.fp8 and build.weights.dtype != torch.float32
-        self.norm, self.norm_fp8 = rms_norm.pick(tuned), rms_norm_fp8.pick(tuned)
-        self.add_norm, self.add_norm_fp8 = add_rms_norm.pick(tuned), add_rms_norm_fp8.pick(tuned)
+        self.norm, self.norm_fp8 = build.pick(rms_norm), build.pick(rms_norm_fp8)
+        self.add_norm, self.add_norm_fp8 = build.pick(add_rms_norm), build.pick(add_rms_norm_fp8)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Operand | None]:
         if not self.quantized:
@@ -77,7 +86,7 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     def __init__(self, build: Build, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.linear = weight, linear.pick(build.variant.tuned)
+        self.weight, self.linear = weight, build.pick(linear)
 
     def forward(self, states: Tensor) -> Tensor:
         return self.linear(states, None, self.weight, None, torch.float32)
@@ -91,7 +100,7 @@ class Linear(nn.Module):
         weight, scale = build.weights.stack([parts], inputs)
         self.weight, self.scale = weight[0], None if scale is None else scale[0]
         self.dtype: torch.dtype = build.weights.dtype
-        self.linear, self.quantize = linear.pick(build.variant.tuned), quantize.pick(build.variant.tuned)
+        self.linear, self.quantize = build.pick(linear), build.pick(quantize)
 
     def operand(self, x: Tensor, made: Operand | None = None) -> Operand:
         """x in the form that the weight takes. `made` is another layer's form of the same x, reused if it fits."""

@@ -40,7 +40,7 @@ class FusedPrologue(_Prologue):
     def __init__(self, build: Build, layer: int) -> None:
         super().__init__(build, layer)
         self.weight, variant = build.weights.plain(self.parts, build.shapes.hidden), build.variant
-        self.both_sides, self.key_side = pooled_prologue.pick(variant.tuned), pooled_keys.pick(variant.tuned)
+        self.both_sides, self.key_side = build.pick(pooled_prologue), build.pick(pooled_keys)
         self.two_streams = variant.two_streams
 
     def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
@@ -57,8 +57,7 @@ class SplitPrologue(_Prologue):
     def __init__(self, build: Build, layer: int) -> None:
         super().__init__(build, layer)
         self.key, self.logits, self.gates = (build.weights.plain([part], build.shapes.hidden) for part in self.parts)
-        tuned = build.variant.tuned
-        self.linear, self.store, self.queries = linear.pick(tuned), store_pooled.pick(tuned), pooled_queries.pick(tuned)
+        self.linear, self.store, self.queries = build.pick(linear), build.pick(store_pooled), build.pick(pooled_queries)
 
     def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
         with stage("prologue"):
@@ -82,7 +81,7 @@ class PooledIndexer(nn.Module):
         self.layer, self.k, self.size, self.width = layer, s.index_topk, s.index_pool, s.selection_width
         self.prologue = FusedPrologue(build, layer) if variant.fused else SplitPrologue(build, layer)
         self.unscored = self.width if variant.shortcut else 0  # the longest context that needs no scores
-        self.select, self.select_all = select_pooled.pick(variant.tuned), select_all.pick(variant.tuned)
+        self.select, self.select_all = build.pick(select_pooled), build.pick(select_all)
 
     def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
         self.prologue.write_keys(x, batch, pools)

@@ -23,7 +23,7 @@ class Sum(nn.Module):
     def __init__(self, build: Build, norm: str) -> None:
         super().__init__()
         self.gain, self.eps = build.weights.vector(f"{norm}.weight", build.shapes.hidden), build.shapes.eps
-        self.add_norm = add_rms_norm.pick(build.variant.tuned)
+        self.add_norm = build.pick(add_rms_norm)
 
     def begin(self, update: Tensor) -> Tensor:
         return torch.zeros_like(update)
@@ -38,7 +38,7 @@ class HyperEnds(nn.Module):
     def __init__(self, build: Build, norm: str, count: int) -> None:
         super().__init__()
         self.gain, self.eps = build.weights.vector(f"{norm}.weight", build.shapes.hidden), build.shapes.eps
-        self.count, self.remix, self.norm = count, remix.pick(build.variant.tuned), rms_norm.pick(build.variant.tuned)
+        self.count, self.remix, self.norm = count, build.pick(remix), build.pick(rms_norm)
 
     def begin(self, update: Tensor) -> Streams:
         rows, hidden = update.shape
@@ -59,7 +59,7 @@ class HyperConnection(nn.Module):
         self.weight = weights.small([f"{name}_fn"], (logits, s.hyper.streams * s.hidden))
         self.base, self.scales = weights.vector(f"{name}_base", logits), weights.vector(f"{name}_scale", 3)
         self.rule, self.norm = (s.eps, s.hyper.eps, s.hyper.iterations, norm.quantized), norm
-        self.connect = hyper_connect.pick(build.variant.tuned)
+        self.connect = build.pick(hyper_connect)
 
     def of_sum(self, update: Tensor, residual: Streams) -> tuple[Tensor, Operand | None, Streams]:
         weights = self.weight, self.base, self.scales, self.norm.gain

@@ -8,6 +8,7 @@ from dsa_runtime.models.block import Block
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.dspark import Layer as DraftLayer
 from dsa_runtime.models.mlp import Moe
+from dsa_runtime.models.parts import Variant
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.groups import Groups
 
@@ -25,23 +26,23 @@ def _after(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_hook(lambda module, arguments, output: function(output))
 
 
-def _connect_block(block: Block, groups: Groups, interleaved: bool) -> None:
+def _connect_block(block: Block, groups: Groups, interleaved: bool, variant: Variant) -> None:
     """The experts are shared among all ranks. Where context ranks hold different rows, those come together there."""
     if (context := groups.context) is not None and isinstance(block.mlp, Moe):
         if interleaved:  # the operand is left behind: making it again is cheaper than another exchange
             block.mlp.register_forward_pre_hook(lambda module, arguments: (context.gather(arguments[0]),))
         _after(block.mlp, context.sum_scatter if interleaved else context.sum)
-    if groups.tensor is not None:
-        _after(block.attention.out, groups.tensor.sum)
-        _after(block.mlp, groups.tensor.sum)
+    if (tensor := groups.tensor) is not None:
+        for module in (block.attention.out, block.mlp):
+            _after(module, (lambda x: tensor.ordered_sum(x, variant.tuned)) if variant.invariant else tensor.sum)
 
 
-def connect(model: Decoder, groups: Groups, vocab: int) -> None:
+def connect(model: Decoder, groups: Groups, vocab: int, variant: Variant) -> None:
     for block in model.blocks:
         assert isinstance(block, Block)
-        _connect_block(block, groups, interleaved=True)
+        _connect_block(block, groups, interleaved=True, variant=variant)
     if model.mtp is not None:  # it runs few rows, so every context rank runs them all
-        _connect_block(model.mtp.block, groups, interleaved=False)
+        _connect_block(model.mtp.block, groups, interleaved=False, variant=variant.for_drafter())
     if (tensor := groups.tensor) is None:
         return
 

@@ -1,5 +1,7 @@
 """Sparse multi-head latent attention in absorbed form, and the latent cache's writer."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,12 @@ from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import dequantize, quantize, rms_norm, rope
 
 
-@op("attend", tuned=kernels.attend, fake=lambda queries, *_: queries.new_empty(queries.shape))
+@op(
+    "attend",
+    tuned=kernels.attend,
+    invariant=partial(kernels.attend, invariant=True),
+    fake=lambda q, *_: q.new_empty(q.shape),
+)
 def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
     """Each head's softmax-weighted mean of the selected latents: [rows, heads, latent].
 

@@ -1,5 +1,7 @@
 """The indexer prologue: from hidden states to index queries and gates, and to keys in the cache."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +21,25 @@ def hadamard_matrix(dim: int, device: torch.device) -> Tensor:
     while len(matrix) < dim:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
     return matrix * dim**-0.5
+
+
+def _butterflies(x: Tensor, matrix: Tensor) -> Tensor:
+    for bit in range(len(matrix).bit_length() - 1):
+        first, second = x.view(-1, 2, 1 << bit).unbind(1)
+        x = torch.stack([first + second, first - second], dim=1)
+    return x.view(-1, len(matrix)) * matrix[0, 0]
+
+
+@op("prologue", tuned=None, invariant=_butterflies, fake=lambda x, _: x.new_empty(x.shape))
+def transform(x: Tensor, matrix: Tensor) -> Tensor:
+    """Float32 x [vectors, dim] times the `hadamard_matrix`."""
+    return x @ matrix
+
+
+@op("prologue", tuned=None, fake=lambda keys, *_: keys.new_empty(keys.shape))
+def key_norm(keys: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    """The LayerNorm of float32 keys [rows, dim]. It is an op so that no compiler orders its sums by the batch."""
+    return F.layer_norm(keys, gain.shape, gain, bias, KEY_NORM_EPS)
 
 
 def _encode(
@@ -49,14 +70,19 @@ def store_index(keys: Tensor, scales: Tensor | None, slots: Tensor, cache: Tenso
         cached_scales[at] = scales[kept, 0]
 
 
-@op("prologue", tuned=kernels.prologue_keys, fake=lambda *_: None, mutates=("cache",))
+@op(
+    "prologue",
+    tuned=kernels.prologue_keys,
+    invariant=partial(kernels.prologue_keys, invariant=True),
+    fake=lambda *_: None,
+    mutates=("cache",),
+)
 def prologue_keys(
     x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
     cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool,
 ) -> None:  # fmt: skip
     """The key side of `prologue` alone, for passes that score nothing."""
-    keys = x.float() @ key_gate_weight[: len(gain)].float().T
-    keys = F.layer_norm(keys, gain.shape, gain, bias, KEY_NORM_EPS)
+    keys = key_norm.reference(x.float() @ key_gate_weight[: len(gain)].float().T, gain, bias)
     values, scales = _encode(keys[:, None], table, positions, cache, interleaved, hadamard, ue8m0)
     store_index.reference(values, scales, slots, cache, reserved)
 
@@ -68,7 +94,13 @@ def _queries_like(x: Tensor, key_gate_weight: Tensor, gain: Tensor, *args: Tenso
     return queries, x.new_empty(rows, heads, dtype=torch.float32)
 
 
-@op("prologue", tuned=kernels.prologue, fake=_queries_like, mutates=("cache",))
+@op(
+    "prologue",
+    tuned=kernels.prologue,
+    invariant=partial(kernels.prologue, invariant=True),
+    fake=_queries_like,
+    mutates=("cache",),
+)
 def prologue(
     x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
     cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, latent: Tensor,

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,11 @@ def dequantize_blocks(weight: Tensor, scale: Tensor | None) -> Tensor:
     return dequantize(weight, None if scale is None else scale.repeat_interleave(GROUP, dim=0)[: len(weight)])
 
 
-@op("gemm", tuned=kernels.linear, fake=lambda x, _, w, __, dtype: x.new_empty(x.shape[0], w.shape[0], dtype=dtype))
+def _product_like(x: Tensor, _: object, weight: Tensor, __: object, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+
+
+@op("gemm", tuned=kernels.linear, invariant=kernels.ordered_linear, fake=_product_like)
 def linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
@@ -30,17 +36,21 @@ def linear(
     return (dequantize(x, x_scale) @ matrix.T).to(dtype)
 
 
-@op("gemm", tuned=heads.per_head, fake=lambda x, weight: x.new_empty(*x.shape[:2], weight.shape[2]))
+def _heads_like(x: Tensor, weight: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:2], weight.shape[2])
+
+
+@op("gemm", tuned=heads.per_head, invariant=partial(heads.per_head, invariant=True), fake=_heads_like)
 def per_head(x: Tensor, weight: Tensor) -> Tensor:
     """x [rows, heads, a], with any row and head stride, times each head's weight [heads, a, b], with any strides."""
     return (x.transpose(0, 1).float() @ weight.float()).transpose(0, 1).to(x.dtype).contiguous()
 
 
 def _absorbed_like(queries: Tensor, weight: Tensor, table: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return queries.new_empty(*queries.shape[:2], weight.shape[2]), queries.new_empty(*queries.shape[:2], table.shape[1])
+    return _heads_like(queries, weight), queries.new_empty(*queries.shape[:2], table.shape[1])
 
 
-@op("gemm", tuned=heads.absorb, fake=_absorbed_like)
+@op("gemm", tuned=heads.absorb, invariant=partial(heads.absorb, invariant=True), fake=_absorbed_like)
 def absorb(
     queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Mixture of experts."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,7 +17,7 @@ def _routes_like(x: Tensor, gate: Tensor, bias: Tensor, k: int, *rest: int) -> t
     return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape, dtype=torch.float32)
 
 
-@op("moe", tuned=kernels.route, fake=_routes_like)
+@op("moe", tuned=kernels.route, invariant=partial(kernels.route, invariant=True), fake=_routes_like)
 def route(
     x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
     first: int, shared: bool,
@@ -37,7 +39,12 @@ def route(
     return F.pad(chosen.int(), (0, shared), value=len(gate)) - first, F.pad(weights * scale, (0, shared), value=1)
 
 
-@op("moe", tuned=kernels.experts, fake=lambda x, *args: x.new_empty(x.shape, dtype=args[-1]))
+@op(
+    "moe",
+    tuned=kernels.experts,
+    invariant=kernels.grouped_experts,
+    fake=lambda x, *a: x.new_empty(x.shape, dtype=a[-1]),
+)
 def experts(
     x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
     down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,

@@ -1,5 +1,7 @@
 """Ops that treat each row alone. They compute in float32 and round once."""
 
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -76,6 +78,12 @@ def add_rms_norm_fp8(x: Tensor, residual: Tensor, weight: Tensor, eps: float) ->
     """`add_rms_norm`, then what `quantize` makes of the norm."""
     out, total = add_rms_norm.reference(x, residual, weight, eps)
     return out, total, *quantize.reference(out, False)
+
+
+@op("collective", tuned=kernels.sum_parts, fake=lambda parts: parts.new_empty(parts.shape[1]))
+def sum_parts(parts: Tensor) -> Tensor:
+    """The sum of parts [count, width], from the first to the last."""
+    return reduce(torch.add, parts.float()).to(parts.dtype, copy=True)
 
 
 def dequantize(values: Tensor, scales: Tensor | None) -> Tensor:

@@ -31,7 +31,8 @@ def _filtered(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
     """Scaled logits whose maximum is 0, and -inf for tokens that a filter removes. Settings are [rows, 1]."""
     ranked = logits.sort(descending=True).values
     floor = ranked.gather(1, torch.where(top_k > 0, top_k, 2**31).clamp_max(logits.shape[1]) - 1)
-    mass = torch.where(ranked >= floor, (ranked - ranked[:, :1]) / temperature, -torch.inf).exp().cumsum(1)
+    shares = torch.where(ranked >= floor, (ranked - ranked[:, :1]) / temperature, -torch.inf).exp().nan_to_num()
+    mass = (shares * 2**40).long().cumsum(1).float()  # a GPU's running sum of floats differs from run to run
     last = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True)
     floor = torch.where(top_p < 1, ranked.gather(1, last), floor)
     scaled = (logits - ranked[:, :1]) / temperature
@@ -73,6 +74,12 @@ def sample(
         tokens[:, 1 : 1 + most] = likeliest.masked_fill(unwanted, -1)
     logprobs = logits.log_softmax(1).gather(1, tokens.clamp_min(0))
     return tokens.int(), logprobs.masked_fill(tokens < 0, -torch.inf)
+
+
+@op("sample", tuned=None, invariant=kernels.logprob, fake=lambda logits, _: logits.new_empty(logits.shape[0]))
+def logprob(logits: Tensor, targets: Tensor) -> Tensor:
+    """Of each row's int32 target, for float32 logits [rows, vocab]."""
+    return logits.log_softmax(1).gather(1, targets.long()[:, None])[:, 0]
 
 
 @op("sample", tuned=kernels.propose, fake=_samples_like)

@@ -1,5 +1,7 @@
 """Selection: which cache slots each row attends to."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -27,11 +29,25 @@ def score_keys(queries: Tensor, gates: Tensor, keys: Tensor, scales: Tensor | No
     return scores if scales is None else scores.mul_(scales)
 
 
+def _scores(queries: Tensor, gates: Tensor, keys: Tensor, scales: Tensor | None, visible: Tensor) -> Tensor:
+    if len(visible) > 1 or (seen := visible[0]).all():
+        return score_keys(queries, gates, keys, scales)
+    # A lone row of a tree gets the very product that it would in a chain, and so the same bits.
+    found = score_keys(queries, gates, keys[seen], None if scales is None else scales[seen])
+    return found.new_zeros(visible.shape).masked_scatter_(visible, found)
+
+
 def _selection_like(queries: Tensor, *args: int) -> Tensor:
     return queries.new_empty(queries.shape[0], args[-1], dtype=torch.int32)
 
 
-@op("select", tuned=kernels.select, fake=_selection_like, mutates=("scratch",))
+@op(
+    "select",
+    tuned=kernels.select,
+    invariant=partial(kernels.select, invariant=True),
+    fake=_selection_like,
+    mutates=("scratch",),
+)
 def select(
     queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
     ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int,
@@ -58,8 +74,8 @@ def select(
         step = max(min(len(scratch), 2**22) // (width * queries.shape[1]), 1)
         for start in range(first, end, step):
             part = slice(start, min(start + step, end))
-            scores = score_keys(queries[part], gates[part], keys, scales)
             visible = _visible(prefix[part], None if ancestors is None else ancestors[part], width)
+            scores = _scores(queries[part], gates[part], keys, scales, visible)
             out[part] = slots_at(best_positions(scores, visible, k), page_table, requests[part])
     return out
 

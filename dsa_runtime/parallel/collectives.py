@@ -11,6 +11,9 @@ from torch._C import _distributed_c10d as c10d
 
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.rowwise import sum_parts
+
+GATHERED_ROWS = 32  # up to here one exchange of whole rows should beat two of their shares
 
 # An op's arguments cannot hold a group, so they hold its number.
 _groups: WeakValueDictionary[int, "Group"] = WeakValueDictionary()
@@ -38,8 +41,19 @@ def _await(work: Any) -> None:
 
 @op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
 def all_reduce(x: Tensor, group: int) -> None:
-    """The one collective that a compiled model holds."""
+    """The sums are the only collectives that a compiled model holds."""
     _run(_groups[group].backend.allreduce, c10d.AllreduceOptions(), [x])
+
+
+@op("collective", tuned=None, fake=lambda x, *_: x.new_empty(x.shape))
+def ordered_all_reduce(x: Tensor, group: int, tuned: bool) -> Tensor:
+    """Summed by rank, in float32. NCCL's own order depends on the message's size and on a value's place in it."""
+    own, add = _groups[group], sum_parts.pick(tuned)
+    if len(x) <= GATHERED_ROWS or x.numel() % own.size:
+        return add(own.gather(x).view(own.size, -1)).view_as(x)
+    shares = x.new_empty(own.size, x.numel() // own.size)
+    _run(own.backend.alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
+    return own.gather(add(shares)).view_as(x)
 
 
 class Group:
@@ -54,6 +68,10 @@ class Group:
         """In place. All ranks get the same bits, and so go on to select, route and sample alike."""
         all_reduce.reference(x, self._number)
         return x
+
+    def ordered_sum(self, x: Tensor, tuned: bool) -> Tensor:
+        """A row's bits do not depend on the other rows either."""
+        return ordered_all_reduce.reference(x, self._number, tuned)
 
     def pick(self, x: Tensor, owners: Tensor) -> Tensor:
         """Each row from the rank that `owners` names."""
@@ -84,6 +102,9 @@ class Skipped(Group):
         super().__init__(None, 0, size)
 
     def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def ordered_sum(self, x: Tensor, tuned: bool) -> Tensor:
         return x
 
     def pick(self, x: Tensor, owners: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.memory.sizing import LOGIT_ROWS
-from dsa_runtime.ops.sample import propose, sample
+from dsa_runtime.ops.sample import logprob, propose, sample
 from dsa_runtime.ops.window import accept
 from dsa_runtime.step.params import MAX_TOP_LOGPROBS
 from dsa_runtime.step.table import RequestTable
@@ -47,9 +47,10 @@ def unpack(results: Tensor, alternatives: int) -> list[list[Sample]]:
 
 
 class Sampler:
-    def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable, tuned: bool) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable, tuned: bool, invariant: bool) -> None:
         self.logits, self.table = logits, table
         self._sample, self._propose, self._accept = sample.pick(tuned), propose.pick(tuned), accept.pick(tuned)
+        self._logprob = logprob.pick(tuned, invariant)
         (temperature, top_p, min_p), (top_k, seed, self._alternatives) = table.filters, table.draws
         self._settings = temperature, top_k, top_p, min_p, seed
 
@@ -75,5 +76,5 @@ class Sampler:
 
     def score(self, states: Tensor, targets: Tensor) -> Tensor:
         """The logprob of each row's target."""
-        parts = zip(states.split(LOGIT_ROWS), targets.long()[:, None].split(LOGIT_ROWS), strict=True)
-        return torch.cat([self.logits(part).log_softmax(1).gather(1, wanted)[:, 0] for part, wanted in parts])
+        parts = zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
+        return torch.cat([self._logprob(self.logits(part), wanted) for part, wanted in parts])

@@ -65,6 +65,6 @@ def test_doctor_promotes_the_embedded_model(run_json, overrides):
 
 def test_doctor_names_a_wrong_kernel(run_json, monkeypatch):
     right = attend.attend
-    monkeypatch.setattr(attend, "attend", lambda *args: right(*args[:-1], 0.8 * args[-1]))
+    monkeypatch.setattr(attend, "attend", lambda *args: right(*args[:4], 0.8 * args[4], *args[5:]))
     code, found = run_json("doctor", "scheduler.max_requests=2")
     assert code == 4 and "kernels: these differ from their references: attend by" in found["reasons"][0]

@@ -90,6 +90,9 @@ def launch_everything(rows, fp8, index_heads=32):
         factors = [empty(BF16, 8, *shape) for shape in ((16, 6144), (4096, 16), (8, 2048), (6144, 8))]
         stacks = *weight(8, 4096, 6144), *weight(8, 6144, 2048)
         moe.adapted_experts(x, factors, *operand(rows, 6144), chosen, weights, *stacks, torch.inf)
+        heads.absorb(empty(BF16, rows, 8, 256), empty(BF16, 8, 192, 512), table, each, fp8, invariant=True)
+        sample.logprob(empty(F32, rows, 154880), each)
+        rowwise.sum_parts(empty(BF16, 8, 6144))
     keys = x, empty(BF16, 128 + index_heads, 6144), gain, gain, table, each, each, index, 0, fp8, not fp8, fp8
     queries, gates = prologue.prologue(*keys, *operand(rows, 2048), *weight(128 * index_heads, 2048), False)
     prologue.store_index(*operand(rows, 128), each, index, 0)

@@ -18,7 +18,7 @@ def launch_everything():
     """Between them, the calls take both sides of every compile-time branch."""
     for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (48, 64, torch.uint8), (96, 64, BF16)):
         rotated = empty(rows, heads, 0 if rows in (200, 48) else 64)
-        attend.attend(empty(rows, heads, 512), rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0)
+        attend.attend(empty(rows, heads, 512), rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0, rows)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
         scores, each, table = empty(rows, width), empty(rows, dtype=I32), empty(1, 1)
         select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows, pool)

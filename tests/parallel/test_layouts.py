@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 from functools import cache
 
 import pytest
@@ -14,6 +16,7 @@ import torch.distributed as dist
 from dsa_runtime import SamplingParams
 from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.parallel.collectives import Group
+from dsa_runtime.parallel.groups import new_backend
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.models.test_against_transformers import distances
@@ -116,6 +119,27 @@ def test_an_adapter_is_shared_out_too(checkpoint, engine_on, tmp_path, layout):
     with engine_on(model, layout, f"lora.path='{tmp_path}'") as engine:
         [output] = engine.generate([prompt], SamplingParams(max_tokens=4, logprobs=True, prompt_logprobs=True))
     assert distances(merged, prompt, output).max() < 1e-3
+
+
+def test_deterministic_ranks(checkpoint, engine_on):
+    model, prompts = checkpoint("sharded", True, True), random_prompts(9, 2, 3)
+    params = SamplingParams(max_tokens=3, logprobs=True, prompt_logprobs=True)
+    with engine_on(model, "tp=4", "deterministic=true") as engine:
+        [alone], together = engine.generate(prompts[:1], params), engine.generate(prompts[::-1], params)[-1]
+    assert (alone.prompt_logprobs, alone.logprobs) == (together.prompt_logprobs, together.logprobs)
+    assert distances(model, prompts[0], alone).max() < 1e-3
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 6), (40, 6), (40, 7)], ids=["few", "many", "uneven"])
+def test_the_ordered_sum_goes_by_rank(rows, width):
+    parts, store = torch.randn(3, rows, width) * torch.tensor([1e4, 1, 1e4])[:, None, None], dist.HashStore()
+
+    def rank(number):
+        backend = new_backend(store, number, 3, torch.device("cpu"), timedelta(seconds=60), True)
+        return Group(backend, number, 3).ordered_sum(parts[number], tuned=False), backend
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all(torch.equal(found, parts[0] + parts[1] + parts[2]) for found, _ in list(threads.map(rank, range(3))))
 
 
 def test_the_layer_split_under_preemption_with_quantized_caches(checkpoint, engine_on):

@@ -14,23 +14,25 @@ def fits(cache: Tensor, k: int) -> bool:
     return is_hopper(cache.device) and k <= MAX_K
 
 
-def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float) -> Tensor:
-    """`scale` gives scores in base 2."""
+def attend(
+    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float, tiled_for: int
+) -> Tensor:
+    """`scale` gives scores in base 2. The kernel and its splits are those that suit `tiled_for` rows."""
     (rows, heads, rope), k, fp8 = rotated_queries.shape, selection.shape[1], cache.dtype == torch.uint8
     out, sms = queries.new_empty(queries.shape), multiprocessors(cache.device)
     sides = (value for side in (queries, rotated_queries) for value in (side, *side.stride()[:2]))
     arguments = *sides, cache, selection, out, heads, k, scale
     # The wide kernel splits a row only in two, so it takes over where the other would need a second wave.
-    if heads > 16 and rows * cdiv(heads, 16) > sms:
-        blocks = rows * cdiv(heads, 64)
-        splits = 2 if 2 * blocks <= sms else 1
-        kernel("attend_wide", FP8=fp8, ROPE=rope, SPLITS=splits)(blocks * splits, 256, arguments, 0, splits)
+    if heads > 16 and tiled_for * cdiv(heads, 16) > sms:
+        blocks = cdiv(heads, 64)
+        splits = 2 if 2 * tiled_for * blocks <= sms else 1
+        kernel("attend_wide", FP8=fp8, ROPE=rope, SPLITS=splits)(rows * blocks * splits, 256, arguments, 0, splits)
         return out
     octets, keys = 1 if heads <= 8 else 2, 64 if fp8 else 32
-    blocks = rows * cdiv(heads, 8 * octets)
+    blocks = cdiv(heads, 8 * octets)
     most = 3 * sms // 2 if octets == 1 else sms  # two of the smaller blocks share a multiprocessor
-    splits = power_of_two_below(min(most // blocks, cdiv(k, keys), largest_cluster(cache.device)))
+    splits = power_of_two_below(min(most // (tiled_for * blocks), cdiv(k, keys), largest_cluster(cache.device)))
     slot_bytes = 4 * keys * cdiv(k, keys * splits)
     launch = kernel("attend", FP8=fp8, ROPE=rope, OCTETS=octets, KEYS=keys, SPLIT=splits > 1)
-    launch(blocks * splits, 256, arguments, slot_bytes, splits)
+    launch(rows * blocks * splits, 256, arguments, slot_bytes, splits)
     return out

@@ -48,7 +48,7 @@ class _Comparing(TorchDispatchMode):
         self._seen: set[tuple[object, ...]] = set()
 
     def __torch_dispatch__(self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if op.namespace != "dsa_runtime" or op._overloadname != "tuned":
+        if op.namespace != "dsa_runtime" or op._overloadname == "reference":
             return op(*args, **kwargs or {})
         if (key := (op, *(leaf.shape for leaf in tree_leaves(args) if isinstance(leaf, Tensor)))) in self._seen:
             return op(*args)

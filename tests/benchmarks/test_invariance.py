@@ -1,0 +1,30 @@
+"""What deterministic=true costs one full-depth GLM-5.2 rank of eight. It needs an H200's memory."""
+
+import pytest
+
+from dsa_runtime.config import compose
+from dsa_runtime.engine.setup import Setup
+from dsa_runtime.tools.stepper import Stepper
+from tests.benchmarks.test_rank import LABEL, RANK, measure
+
+pytestmark = pytest.mark.gpu
+
+CELLS = ("decode", 1, 32768, 10), ("decode", 16, 8192, 10), ("prefill", 1, 8192, 1)
+TARGET = 0.25  # for decoding
+
+
+def seconds(deterministic):
+    limits = "spec=none", "scheduler.max_requests=16", f"cache.tokens={16 * 8192}"
+    with Stepper(Setup(compose([*RANK, *limits, f"deterministic={deterministic}"]))) as engine:
+        for cell in CELLS:
+            workload, found = measure(engine, *cell)
+            engine._abort(workload._requests)
+            yield found
+
+
+def test_the_cost_of_fixed_orders(tabulate):
+    for (phase, batch, context, _), usual, fixed in zip(CELLS, list(seconds(False)), list(seconds(True)), strict=True):
+        cost, row = fixed / usual - 1, {"Work": f"{phase}, {batch} at {context // 1024}K"}
+        row |= {"Step, ms": f"{usual * 1e3:.2f}", "Deterministic, ms": f"{fixed * 1e3:.2f}", "Cost": f"{cost:.0%}"}
+        row["Target"] = (f"{TARGET:.0%}" + " (missed)" * (cost > TARGET)) * (phase == "decode")
+        tabulate(f"deterministic=true: {LABEL}", row)

@@ -1,0 +1,73 @@
+"""The server's tokens a second against the engine's own, on the same requests. The client is another process."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from statistics import median
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.presets import CONFIGS
+from dsa_runtime.tools.ab.client import Server
+from tests.checkpoints import random_prompts
+from tests.tensors import on_gpu
+
+RUNS, TARGET = 5, 0.9
+GLM = "model.weights=random", "parallel.tp=8", "parallel.alone=true", "cache.dtype=fp8", "cache.tokens=65536"
+
+
+def glm_with_a_tokenizer(folder):
+    """Its words are made up."""
+    config = CONFIGS["glm-5.2"]
+    (folder / "config.json").write_text(json.dumps(config))
+    words = {f"w{token}": token for token in range(config["vocab_size"])}
+    Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    return [f"model.path={folder}", *GLM]
+
+
+@contextmanager
+def served(overrides):
+    command = sys.executable, "-m", "dsa_runtime", "serve", "serve.port=0", *overrides
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(next(line.split()[1] for line in process.stderr if line.startswith("serving")), None)
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+async def stream_all(server, prompts, tokens):
+    async with server.session() as session:
+        body, started = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}, time.perf_counter()
+        streams = await asyncio.gather(*(session.stream(body | {"prompt": prompt}) for prompt in prompts))
+        assert not session.faults
+        return sum(stream.tokens for stream in streams) / (time.perf_counter() - started)
+
+
+def generate_all(engine, prompts, tokens):
+    started = time.perf_counter()
+    outputs = engine.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True))
+    return sum(len(output.token_ids) for output in outputs) / (time.perf_counter() - started)
+
+
+@pytest.mark.parametrize(("model", "length", "tokens"), [("the embedded model", 32, 64), on_gpu("GLM-5.2", 512, 256)])
+def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, model, length, tokens):
+    overrides, batches = ["spec=none", "cache.prefix=false"], [random_prompts(*[length] * n) for n in (1, 16, 64)]
+    if model == "GLM-5.2":
+        overrides += glm_with_a_tokenizer(tmp_path)
+        model += ", rank 0 of 8 alone, collectives skipped, random weights"
+    with Engine.from_overrides(overrides) as engine:  # the first run of each warms up
+        own = [median([generate_all(engine, batch, tokens) for _ in range(1 + RUNS)][1:]) for batch in batches]
+    torch.cuda.empty_cache()
+    with served(overrides) as server:
+        for batch, alone in zip(batches, own, strict=True):
+            through = median([asyncio.run(stream_all(server, batch, tokens)) for _ in range(1 + RUNS)][1:])
+            row = {"Streams": len(batch), "Engine": f"{alone:,.0f}", "Server": f"{through:,.0f}"}
+            row["Kept"] = f"{through / alone:.0%}" + " (missed)" * (through < TARGET * alone)
+            tabulate(f"Tokens a second, {length} in and {tokens} out: {model}", row)

@@ -1,0 +1,103 @@
+"""The invariant forms agree with the references, and give a row the same bits among any others.
+
+The interpreter shows that the splits stay fixed. Only a GPU shows that its tiles round alike.
+"""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from dsa_runtime.ops.attention import attend
+from dsa_runtime.ops.indexer import hadamard_matrix, prologue, prologue_keys, transform
+from dsa_runtime.ops.linear import absorb, linear, per_head
+from dsa_runtime.ops.moe import experts, route
+from dsa_runtime.ops.rowwise import quantize, sum_parts
+from dsa_runtime.ops.sample import logprob
+from tests.ops.test_prologue import Case
+from tests.tensors import BF16, I32, angle_table, error, latent_cache, on_gpu, random_weight, same_bits
+
+pytestmark = pytest.mark.usefixtures("on_device")
+
+COUNTS = 1, 7, 20, 33, 100, 300, 600, 2100  # every tiling, and both sides of each switch to another kernel
+sizes = pytest.mark.parametrize(("rows", "width"), [(34, 256), on_gpu(2100, 6144)])
+
+
+@pytest.fixture(autouse=True)
+def few_multiprocessors(monkeypatch):
+    """So that a few rows already change the tuned forms' splits."""
+    for module in () if torch.cuda.is_available() else ("attend", "gemm"):
+        monkeypatch.setattr(f"dsa_runtime.kernels.{module}.multiprocessors", lambda device: 3)
+
+
+def check(op, rows, call, bound=1e-2):
+    """call(form, part) runs the op on a slice of the rows. The last ones get another place in their tile."""
+    whole = tree_leaves(call(op.invariant, slice(rows)))
+    for found, expected in zip(whole, tree_leaves(call(op.reference, slice(rows))), strict=True):
+        assert not found.is_floating_point() or error(found.float(), expected.float()) < bound
+    for count in (count for count in COUNTS if count < rows and (count == 1 or whole[0].is_cuda)):
+        for found, expected in zip(tree_leaves(call(op.invariant, slice(-count, None))), whole, strict=True):
+            assert same_bits(found, expected[-count:]), count
+
+
+def cut(part, *tensors):
+    return [None if tensor is None else tensor[part].clone() for tensor in tensors]
+
+
+def operand(rows, width, fp8):
+    x = torch.randn(rows, width, dtype=BF16)
+    return quantize.reference(x, False) if fp8 else (x, None)
+
+
+@sizes
+@pytest.mark.parametrize("fp8", [True, False])
+def test_linear(rows, width, fp8):
+    x, weight = operand(rows, width, fp8), random_weight(width // 2, width, fp8)
+    check(linear, rows, lambda form, part: form(*cut(part, *x), *weight, torch.float32))
+
+
+@pytest.mark.parametrize("rows", [66, on_gpu(2100)])
+def test_per_head(rows):
+    x, weight = torch.randn(rows, 2, 256, dtype=BF16), torch.randn(2, 192, 64, dtype=BF16)
+    table, positions = angle_table(100), torch.randint(100, (rows,), dtype=I32)
+    check(per_head, rows, lambda form, part: form(x[part, :, :192], weight))
+    check(absorb, rows, lambda form, part: form(x[part], weight, table, *cut(part, positions), True))
+
+
+@sizes
+def test_route_and_experts(rows, width):
+    x, gate, bias = torch.randn(rows, width, dtype=BF16), random_weight(4, width, False)[0], torch.zeros(4)
+    check(route, rows, lambda form, part: form(x[part], gate, bias, 2, 1, 1, True, 1.0, 0, False))
+    inputs = *quantize.reference(x, False), *route.reference(x, gate, bias, 2, 1, 1, True, 1.0, 0, False)
+    stacks = [zip(*(random_weight(*shape, True) for _ in gate), strict=True) for shape in ((256, width), (width, 128))]
+    matrices = [torch.stack(part) for stack in stacks for part in stack]
+    check(experts, rows, lambda form, part: form(*cut(part, *inputs), *matrices, torch.inf, BF16))
+
+
+@sizes
+def test_prologue(rows, width):
+    case = Case(rows, width, heads=8 if rows < 100 else 32)
+
+    def run(form, part, with_queries=True):
+        cache, (x, positions, slots) = case.cache.clone(), cut(part, case.x, case.positions, case.slots)
+        key_side = x, case.weight, case.gain, case.bias, case.table, positions, slots, cache, 0, *case.form
+        query_side = *cut(part, *case.query[:2]), *case.query[2:], False
+        return form(*key_side, *query_side * with_queries) or (), case.keys(cache)[part]
+
+    check(prologue, rows, run, 3e-2)
+    keys_alone = run(prologue_keys.invariant, slice(-1, None), with_queries=False)[1]
+    assert same_bits(keys_alone, run(prologue.invariant, slice(-2, None))[1][1:])
+
+
+@pytest.mark.parametrize("fp8", [True, False])
+@pytest.mark.parametrize(("rows", "heads", "k"), [(5, 8, 256), on_gpu(600, 8, 2048), on_gpu(600, 64, 2048)])
+def test_attend(rows, heads, k, fp8):
+    queries, cache = torch.randn(rows, heads, 576, dtype=BF16).split([512, 64], dim=2), latent_cache(64, fp8)
+    selection = torch.randint(64, 64 * 64, (rows, k), dtype=I32)
+    check(attend, rows, lambda form, part: form(*cut(part, *queries), cache, selection[part], 0.1))
+
+
+def test_the_small_ones():
+    x, targets = torch.randn(9, 4099), torch.randint(4099, (9,), dtype=I32)
+    check(logprob, 9, lambda form, part: form(*cut(part, x, targets)), 1e-6)
+    check(transform, 9, lambda form, part: form(x[part, :128].clone(), hadamard_matrix(128, x.device)), 1e-6)
+    assert same_bits(sum_parts.tuned(x[:3].to(BF16)), (x[0].to(BF16).float() + x[1].to(BF16) + x[2].to(BF16)).to(BF16))
