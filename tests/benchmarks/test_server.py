@@ -1,4 +1,4 @@
-"""The server's tokens a second against the engine's own, on the same requests. The client is another process."""
+"""The server's tokens a second against the engine's own, for one GLM-5.2 rank of eight. It needs an H200's memory."""
 
 import asyncio
 import json
@@ -15,8 +15,10 @@ from tokenizers import Tokenizer, models
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.presets import CONFIGS
 from dsa_runtime.tools.ab.client import Server
+from tests.benchmarks.test_rank import LABEL
 from tests.checkpoints import random_prompts
-from tests.tensors import on_gpu
+
+pytestmark = pytest.mark.gpu
 
 RUNS, TARGET = 5, 0.9
 GLM = "model.weights=random", "parallel.tp=8", "parallel.alone=true", "cache.dtype=fp8", "cache.tokens=65536"
@@ -56,12 +58,9 @@ def generate_all(engine, prompts, tokens):
     return sum(len(output.token_ids) for output in outputs) / (time.perf_counter() - started)
 
 
-@pytest.mark.parametrize(("model", "length", "tokens"), [("the embedded model", 32, 64), on_gpu("GLM-5.2", 512, 256)])
-def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, model, length, tokens):
-    overrides, batches = ["spec=none", "cache.prefix=false"], [random_prompts(*[length] * n) for n in (1, 16, 64)]
-    if model == "GLM-5.2":
-        overrides += glm_with_a_tokenizer(tmp_path)
-        model += ", rank 0 of 8 alone, collectives skipped, random weights"
+def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, length=512, tokens=256):
+    overrides = [*glm_with_a_tokenizer(tmp_path), "spec=none", "cache.prefix=false"]
+    batches = [random_prompts(*[length] * count, vocab=100_000) for count in (1, 16, 64)]
     with Engine.from_overrides(overrides) as engine:  # the first run of each warms up
         own = [median([generate_all(engine, batch, tokens) for _ in range(1 + RUNS)][1:]) for batch in batches]
     torch.cuda.empty_cache()
@@ -70,4 +69,4 @@ def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, model, leng
             through = median([asyncio.run(stream_all(server, batch, tokens)) for _ in range(1 + RUNS)][1:])
             row = {"Streams": len(batch), "Engine": f"{alone:,.0f}", "Server": f"{through:,.0f}"}
             row["Kept"] = f"{through / alone:.0%}" + " (missed)" * (through < TARGET * alone)
-            tabulate(f"Tokens a second, {length} in and {tokens} out: {model}", row)
+            tabulate(f"Tokens a second, {length} in and {tokens} out: {LABEL}", row)

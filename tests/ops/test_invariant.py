@@ -22,21 +22,35 @@ COUNTS = 1, 7, 20, 33, 100, 300, 600, 2100  # every tiling, and both sides of ea
 sizes = pytest.mark.parametrize(("rows", "width"), [(34, 256), on_gpu(2100, 6144)])
 
 
-@pytest.fixture(autouse=True)
-def few_multiprocessors(monkeypatch):
-    """So that a few rows already change the tuned forms' splits."""
-    for module in () if torch.cuda.is_available() else ("attend", "gemm"):
-        monkeypatch.setattr(f"dsa_runtime.kernels.{module}.multiprocessors", lambda device: 3)
+@pytest.fixture
+def splitting(monkeypatch):
+    """In the interpreter, so few multiprocessors that a few rows already change the tuned forms' splits."""
+
+    def pretend(count):
+        for module in () if torch.cuda.is_available() else ("attend", "gemm"):
+            monkeypatch.setattr(f"dsa_runtime.kernels.{module}.multiprocessors", lambda device: count)
+
+    return pretend
 
 
-def check(op, rows, call, bound=1e-2):
-    """call(form, part) runs the op on a slice of the rows. The last ones get another place in their tile."""
+def varies(form, rows, call, whole):
+    """The last rows get another place in their tile, too."""
+    counts = [count for count in COUNTS if count < rows] if whole[0].is_cuda else [min(rows // 4, 7)]
+    return [
+        count
+        for count in counts
+        for found, expected in zip(tree_leaves(call(form, slice(-count, None))), whole, strict=True)
+        if not same_bits(found, expected[-count:])
+    ]
+
+
+def check(op, rows, call, bound=1e-2, control=False):
+    """call(form, part) runs the op on a slice of the rows. `control` shows that the tuned form would fail."""
     whole = tree_leaves(call(op.invariant, slice(rows)))
     for found, expected in zip(whole, tree_leaves(call(op.reference, slice(rows))), strict=True):
         assert not found.is_floating_point() or error(found.float(), expected.float()) < bound
-    for count in (count for count in COUNTS if count < rows and (count == 1 or whole[0].is_cuda)):
-        for found, expected in zip(tree_leaves(call(op.invariant, slice(-count, None))), whole, strict=True):
-            assert same_bits(found, expected[-count:]), count
+    assert not varies(op.invariant, rows, call, whole)
+    assert not control or varies(op.tuned, rows, call, tree_leaves(call(op.tuned, slice(rows))))
 
 
 def cut(part, *tensors):
@@ -63,18 +77,25 @@ def test_per_head(rows):
     check(absorb, rows, lambda form, part: form(x[part], weight, table, *cut(part, positions), True))
 
 
+@pytest.mark.parametrize(("rows", "width", "count"), [(66, 1024, 8), on_gpu(2100, 6144, 256)])
+def test_route(rows, width, count):
+    x, gate, bias = torch.randn(rows, width, dtype=BF16), random_weight(count, width, False)[0], torch.zeros(count)
+    check(route, rows, lambda form, part: form(x[part], gate, bias, 4, 1, 1, True, 1.0, 0, False), control=True)
+
+
 @sizes
-def test_route_and_experts(rows, width):
-    x, gate, bias = torch.randn(rows, width, dtype=BF16), random_weight(4, width, False)[0], torch.zeros(4)
-    check(route, rows, lambda form, part: form(x[part], gate, bias, 2, 1, 1, True, 1.0, 0, False))
-    inputs = *quantize.reference(x, False), *route.reference(x, gate, bias, 2, 1, 1, True, 1.0, 0, False)
-    stacks = [zip(*(random_weight(*shape, True) for _ in gate), strict=True) for shape in ((256, width), (width, 128))]
+def test_experts(rows, width):
+    inputs = *operand(rows, width, True), torch.rand(rows, 4).topk(2).indices.int(), torch.rand(rows, 2)
+    stacks = [
+        zip(*(random_weight(*shape, True) for _ in range(4)), strict=True) for shape in ((256, width), (width, 128))
+    ]
     matrices = [torch.stack(part) for stack in stacks for part in stack]
     check(experts, rows, lambda form, part: form(*cut(part, *inputs), *matrices, torch.inf, BF16))
 
 
 @sizes
-def test_prologue(rows, width):
+def test_prologue(rows, width, splitting):
+    splitting(6)
     case = Case(rows, width, heads=8 if rows < 100 else 32)
 
     def run(form, part, with_queries=True):
@@ -83,17 +104,18 @@ def test_prologue(rows, width):
         query_side = *cut(part, *case.query[:2]), *case.query[2:], False
         return form(*key_side, *query_side * with_queries) or (), case.keys(cache)[part]
 
-    check(prologue, rows, run, 3e-2)
+    check(prologue, rows, run, 3e-2, control=True)
     keys_alone = run(prologue_keys.invariant, slice(-1, None), with_queries=False)[1]
     assert same_bits(keys_alone, run(prologue.invariant, slice(-2, None))[1][1:])
 
 
 @pytest.mark.parametrize("fp8", [True, False])
 @pytest.mark.parametrize(("rows", "heads", "k"), [(5, 8, 256), on_gpu(600, 8, 2048), on_gpu(600, 64, 2048)])
-def test_attend(rows, heads, k, fp8):
+def test_attend(rows, heads, k, fp8, splitting):
+    splitting(1)
     queries, cache = torch.randn(rows, heads, 576, dtype=BF16).split([512, 64], dim=2), latent_cache(64, fp8)
     selection = torch.randint(64, 64 * 64, (rows, k), dtype=I32)
-    check(attend, rows, lambda form, part: form(*cut(part, *queries), cache, selection[part], 0.1))
+    check(attend, rows, lambda form, part: form(*cut(part, *queries), cache, selection[part], 0.1), control=True)
 
 
 def test_the_small_ones():
