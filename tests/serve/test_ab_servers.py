@@ -10,6 +10,8 @@ import pytest
 
 QUICK = "ab=quick", "ab.pairs=2", "ab.prompts=2"
 WORDS = [" one", " two", " three", " four", " five", " six"]
+STREAMS = {"cuts its stream": {"text": " one"}, "streams junk": {"text": "???"}, "streams nothing": {"text": ""}}
+UNSCORED = "no logprobs", "no alternatives", "other spelling"
 
 
 class Mock(BaseHTTPRequestHandler):
@@ -28,17 +30,28 @@ class Mock(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body, fault = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server.fault
+        if fault == "no chat" and "messages" in body:
+            return self.send("Not Found", 404)
         words = WORDS[: min(body["max_tokens"], 3 if fault == "stops short" else 6)]
+        if fault == "other spelling":
+            words = [word.replace("four", "4") for word in words]
         text, usage = "".join(words), {"prompt_tokens": 100, "completion_tokens": len(words)}
         choice = {"text": text[:9] if fault == "cuts its text" else text, "finish_reason": "length"}
+        if "stream" in body and fault in STREAMS:
+            choice |= STREAMS[fault]
+        if "ignore_eos" in body and "stream" in body and fault == "stops when timed":
+            choice["finish_reason"] = "stop"
         if "messages" in body:
             answer = '{"city": "x"}'[: -1 if fault == ("tools" if "tools" in body else "JSON") else None]
             call = {"function": {"name": "weather", "arguments": answer}}
             choice = {"message": {"content": answer, "tool_calls": [call]}, "finish_reason": "stop"}
         elif "logprobs" in body and fault != "no logprobs":
-            best = [{word: -1.0} for word in words]
+            words = [word.replace(" ", "Ġ") for word in words] if fault == "other spelling" else words
+            best = None if fault == "no alternatives" else [{word: -1.0, "never": None} for word in words]
             choice["logprobs"] = {"tokens": words, "token_logprobs": [-1.0] * len(words), "top_logprobs": best}
         answer = json.dumps({"choices": [choice], "usage": usage})
+        if fault == "errs" and "stream" in body:
+            answer = json.dumps({"error": {"message": f"out of memory for {self.headers['Authorization']}"}})
         stream = f"data: {answer}\n\n" + "data: [DONE]\n\n" * (fault != "breaks off")
         self.send("<html>" if fault == "garbles" and "stream" in body else stream if "stream" in body else answer)
 
@@ -78,19 +91,34 @@ def test_two_real_servers(serving, run_json, monkeypatch, tmp_path):
         ("stops short", {"protocol", "finish reasons"}),
         ("cuts its text", {"finish reasons"}),
         ("breaks off", {"protocol"}),
-        ("garbles", {"protocol"}),
+        ("stops when timed", {"protocol"}),
+        ("garbles", {"protocol", "finish reasons"}),
+        *((fault, {"finish reasons"}) for fault in STREAMS),
+        ("errs", {"run"}),
+        ("no chat", {"JSON", "tool calls"}),
         ("JSON", {"JSON"}),
         ("tools", {"tool calls"}),
-        ("no logprobs", set()),
+        *((fault, set()) for fault in UNSCORED),
     ],
 )
-def test_a_faulty_candidate(mock, run_json, fault, failed):
+def test_a_faulty_candidate(mock, run_json, monkeypatch, fault, failed):
+    monkeypatch.setenv("DSA_RUNTIME_B_KEY", "sesame")
     code, found = run_json("ab", "--a-url", mock(), "--b-url", mock(fault), *QUICK)
     assert ({name for name, status in statuses(found).items() if status == "fail"}, code) == (
         failed,
         4 if failed else 3,
     )
-    assert (statuses(found)["logprob drift"] == "not measured") == (fault == "no logprobs")
+    assert (statuses(found).get("logprob drift") == "not measured") == (fault in UNSCORED)
+    assert ("out of memory for Bearer [key]" in found["reasons"][0]) == (fault == "errs")
+
+
+def test_what_the_control_lacks_too_rejects_nothing(mock, run_json):
+    code, found = run_json("ab", "--a-url", mock("no chat"), "--b-url", mock("no chat"), *QUICK)
+    assert (code, statuses(found)["JSON"], statuses(found)["sparse prompts"]) == (3, "not measured", "open")
+    code, found = run_json(
+        "ab", "--a-url", mock("breaks off"), "--b-url", mock("breaks off"), *QUICK, "ab.long_context=4096"
+    )
+    assert (code, statuses(found)["protocol"], "sparse prompts" in statuses(found)) == (3, "open", False)
 
 
 def test_mistakes(mock, run_command, monkeypatch):
@@ -100,6 +128,7 @@ def test_mistakes(mock, run_command, monkeypatch):
         for arguments, words in (
             ([], "Give both"),
             (["--b-url", "localhost:1"], "not a base URL"),
+            (["--b-url", "http://127.0.0.1:65536/v1"], "not a base URL"),
             (["--b-url", "http://me:sesame@127.0.0.1/v1"], "no password"),
             (["--b-url", mock(), "spec=mtp"], "spec=mtp cannot change a running server"),
             (["--b-url", mock("locked")], "answers 401: Bearer [key] is wrong"),

@@ -16,7 +16,7 @@ from dsa_runtime.prompt_file import Line
 from dsa_runtime.tools.ab import remote, report
 from dsa_runtime.tools.ab.arms import ARMS, difference, rollback
 from dsa_runtime.tools.ab.client import Server
-from dsa_runtime.tools.ab.design import Cell, Design, lay_out, survey
+from dsa_runtime.tools.ab.design import Cell, lay_out, survey
 from dsa_runtime.tools.ab.outputs import Gate
 from dsa_runtime.tools.ab.process import in_fresh_process
 from dsa_runtime.tools.ab.trial import run_trial
@@ -26,6 +26,7 @@ from dsa_runtime.tools.output import EXIT_CODES, Result, table, to_json, version
 TRIALS, PAGE = "ab.trials.jsonl", "ab.html"
 FILES = TRIALS, PAGE
 SPARSE = 1.5  # times index_topk: a prompt in which selection drops a third of the keys
+PUBLISHED_TOPK = 2048  # a server does not tell its own
 INTERRUPTED = Gate("run", "open", "it was interrupted")
 
 
@@ -69,11 +70,10 @@ def _run_trials(
     return None
 
 
-def _coverage(design: Design, index_topk: int) -> Iterator[Gate]:
-    least = int(SPARSE * index_topk)
-    if all(len(case.tokens) < least for case in design.cases):
+def _coverage(longest: int, index_topk: int, setting: str) -> Iterator[Gate]:
+    if longest < (least := int(SPARSE * index_topk)):
         blind = f"no prompt is well past index_topk={index_topk}, so a wrong selection may not show"
-        yield Gate("sparse prompts", "open", f"{blind}; give one of {least} tokens, or raise cache.tokens")
+        yield Gate("sparse prompts", "open", f"{blind}; give one of {least} tokens, or raise {setting}")
 
 
 def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) -> Result:
@@ -96,7 +96,7 @@ def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) ->
         cells=design.cells,
         rollback=rollback(arms),
         drafting=a.drafts + b.drafts,
-        gates=list(_coverage(design, a.index_topk)),
+        gates=list(_coverage(max(len(case.tokens) for case in design.cases), a.index_topk, "cache.tokens")),
     )
     return _conduct(experiment, arms["a"], out)
 
@@ -116,9 +116,10 @@ def ab_servers(urls: Mapping[str, str], settings: Settings, lines: Sequence[Line
     experiment = _Experiment(
         resolved={"a": a.resolved, "b": b.resolved},
         run=lambda arm, pair: asyncio.run(remote.run_trial(servers[arm], options, design, pair)),
-        places=[case.place + again for again in ("", ", again") for case in design.cases],
+        places=[case.place + again for again in ("", ", streamed") for case in design.cases],
         cells=design.cells,
         rollback=[servers["a"].url],
+        gates=list(_coverage(max(map(design.tokens, design.cases)), PUBLISHED_TOPK, "ab.long_context")),
     )
     return _conduct(experiment, settings, out)
 

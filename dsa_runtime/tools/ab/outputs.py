@@ -39,6 +39,16 @@ def _common_length(a: Output, b: Output) -> int:
     return next((index for index, (x, y) in enumerate(pairs) if x != y), len(pairs))
 
 
+def _comparable(a: Output, b: Output) -> bool:
+    """Servers spell some tokens in ways of their own. Where the first to differ is one, it may be no divergence."""
+    if a["logprobs"] is None or b["logprobs"] is None:
+        return False
+    at = _common_length(a, b)
+    if at == min(len(a["token_ids"]), len(b["token_ids"])) or not isinstance(a["token_ids"][at], str):
+        return True
+    return all(own["token_ids"][at] and own["token_ids"][at] in own["text"] for own in (a, b))
+
+
 def _divergence(a: Output, b: Output) -> dict[str, Any] | None:
     """The margin is by how much the more decided arm prefers its own token. Infinite, if it has the other far down."""
     at = _common_length(a, b)
@@ -57,7 +67,7 @@ def judge_outputs(
     places: Sequence[str], a: Sequence[Output], b: Sequence[Output], limits: Thresholds
 ) -> tuple[list[Gate], list[dict[str, Any]]]:
     """Also returns each prompt with both of its outputs. Rounding flips near-ties, so only those are excused."""
-    scored = all(output["logprobs"] is not None for output in (*a, *b))
+    scored = all(map(_comparable, a, b))
     if not scored:  # a server that gives no tokens can be compared only by its characters
         a, b = ([{**output, "token_ids": list(output["text"]), "logprobs": None} for output in arm] for arm in (a, b))
     pairs, shown = list(zip(a, b, strict=True)), ("text", "token_ids", "finish_reason")
@@ -101,7 +111,7 @@ def judge_outputs(
         gates[0] = (
             Gate("tokens", "open", f"{len(diverged)} outputs differ, and no margin is known") if diverged else gates[0]
         )
-        gates[2] = Gate("logprob drift", NOT_MEASURED, "an arm gives no logprobs")
+        gates[2] = Gate("logprob drift", NOT_MEASURED, "an arm gives no logprobs, or spells its tokens differently")
     return gates, prompts
 
 

@@ -46,6 +46,10 @@ class Design:
         start %= len(self.text)
         return "".join(islice(cycle(self.text), start, start + max(int(tokens * self.characters), 1)))
 
+    def tokens(self, case: Line) -> int:
+        """An estimate, for text."""
+        return int(len(case.prompt) / (self.characters if isinstance(case.prompt, str) else 1))
+
     def prompts(self, cell: Cell, pair: int) -> list[str]:
         names = (f"# {pair} {self.cells.index(cell)} {number} {self.salt}\n" for number in range(cell.requests))
         return [name + self.cut(4099 * pair + 1009 * number, cell.prompt_tokens) for number, name in enumerate(names)]
@@ -87,6 +91,8 @@ def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[Line]) -> Des
     for line in lines:
         if not isinstance(line.prompt, str) and isinstance(next(iter(line.prompt), 0), Mapping):
             raise DsaError(f"{line.place}: servers are compared on prompts, and not on messages. Give a prompt.")
+        if line.namespace is not None:
+            raise DsaError(f"{line.place}: OpenAI's API has no namespace. Leave it out.")
     short = [line.prompt for line in read_prompts(str(CORPUS)) if isinstance(line.prompt, str)]
     for number in range(0 if lines else own.prompts):
         length = cells[1].prompt_tokens >> number // 2 % 4
@@ -95,26 +101,29 @@ def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[Line]) -> Des
     return design
 
 
-async def _output(session: Session, case: Line, body: Json) -> Json:
-    """Tokens go by their spelling. Without logprobs, characters stand in for them."""
+def _scores(choice: Json) -> Json:
+    """Tokens go by their spelling. Without logprobs and their alternatives, characters stand in for them."""
+    scores = choice.get("logprobs") or {}
+    if choice["text"] and not (scores.get("tokens") and any(scores.get("top_logprobs") or ())):
+        return {"token_ids": list(choice["text"]), "logprobs": None, "top_logprobs": None}
+    rows = list(zip(*(scores.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs")), strict=False))
+    return {
+        "token_ids": [str(token) for token, _, _ in rows],
+        "logprobs": [float(value) for _, value, _ in rows],
+        # JSON has no -inf, so servers may send null.
+        "top_logprobs": [[(t, float(p)) for t, p in (best or {}).items() if p is not None] for _, _, best in rows],
+    }
+
+
+async def _output(session: Session, case: Line, body: Json, streamed: bool) -> Json:
+    body = body | {"prompt": case.prompt, "temperature": 0}
     with blame(case.place):
-        choice = await session.complete("completions", body | {"prompt": case.prompt, "temperature": 0})
+        choice = (await session.stream(body)).choice if streamed else await session.complete("completions", body)
     with session.reading("completions"):
-        scores, text = choice.get("logprobs"), choice["text"] + ""
-        return {
-            "prompt": case.prompt if isinstance(case.prompt, str) else None,
-            "text": text,
-            "finish_reason": choice["finish_reason"],
-            "token_ids": list(scores["tokens"] if scores else text),
-            "logprobs": [float(value) for _, value in zip(scores["tokens"], scores["token_logprobs"], strict=True)]
-            if scores
-            else None,
-            "top_logprobs": [
-                list(best.items()) for _, best in zip(scores["tokens"], scores["top_logprobs"], strict=True)
-            ]
-            if scores
-            else None,
-        }
+        prompt = case.prompt if isinstance(case.prompt, str) else None
+        return {"prompt": prompt, "text": choice["text"] + "", "finish_reason": choice["finish_reason"]} | _scores(
+            choice
+        )
 
 
 async def _measure(session: Session, prompts: list[str], body: Json) -> dict[str, float]:
@@ -130,7 +139,7 @@ async def _measure(session: Session, prompts: list[str], body: Json) -> dict[str
 
 
 async def run_trial(server: Server, options: Json, design: Design, pair: int) -> dict[str, Any]:
-    """The first pair also gives the outputs: of each prompt, and of it again from any prefix cache."""
+    """The first pair also gives the outputs: of each prompt, and of it again, streamed and from any prefix cache."""
     async with server.session() as session:
         trial: dict[str, Any] = {"path": {"device": NOT_MEASURED}, "cells": {}, "faults": session.faults}
 
@@ -138,7 +147,11 @@ async def run_trial(server: Server, options: Json, design: Design, pair: int) ->
             return {"max_tokens": design.new_tokens} | ({option: options[option]} if option in options else {})
 
         if pair == 0:
-            trial["outputs"] = [await _output(session, case, body("logprobs")) for case in 2 * design.cases]
+            trial["outputs"] = [
+                await _output(session, case, body("logprobs"), streamed)
+                for streamed in (False, True)
+                for case in design.cases
+            ]
             limit = min(CHAT_FACTOR * design.new_tokens, design.context // 2)
             trial["valid"] = {
                 kind: sum([await validity.is_valid(session, kind, city, limit) for city in validity.CITIES])

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dsa_runtime.tools.ab.client import Json, Refused, Session
-from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate, gate
+from dsa_runtime.tools.ab.client import Json, Session, Unanswered
+from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate
 
 CITIES = "Lisbon", "Nairobi", "Osaka", "Quito"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -30,7 +30,7 @@ async def is_valid(session: Session, kind: str, city: str, max_tokens: int) -> b
         choice = await session.complete(
             "chat/completions", body | {"temperature": 0} | ({} if kind == "JSON" else {"tools": [TOOL]})
         )
-    except Refused:
+    except Unanswered:
         return False
     with session.reading("chat/completions"):
         if kind == "JSON":
@@ -47,9 +47,12 @@ def judge_validity(pairs: Sequence[Sequence[Mapping[str, Any]]]) -> list[Gate]:
     a, b = ([fault for trial in arm for fault in trial["faults"]] for arm in zip(*pairs, strict=True))
     gates = [Gate("protocol", "pass", "every answer is complete")]
     if a or b:
-        gates = [Gate("protocol", "fail" if b else "open", f"{'b' if b else 'a'}: {(b or a)[0]}; {len(b or a)} in all")]
+        gates = [Gate("protocol", "open" if a else "fail", f"{'a' if a else 'b'}: {(a or b)[0]}; {len(a or b)} in all")]
     for kind in ASKS:
         before, after = (trial["valid"][kind] for trial in pairs[0])
         detail = f"{before} of a's {len(CITIES)} answers are valid, and {after} of b's"
-        gates.append(gate(kind, after >= before, detail) if before else Gate(kind, NOT_MEASURED, detail))
+        lost = before - after  # one may be a near-tie that rounding flipped
+        gates.append(
+            Gate(kind, "fail" if lost > 1 else "open" if lost == 1 else "pass" if before else NOT_MEASURED, detail)
+        )
     return gates
