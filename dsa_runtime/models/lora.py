@@ -88,7 +88,10 @@ def _factors(folder: Path) -> dict[str, dict[str, Tensor]]:
     found: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if not (parts := FACTOR.fullmatch(name)) or tensor.ndim != 2:
-            raise DsaError(f"The tensor {name} is not a factor of a projection, and would have no effect.")
+            remedy = " Save the adapter with save_embedding_layers=False." * bool(
+                re.search("embed_tokens|lm_head", name)
+            )
+            raise DsaError(f"The tensor {name} is not a factor of a projection, and would have no effect.{remedy}")
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise DsaError(f"The tensor {name} is {tensor.dtype}. Save the adapter in float32, bfloat16 or float16.")
         found.setdefault(parts[1], {})[parts[2]] = tensor
@@ -108,7 +111,7 @@ def _updates(module: str, a: Tensor, b: Tensor, options: _Options, s: Shapes) ->
         matrices = ["down_proj"] if is_down else ["gate_proj", "up_proj"]
     rank, scale = options.rank_and_scale(target)
     if (len(a), b.shape[1]) != (count * rank, count * rank):
-        wanted = f"{CONFIG} gives it rank {rank}" + f" for each of {count} experts" * (count > 1)
+        wanted = f"{CONFIG} gives it rank {rank}" + f" for each of this model's {count} experts" * (count > 1)
         raise DsaError(f"{module} has factors of shapes {list(a.shape)} and {list(b.shape)}, but {wanted}.")
     if target == module:
         yield module.replace(".forget_gate.", ".") + ".weight", Update(a, b, scale, module)
@@ -140,6 +143,8 @@ def read_adapter(path: str | None, shapes: Shapes) -> dict[str, Update]:
                     raise DsaError(f"{other.name} and {module} both change {name}. Leave one out.")
         if not updates:
             raise DsaError("It changes only layers that these settings leave out, so it would have no effect.")
+        if not any(update.b.any() for update in updates.values()):
+            raise DsaError("Every lora_B is zero, as before training, so it would have no effect.")
     return updates
 
 

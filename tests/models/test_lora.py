@@ -139,6 +139,7 @@ def adapter(checkpoint, tmp_path_factory):
         ({}, {f"{O_PROJ}.lora_B.bias": torch.ones(136)}, "lora_B.bias is not a factor"),
         ({}, {f"{O_PROJ}.lora_B.weight": torch.full((136, 4), torch.nan)}, "o_proj holds NaN"),
         ({}, pair("model.layers.0.self_attn.o_proj", inputs=80), "made for this model"),
+        ({}, {"base_model.model.lm_head.weight": torch.ones(211, 136)}, "save_embedding_layers=False"),
         ({}, pair("lm_head", 211), "lm_head is not a projection in a layer"),
         ({}, pair("model.layers.2.self_attn.indexer.wk", 24), "indexer.wk would have no effect"),
         ({}, pair("model.layers.9.mlp.up_proj"), "layers.9.mlp.up_proj would have no effect"),
@@ -151,6 +152,28 @@ def test_what_would_have_no_effect_or_a_wrong_one_is_refused(checkpoint, adapter
     rewrite(folder, tensors)
     with pytest.raises(DsaError, match=message):
         checkpoint().engine(f"lora.path='{folder}'")
+
+
+def test_an_untrained_adapter_is_refused(checkpoint, tmp_path):
+    write_adapter(checkpoint(), tmp_path, size=0)
+    with pytest.raises(DsaError, match="Every lora_B is zero"):
+        checkpoint().engine(f"lora.path='{tmp_path}'")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({f"{O_PROJ}.lora_B.weight": torch.full((136, 4), torch.nan)}, "NaN or infinity"),
+        (pair("model.layers.0.self_attn.o_proj", inputs=80), "made for this model"),
+    ],
+)
+def test_doctor_rejects_a_bad_adapter(checkpoint, adapter, run_json, monkeypatch, tmp_path, tensors, message):
+    for slow in ("kernels.exact_topk", "writers.every_writer"):
+        monkeypatch.setattr(f"dsa_runtime.tools.doctor.{slow}", lambda *_: "")
+    rewrite(folder := shutil.copytree(adapter, tmp_path / "copy"), tensors)
+    code, found = run_json("doctor", f"model.path='{checkpoint().folder}'", f"lora.path='{folder}'", "device=cpu")
+    [reason] = found["reasons"]
+    assert code == 4 and reason.startswith("adapter: ") and message in reason
 
 
 def test_files_that_are_missing_or_cut_short(checkpoint, adapter, tmp_path):

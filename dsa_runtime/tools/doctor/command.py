@@ -76,7 +76,7 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     with blame("sampling"):
         SamplingParams(**settings.sampling)
     resolve_layout(settings.parallel, source.shapes)  # the user's mistakes come first, and are no verdict
-    read_adapter(settings.lora.path, source.shapes)
+    updates = read_adapter(settings.lora.path, source.shapes)
     machine = find_machine(settings)
     execution = resolve(replace(settings, compile=False), source.shapes, machine)
 
@@ -87,6 +87,8 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     random = _not_run("the weights are random") if settings.model.weights == "random" else None
     check("tensors", random or partial(checkpoint.tensors, source, execution.variant))
     check("finite weights", random or partial(checkpoint.finite_weights, source))
+    if updates:
+        check("adapter", partial(checkpoint.adapter, updates, source, execution.variant))
     check("exact top-k", partial(kernels.exact_topk, machine.device))
     check("slot 0, references", partial(writers.every_writer, machine.device, False))
     untuned = _not_run(machine.obstacle) if machine.obstacle else None
