@@ -21,6 +21,7 @@ GROUPS = tl.constexpr(4)
 HALF_BOOST = tl.constexpr(64.0)  # centres float16 on the latents: a group's largest may lie between 1e-4 and 1,000
 LOG2_E = 1.4426950408889634
 INVARIANT_HEADS = 256  # the invariant form splits a row's keys as suits a batch with this many, whatever its own
+SLICE_ROWS = 64  # so many rows at a time bound its partial results, which a whole prefill would need GBs for
 
 
 class Tiling(NamedTuple):
@@ -133,6 +134,9 @@ def attend(
     tiled_for = cdiv(INVARIANT_HEADS, max(heads, 16)) if invariant else rows
     if hopper.fits(cache, k):
         return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E, tiled_for)
+    if invariant and rows > SLICE_ROWS:
+        slices = zip(*(whole.split(SLICE_ROWS) for whole in (queries, rotated_queries, selection)), strict=True)
+        return torch.cat([attend(own, rotated, cache, slots, scale, True) for own, rotated, slots in slices])
     queries, rotated_queries = queries.contiguous(), rotated_queries.contiguous()
     latents, scales, rotated = latent_parts(cache, rope := rotated_queries.shape[2])
     tile = tiling(tiled_for, heads, k, multiprocessors(cache.device))

@@ -105,7 +105,8 @@ class Skipped(Group):
         return x
 
     def ordered_sum(self, x: Tensor, tuned: bool) -> Tensor:
-        return x
+        """The sum's kernel is this rank's own work, so it still runs."""
+        return sum_parts.pick(tuned)(x.view(1, -1)).view_as(x)
 
     def pick(self, x: Tensor, owners: Tensor) -> Tensor:
         return x

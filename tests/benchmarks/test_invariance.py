@@ -9,22 +9,27 @@ from tests.benchmarks.test_rank import LABEL, RANK, measure
 
 pytestmark = pytest.mark.gpu
 
-CELLS = ("decode", 1, 32768, 10), ("decode", 16, 8192, 10), ("prefill", 1, 8192, 1)
+CELLS = {
+    "none": [("decode", 1, 32768, 10), ("decode", 16, 8192, 10), ("decode", 64, 2048, 10), ("prefill", 1, 8192, 1)],
+    "mtp": [("decode", 1, 32768, 10)],
+}
 TARGET = 0.25  # for decoding
 
 
-def seconds(deterministic):
-    limits = "spec=none", "scheduler.max_requests=16", f"cache.tokens={16 * 8192}"
+def seconds(spec, deterministic):
+    limits = f"spec={spec}", "scheduler.max_requests=64", f"cache.tokens={16 * 8192}"
     with Stepper(Setup(compose([*RANK, *limits, f"deterministic={deterministic}"]))) as engine:
-        for cell in CELLS:
+        for cell in CELLS[spec]:
             workload, found = measure(engine, *cell)
             engine._abort(workload._requests)
             yield found
 
 
-def test_the_cost_of_fixed_orders(tabulate):
-    for (phase, batch, context, _), usual, fixed in zip(CELLS, list(seconds(False)), list(seconds(True)), strict=True):
-        cost, row = fixed / usual - 1, {"Work": f"{phase}, {batch} at {context // 1024}K"}
+@pytest.mark.parametrize("spec", CELLS)
+def test_the_cost_of_fixed_orders(tabulate, spec):
+    times = list(seconds(spec, False)), list(seconds(spec, True))
+    for (phase, batch, context, _), usual, fixed in zip(CELLS[spec], *times, strict=True):
+        cost, row = fixed / usual - 1, {"Work": f"{phase}, {batch} at {context // 1024}K, spec={spec}"}
         row |= {"Step, ms": f"{usual * 1e3:.2f}", "Deterministic, ms": f"{fixed * 1e3:.2f}", "Cost": f"{cost:.0%}"}
         row["Target"] = (f"{TARGET:.0%}" + " (missed)" * (cost > TARGET)) * (phase == "decode")
         tabulate(f"deterministic=true: {LABEL}", row)

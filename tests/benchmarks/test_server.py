@@ -38,7 +38,13 @@ def served(overrides):
     command = sys.executable, "-m", "dsa_runtime", "serve", "serve.port=0", *overrides
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield Server(next(line.split()[1] for line in process.stderr if line.startswith("serving")), None)
+            for line in process.stderr:
+                if line.startswith("serving"):
+                    break
+                print(line, end="")
+            else:
+                pytest.fail("the server did not start")
+            yield Server(line.split()[1], None)
         finally:
             process.terminate()
             process.communicate()

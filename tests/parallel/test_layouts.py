@@ -121,11 +121,14 @@ def test_an_adapter_is_shared_out_too(checkpoint, engine_on, tmp_path, layout):
     assert distances(merged, prompt, output).max() < 1e-3
 
 
-def test_deterministic_ranks(checkpoint, engine_on):
+def test_deterministic_ranks(checkpoint, engine_on, monkeypatch):
+    ordered, original = [], Group.ordered_sum
+    monkeypatch.setattr(Group, "ordered_sum", lambda *arguments: ordered.append(1) or original(*arguments))
     model, prompts = checkpoint("sharded", True, True), random_prompts(9, 2, 3)
     params = SamplingParams(max_tokens=3, logprobs=True, prompt_logprobs=True)
     with engine_on(model, "tp=4", "deterministic=true") as engine:
         [alone], together = engine.generate(prompts[:1], params), engine.generate(prompts[::-1], params)[-1]
+    assert ordered  # gloo's own sum would pass the rest
     assert (alone.prompt_logprobs, alone.logprobs) == (together.prompt_logprobs, together.logprobs)
     assert distances(model, prompts[0], alone).max() < 1e-3
 
