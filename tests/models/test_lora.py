@@ -76,7 +76,7 @@ def test_an_update_below_one_fp8_step_moves_the_logprobs(checkpoint, tmp_path, t
     options = (
         {"target_modules": [], "target_parameters": targets} if "experts" in targets[0] else {"target_modules": targets}
     )
-    for size in (0, 0.025):
+    for size in (1e-12, 0.025):  # the control holds the same matrices outside FP8
         merged = write_adapter(model, tmp_path / str(size), size, **options)
         with model.engine(
             f"lora.path='{tmp_path / str(size)}'", "model.dtype=bfloat16", f"kernels={kernels}"

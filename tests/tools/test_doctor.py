@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def test_a_layer_that_does_not_guard_slot_0(examine, monkeypatch, module, writer
 def test_an_op_that_does_not_guard_slot_0(monkeypatch, name):
     op = getattr(writers, name)
     place = [argument.name for argument in op.reference._schema.arguments].index("reserved")
-    unguarded = type(op)(lambda *args: op.reference(*args[:place], -1, *args[place + 1 :]), op.tuned)
+    unguarded = replace(op, reference=lambda *args: op.reference(*args[:place], -1, *args[place + 1 :]))
     monkeypatch.setattr(writers, name, unguarded)
     found = run_check("", lambda: writers.every_writer(CPU, False))
     assert (
@@ -65,7 +66,7 @@ def test_a_writer_without_a_probe_is_not_passed(monkeypatch):
 
 
 def test_an_indexer_that_knows_one_pairing(examine, checkpoint, monkeypatch):
-    always = type(rowwise.rope)(lambda *args: rowwise.rope.reference(*args[:3], True), None)
+    always = replace(rowwise.rope, reference=lambda *args: rowwise.rope.reference(*args[:3], True))
     monkeypatch.setattr("dsa_runtime.ops.indexer.rope", always)
     wrong = "layer 0's index keys pair adjacent columns, but config.json pairs halves"
     assert examine(folder=checkpoint("deepseek").folder) == {"RoPE in use": wrong}
