@@ -83,6 +83,12 @@ def dry_run(
     return ledger
 
 
+def inventory(shapes: Shapes, variant: Variant) -> RandomTensors:
+    """Its `required` holds every tensor that the whole model asks for."""
+    dry_run(shapes, tensors := RandomTensors(shapes, torch.device("meta")), torch.bfloat16, variant, 1)
+    return tensors
+
+
 def state_format(settings: Settings, share: Shapes, execution: Execution, window: Window) -> StateFormat:
     own, requests = settings.cache, settings.scheduler.max_requests
     if share.kda is None and (own.checkpoints is not None or own.checkpoint_dtype != "auto"):
@@ -120,11 +126,9 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
     scratch = min(most, max(chunk, round_rows) * row_words)
 
     layout = resolve_layout(settings.parallel, shapes)
-    whole, updates = RandomTensors(shapes, torch.device("meta")), read_adapter(settings.lora.path, shapes)
-    share, tensors = layout.share(shapes), Sliced(whole, layout, shapes)
-    if updates:
-        dry_run(share, tensors, execution.dtype, execution.variant, 1)
-        refuse_unfit(updates, whole.required)
+    share, tensors = layout.share(shapes), Sliced(RandomTensors(shapes, torch.device("meta")), layout, shapes)
+    if updates := read_adapter(settings.lora.path, shapes):
+        refuse_unfit(updates, inventory(shapes, execution.variant).required)
     ledger = dry_run(share, tensors, execution.dtype, execution.variant, context, tensors.shares(updates))
     window_pages = _window_pages(settings, shapes, window, context, chunk)
     allocate_pools(ledger, share.drafter, execution.dtype, window_pages, sliding=True)

@@ -5,17 +5,15 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import torch
-
 from dsa_runtime.config import Settings, parse
-from dsa_runtime.engine.capacity import Budget, draw_budget, dry_run
+from dsa_runtime.engine.capacity import Budget, draw_budget, inventory
 from dsa_runtime.engine.execution import resolve
 from dsa_runtime.engine.machine import GPU_MEBIBYTES, find_machine
 from dsa_runtime.engine.setup import describe, with_likely_drafter
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import format_bytes
-from dsa_runtime.models.checkpoint import SCALE, RandomTensors
+from dsa_runtime.models.checkpoint import SCALE
 from dsa_runtime.models.source import Source, find_source
 from dsa_runtime.tools.output import Result, table
 
@@ -43,8 +41,7 @@ class _Planner:
             calibration_s=None,
         )
         shapes = with_likely_drafter(replace(self.settings, spec=spec), self.whole)[0].shapes
-        tensors = RandomTensors(shapes, torch.device("meta"))
-        dry_run(shapes, tensors, torch.bfloat16, self.execution.variant, 1)
+        tensors = inventory(shapes, self.execution.variant)
         return sum(  # in the types that published checkpoints have
             prod(shape) * (1 if tensors.is_fp8(name) else 4 if name.endswith(FLOAT32) else shapes.float_bytes)
             for name, shape in tensors.required.items()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from tqdm import tqdm
 
-from dsa_runtime.engine.capacity import dry_run
+from dsa_runtime.engine.capacity import dry_run, inventory
 from dsa_runtime.memory.layout import FP8
-from dsa_runtime.models.checkpoint import RandomTensors, joined, open_folders
+from dsa_runtime.models.checkpoint import joined, open_folders
 from dsa_runtime.models.lora import Update, refuse_unfit
 from dsa_runtime.models.parts import Variant
 from dsa_runtime.models.source import Source
@@ -36,9 +36,7 @@ def finite_weights(source: Source) -> str:
 
 
 def adapter(updates: Mapping[str, Update], source: Source, variant: Variant) -> str:
-    whole = RandomTensors(source.shapes, torch.device("meta"))
-    dry_run(source.shapes, whole, torch.bfloat16, variant, 1)
-    refuse_unfit(updates, whole.required)
+    refuse_unfit(updates, inventory(source.shapes, variant).required)
     for a, b, _, module in updates.values():
         if not (a.isfinite().all() and b.isfinite().all()):
             raise Failed(f"NaN or infinity in {module}")
