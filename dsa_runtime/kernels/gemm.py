@@ -14,11 +14,13 @@ from torch import Tensor
 from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
+from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
 from dsa_runtime.memory import layout
 from dsa_runtime.memory.layout import cdiv
 
 MAX_SPLITS = 16
+LONG_INPUTS, LONG_SPLITS = 4096, 4  # with fewer inputs, summing the splits takes longer than they save
 
 
 class Tiling(NamedTuple):
@@ -26,6 +28,7 @@ class Tiling(NamedTuple):
     outputs: int
     warps: int
     stages: int
+    unroll: int = 1  # groups of inputs in a stage
 
 
 def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
@@ -44,7 +47,7 @@ def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
 def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
     """For experts that take `rows` on average."""
     if rows <= 8:
-        return Tiling(16, 64, 4, 8 // itemsize) if inputs > 512 else Tiling(16, 128, 4, 3)
+        return Tiling(16, 64, 4, 4, 2 // itemsize) if inputs > 512 else Tiling(16, 128, 4, 3)
     return Tiling(32 if rows <= 32 else 64, 128, 4, 3)
 
 
@@ -66,8 +69,8 @@ def _gemm_kernel(
     x: tl.tensor, x_scale: tl.tensor, weight: tl.tensor, weight_scale: tl.tensor, out: tl.tensor,
     counts: tl.tensor, members: tl.tensor, rows: tl.tensor, row_tiles: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr,
-    FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ADDS: tl.constexpr,
-    PDL: tl.constexpr,
+    FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    ADDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -75,10 +78,16 @@ def _gemm_kernel(
     K_GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     # Programs that run together share both operands in L2.
     row_tile, n_tile = tl.swizzle2d(tl.program_id(0) // N_TILES, tl.program_id(0) % N_TILES, row_tiles, N_TILES, 8)
-    if counts is None:
+    if members is None:
         expert = tl.zeros((), tl.int64)
         row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
         live = row < rows
+    elif counts is None:
+        expert = tl.load(members + row_tile).to(tl.int64)
+        if (expert < 0) | (expert >= EXPERTS):
+            return
+        row = row_tile + tl.arange(0, BLOCK_ROWS)
+        live = row == row_tile
     else:
         owner, row_tile, count = _expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
         if count == 0:
@@ -96,7 +105,7 @@ def _gemm_kernel(
         weight_scale += (expert * N_GROUPS + n_tile * BLOCK_N // GROUP) * K_GROUPS + split * STEPS
 
     total = tl.zeros((BLOCK_N, BLOCK_ROWS), tl.float32)
-    for step in tl.range(STEPS, num_stages=STAGES):
+    for step in tl.range(STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
         x_live, w_live = live[:, None], n[:, None] < N
         if K != K_GROUPS * GROUP:
             inside = k[None, :] + step * GROUP < K
@@ -120,12 +129,13 @@ def _gemm(
     row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None, adds: bool = False,
 ) -> None:  # fmt: skip
     (splits, rows, n), k = out.shape, x.shape[1]
-    experts, steps = 1 if counts is None else len(counts), cdiv(k, layout.GROUP) // splits
+    experts, steps = 1 if members is None else len(weight), cdiv(k, layout.GROUP) // splits
+    unroll = 1 if steps % tile.unroll else tile.unroll
     launch(
         _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
         members, rows, row_tiles, N=n, K=k, STEPS=steps, EXPERTS=experts,
         SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows, BLOCK_N=tile.outputs,
-        STAGES=min(tile.stages, steps), ADDS=adds, num_warps=tile.warps,
+        STAGES=min(tile.stages, steps // unroll), UNROLL=unroll, ADDS=adds, num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -148,17 +158,28 @@ def linear(
         return thin.linear(x, x_scale, weight, weight_scale)
     elif x_scale is not None and _suits_cublas(x, weight):
         return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
-    return ordered_linear(x, x_scale, weight, weight_scale, dtype)
+    return _parts(x, x_scale, weight, weight_scale, dtype, 1)[0]
 
 
-def ordered_linear(
+def _parts(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype, most: int
+) -> Tensor:
+    """[splits, rows, outputs], in at most `most` equal splits of the inputs. Each is summed in order, in any tiling."""
+    (rows, k), n = x.shape, len(weight)
+    splits = max(count for count in range(1, max(most, 1) + 1) if cdiv(k, layout.GROUP) % count == 0)
+    out, tile = x.new_empty(splits, rows, n, dtype=dtype if splits == 1 else torch.float32), tiling(rows, n, x.itemsize)
+    _gemm(x, x_scale, weight, weight_scale, out, tile, cdiv(rows, tile.rows))
+    return out
+
+
+def invariant_linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Whatever the tiling, one thread sums an output's groups of inputs, from the first to the last."""
-    out = x.new_empty(len(x), len(weight), dtype=dtype)
-    tile = tiling(len(x), len(weight), x.itemsize)
-    _gemm(x, x_scale, weight, weight_scale, out[None], tile, cdiv(len(x), tile.rows))
-    return out
+    """Any rows are split as suits one, for which a narrow matrix would leave most multiprocessors idle."""
+    tiles = cdiv(len(weight), tiling(1, len(weight), x.itemsize).outputs)
+    splits = x.shape[1] >= LONG_INPUTS and 2 * tiles <= multiprocessors(x.device)
+    parts = _parts(x, x_scale, weight, weight_scale, dtype, LONG_SPLITS if splits else 1)
+    return parts[0] if len(parts) == 1 else sum_parts(parts.flatten(1), dtype).view(len(x), -1)
 
 
 def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
@@ -167,32 +188,27 @@ def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     Unsplit, a 160 x 6144 matrix would keep three multiprocessors busy. `invariant` splits any rows as it would few.
     """
     (rows, k), n = x.shape, len(weight)
-    tile = tiling(rows, n, x.itemsize)
-    row_tiles, steps = cdiv(rows, tile.rows), cdiv(k, layout.GROUP)
     if rows > 2048 and x.is_cuda and k % 16 == 0 and not invariant:
         # As one product, cuBLAS would add a kernel to sum its own splits.
         halves = x.view(rows, 2, -1).transpose(0, 1), weight.view(n, 2, -1).permute(1, 2, 0)
         return torch.bmm(*halves, out_dtype=torch.float32)
-    filling = multiprocessors(x.device) // (row_tiles * cdiv(n, tile.outputs))
-    wanted = MAX_SPLITS if invariant else min(max(filling, 1), MAX_SPLITS)
-    splits = max(count for count in range(1, wanted + 1) if steps % count == 0)
-    out = x.new_empty(splits, rows, n, dtype=torch.float32)
-    _gemm(x, None, weight, None, out, tile, row_tiles)
-    return out
+    tile = tiling(rows, n, x.itemsize)
+    filling = multiprocessors(x.device) // (cdiv(rows, tile.rows) * cdiv(n, tile.outputs))
+    return _parts(x, None, weight, None, torch.float32, MAX_SPLITS if invariant else min(filling, MAX_SPLITS))
 
 
 def grouped_linear(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor, members: Tensor,
-    onto: Tensor | None = None,
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor | None,
+    members: Tensor, onto: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """For each expert e and each i in members[e, :counts[e]]: out[i] = x[i // fanout] @ weight[e].T.
 
-    Given `onto`, it adds to that in place.
+    Without `counts`, members[i] is i's expert, and each i takes a tile. Given `onto`, it adds to that in place.
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
-    (experts, rows), n = members.shape, weight.shape[1]
+    (experts, n), rows = weight.shape[:2], members.shape[-1]
     tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
     out = x.new_empty(rows, n, dtype=torch.bfloat16) if onto is None else onto
-    row_tiles = min(rows, experts + rows // tile.rows)
+    row_tiles = rows if counts is None else min(rows, experts + rows // tile.rows)
     _gemm(x, x_scale, weight, weight_scale, out[None], tile, row_tiles, counts, members, onto is not None)
     return out

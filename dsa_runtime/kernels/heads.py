@@ -49,11 +49,11 @@ def _per_head_kernel(
     tl.store(out + row * out_row + head * out_head + b, tl.dot(values, matrix), (row < rows) & (b < B))
 
 
-def fits(x: Tensor, inputs: int) -> bool:
+def _fits(x: Tensor, inputs: int) -> bool:
     return len(x) <= MAX_ROWS and inputs <= MAX_INPUTS and x.dtype == torch.bfloat16
 
 
-def per_head_into(
+def _per_head_into(
     out: Tensor, x: Tensor, weight: Tensor, table: Tensor | None = None, positions: Tensor | None = None,
     rotated: Tensor | None = None, interleaved: bool = False,
 ) -> Tensor:  # fmt: skip
@@ -69,8 +69,8 @@ def per_head_into(
 
 def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     out = x.new_empty(*x.shape[:2], weight.shape[2])
-    if invariant or fits(x, x.shape[2]):
-        return per_head_into(out, x, weight)
+    if invariant or _fits(x, x.shape[2]):
+        return _per_head_into(out, x, weight)
     torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))  # cuBLAS writes the strided result in place
     return out
 
@@ -81,7 +81,7 @@ def absorb(
     _, nope, latent = weight.shape
     if not table.shape[1]:
         return per_head(queries, weight, invariant), queries.new_empty(*queries.shape[:2], 0)
-    if not (invariant or fits(queries, nope)):
+    if not (invariant or _fits(queries, nope)):
         return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
     out, rotated = (queries.new_empty(*queries.shape[:2], width) for width in (latent, ROPE.value))
-    return per_head_into(out, queries, weight, table, positions, rotated, interleaved), rotated
+    return _per_head_into(out, queries, weight, table, positions, rotated, interleaved), rotated

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dsa_runtime.kernels import heads
 from dsa_runtime.kernels.gemm import grouped_linear, split_linear
 from dsa_runtime.kernels.hopper import thin
-from dsa_runtime.kernels.launch import begin, launch, power_of_two
+from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
 from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, gated, sum_splits, to_fp8, to_key
 from dsa_runtime.memory.layout import cdiv
+
+UNGROUPED_ROWS = 2  # so few share too few experts to pay for listing each one's rows
 
 
 @triton.jit(do_not_specialize=["first_held"])
@@ -53,21 +54,11 @@ def _route_kernel(
     tl.store(weights + row * CHOICES + place, tl.where(place < K, shares * scale, 1.0), place < CHOICES)
 
 
-def _logits(x: Tensor, gate: Tensor) -> Tensor:
-    """As `split_linear`."""
-    if x.shape[1] % heads.MAX_INPUTS or not heads.fits(x, heads.MAX_INPUTS):
-        return split_linear(x, gate)
-    parts, weight = (tensor.unflatten(1, (-1, heads.MAX_INPUTS)) for tensor in (x, gate))
-    out = x.new_empty(parts.shape[1], len(x), len(gate), dtype=torch.float32)
-    heads.per_head_into(out.transpose(0, 1), parts, weight.permute(1, 2, 0))
-    return out
-
-
 def route(
     x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
     first: int, shared: bool, invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    logits = split_linear(x, gate, invariant) if invariant else _logits(x, gate)
+    logits = split_linear(x, gate, invariant)
     size, choices = len(gate) // groups, k + shared
     chosen, weights = x.new_empty(len(x), choices, dtype=torch.int32), logits.new_empty(len(x), choices)
     launch(
@@ -116,7 +107,9 @@ def _activate(x: Tensor, limit: float, quantized: bool) -> tuple[Tensor, Tensor 
     if (width := x.shape[1] // 2) % GROUP.value:
         return quantize(swiglu(x, limit), False)
     values, scales = operand_like(x[:, :width])
-    launch(_activate_kernel, (cdiv(scales.numel(), 8),), x, values, scales, scales.numel(), limit, WIDTH=width, BLOCK=8)
+    groups = scales.numel()
+    block = 1 if groups <= multiprocessors(x.device) else 8
+    launch(_activate_kernel, (cdiv(groups, block),), x, values, scales, groups, limit, WIDTH=width, BLOCK=block)
     return values, scales
 
 
@@ -136,7 +129,9 @@ def _mix_kernel(
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def _group(chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _group(chosen: Tensor, count: int) -> tuple[Tensor | None, Tensor]:
+    if len(chosen) <= UNGROUPED_ROWS:
+        return None, chosen.view(-1)
     counts, members = chosen.new_empty(count), chosen.new_empty(count, chosen.numel())
     launch(_members_kernel, (count,), chosen, counts, members, chosen.numel(), BLOCK=1024)
     return counts, members

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.graphs.streams import overlap
-from dsa_runtime.kernels.gemm import linear, ordered_linear, split_linear
+from dsa_runtime.kernels.gemm import invariant_linear, linear, split_linear
 from dsa_runtime.kernels.hopper import prologue as hopper
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch
@@ -144,7 +144,7 @@ def prologue(
     if early := not invariant and hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
         key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
     else:
-        main = partial(ordered_linear if invariant else linear, *query, x.dtype)
+        main = partial(invariant_linear if invariant else linear, *query, x.dtype)
         raw, key_gates = overlap(main, partial(thin_product, x, key_gate_weight, invariant), two_streams)
     form = interleaved, hadamard, ue8m0
     _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)

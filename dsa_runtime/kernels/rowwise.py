@@ -161,8 +161,8 @@ def _sum_parts_kernel(
     tl.store(out + column, total, column < width)
 
 
-def sum_parts(parts: Tensor) -> Tensor:
+def sum_parts(parts: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     count, width = parts.shape
-    out = parts.new_empty(width)
+    out = parts.new_empty(width, dtype=dtype)
     launch(_sum_parts_kernel, (cdiv(width, 1024),), parts, out, width, PARTS=count, BLOCK=1024)
     return out

@@ -21,7 +21,7 @@ def _product_like(x: Tensor, _: object, weight: Tensor, __: object, dtype: torch
     return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
 
 
-@op("gemm", tuned=kernels.linear, invariant=kernels.ordered_linear, fake=_product_like)
+@op("gemm", tuned=kernels.linear, invariant=kernels.invariant_linear, fake=_product_like)
 def linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:

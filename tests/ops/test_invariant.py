@@ -20,7 +20,7 @@ from tests.tensors import BF16, I32, angle_table, error, latent_cache, on_gpu, r
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
-COUNTS = 1, 7, 20, 33, 100, 300, 600, 2100  # every tiling, and both sides of each switch to another kernel
+COUNTS = 1, 2, 7, 20, 33, 100, 300, 600, 2100  # every tiling, and both sides of each switch to another kernel
 sizes = pytest.mark.parametrize(("rows", "width"), [(34, 256), on_gpu(2100, 6144)])
 
 
@@ -37,7 +37,7 @@ def splitting(monkeypatch):
 
 def varies(form, rows, call, whole):
     """The last rows get another place in their tile, too."""
-    counts = [count for count in COUNTS if count < rows] if whole[0].is_cuda else [min(rows // 4, 7)]
+    counts = [count for count in COUNTS if count < rows] if whole[0].is_cuda else [1, min(rows // 4, 7)]
     return [
         count
         for count in counts
@@ -66,10 +66,12 @@ def operand(rows, width, fp8):
     return quantize.reference(x, False) if fp8 else (x, None)
 
 
-@sizes
+@pytest.mark.parametrize(
+    ("rows", "outputs", "width"), [(34, 128, 256), (9, 64, 4096), on_gpu(2100, 2624, 6144), on_gpu(2100, 6144, 2048)]
+)
 @pytest.mark.parametrize("fp8", [True, False])
-def test_linear(rows, width, fp8):
-    x, weight = operand(rows, width, fp8), random_weight(width // 2, width, fp8)
+def test_linear(rows, outputs, width, fp8):
+    x, weight = operand(rows, width, fp8), random_weight(outputs, width, fp8)
     check(linear, rows, lambda form, part: form(*cut(part, *x), *weight, torch.float32))
 
 
@@ -82,7 +84,8 @@ def test_per_head(rows):
 
 
 @pytest.mark.parametrize(("rows", "width", "count"), [(66, 1024, 8), on_gpu(2100, 6144, 256)])
-def test_route(rows, width, count):
+def test_route(rows, width, count, splitting):
+    splitting(6)
     x, gate, bias = torch.randn(rows, width, dtype=BF16), random_weight(count, width, False)[0], torch.zeros(count)
     check(route, rows, lambda form, part: form(x[part], gate, bias, 4, 1, 1, True, 1.0, 0, False), control=True)
 

@@ -93,10 +93,11 @@ def test_route(hidden, count, k, groups, top_groups, normalize):
 @pytest.mark.parametrize(
     ("rows", "hidden", "width", "count", "k"),
     [
-        (1, 128, 128, 6, 2),
+        (2, 768, 128, 4, 5),
         (45, 256, 128, 6, 3),
         on_gpu(6, 6144, 2048, 16, 8),
         on_gpu(1, 6144, 256, 16, 9),
+        on_gpu(12, 6144, 256, 64, 9),
         on_gpu(64, 6144, 256, 64, 9),
         on_gpu(1500, 7168, 2048, 16, 8),
     ],
