@@ -11,6 +11,7 @@ from dsa_runtime.step.sampler import unpack
 from tests.demo import before_a_loop, held_out_prompts, mixed_requests, tokens_per_round
 
 BINS = 10
+LENGTHS = 96, 128, 160, 192, 224, 256  # of the prompts; each gives a batch of other texts
 
 
 def demo(*overrides):
@@ -28,13 +29,17 @@ def test_yield(tabulate):
 def test_windows(tabulate):
     accepted = {}
     for name, overrides in (("full", []), ("equal", ["spec.rows=4"]), ("confidence", ["spec.rows=4"])):
-        with demo("spec=dspark", f"spec.windows={name}", *overrides) as engine:
-            accepted[name] = mixed_requests(engine, 64, 256, rounds=12)
-            sizes = engine.stats()["windows"]["rounds_by_rows"]
+        accepted[name], sizes = np.empty(len(LENGTHS)), 0
+        for n, length in enumerate(LENGTHS):
+            with demo("spec=dspark", f"spec.windows={name}", *overrides) as engine:
+                accepted[name][n] = mixed_requests(engine, 64, length, rounds=12)
+                sizes = np.add(sizes, engine.stats()["windows"]["rounds_by_rows"])
         row = {"Windows": name, "Rows a request": np.average(range(1, 1 + len(sizes)), weights=sizes).round(2)}
-        row |= {"Drafts accepted a round": f"{accepted[name]:.2f}"}
-        row |= {"Over equal": f"{accepted[name] / accepted['equal'] - 1:+.0%}" if name == "confidence" else ""}
-        tabulate("64 requests at once, half greedy and half at temperature 1", row)
+        row |= {"Drafts accepted a round": f"{accepted[name].mean():.2f}", "Over equal": "", "By batch": ""}
+        if name == "confidence":
+            row["Over equal"] = f"{accepted[name].sum() / accepted['equal'].sum() - 1:+.1%}"
+            row["By batch"] = ", ".join(f"{ratio - 1:+.0%}" for ratio in accepted[name] / accepted["equal"])
+        tabulate("Batches of 64 requests, half greedy and half at temperature 1", row)
 
 
 def forecasts(engine, monkeypatch, temperature):

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import pytest
@@ -37,6 +38,17 @@ def seconds_of(work):
     return time.perf_counter() - started
 
 
+def decode(engine, jobs, batch):
+    """Tokens a second and a round, without the prefills."""
+    seconds, outputs = 0, []
+    for first in range(0, len(jobs), batch):
+        running = [engine.submit(*job) for job in jobs[first : first + batch]]
+        engine.prefill([generation._request for generation in running])
+        seconds += seconds_of(partial(outputs.extend, (generation.result() for generation in running)))
+    tokens = sum(len(output.token_ids) - 1 for output in outputs)
+    return tokens / seconds, tokens / sum(output.rounds for output in outputs)
+
+
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_the_embedded_model(tabulate, name):
     speeds, yields = {"Drafter": name}, {"Drafter": name}
@@ -46,14 +58,8 @@ def test_the_embedded_model(tabulate, name):
         lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
         jobs = [(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)]
         for batch in BATCHES:
-            seconds, outputs = 0, []
-            for first in range(0, len(jobs) if batch == 1 else 3 * len(jobs), batch):
-                running = [engine.submit(*job) for job in jobs[first % len(jobs) :][:batch]]
-                engine.prefill([generation._request for generation in running])
-                seconds += seconds_of(lambda: outputs.extend(generation.result() for generation in running))  # noqa: B023
-            tokens = sum(len(output.token_ids) - 1 for output in outputs)
-            speeds[f"{batch} at once"] = f"{tokens / seconds:,.0f}"
-            yields[f"{batch} at once"] = f"{tokens / sum(output.rounds for output in outputs):.2f}"
+            speed, each = map(median, zip(*(decode(engine, jobs, batch) for _ in range(5)), strict=True))
+            speeds[f"{batch} at once"], yields[f"{batch} at once"] = f"{speed:,.0f}", f"{each:.2f}"
         assert engine.stats()["launches_per_round"] == 1 and engine.stats()["streams"]["round"] <= 2
     tabulate("The embedded model, tokens a second in decoding", speeds)
     tabulate("The embedded model, tokens a round", yields)

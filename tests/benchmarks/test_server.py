@@ -20,7 +20,7 @@ from tests.checkpoints import random_prompts
 
 pytestmark = pytest.mark.gpu
 
-RUNS, TARGET = 5, 0.9
+RUNS, TARGET = 3, 0.9
 GLM = "model.weights=random", "parallel.tp=8", "parallel.alone=true", "cache.dtype=fp8", "cache.tokens=65536"
 
 

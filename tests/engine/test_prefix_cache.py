@@ -102,7 +102,7 @@ def test_prompt_logprobs_cover_a_cached_prompt(model):
 
 
 def test_namespaces_share_nothing_and_a_flush_forgets(model):
-    with model.engine() as engine:
+    with model.engine("cache.tokens=32768") as engine:
 
         def cached(namespace):
             return engine.generate([BASE[:30]], replace(PARAMS, max_tokens=1), namespace=namespace)[0].cached_tokens

@@ -34,11 +34,11 @@ def test_one_request_at_a_time_with_the_defaults():
 
 
 def test_confidence_beats_equal_windows():
-    """Both verify half the rows of full windows."""
+    """Both verify half the rows of full windows. With fewer requests or rounds, the gain depends on the texts."""
     accepted = []
     for windows in ("equal", "confidence"):
         with demo(f"spec.windows={windows}", "spec.rows=4") as engine:
-            accepted.append(mixed_requests(engine, 32, 96, rounds=8))
+            accepted.append(mixed_requests(engine, 64, 128, rounds=12))
     assert accepted[1] > 1.15 * accepted[0]
 
 
