@@ -31,12 +31,16 @@ class BlockDrafter:
         lengths, tokens = table.lengths[entries] * table.running[entries], [table.last_tokens[entries]]
         states = model(tokens[0], self.window.block, Blocks(entries, lengths, context), self.contexts)[:, :depth]
         logits = self.sampler.logits(states.transpose(0, 1).flatten(0, 1)).split(len(entries))
+        log_chances = []
         for ahead, own in enumerate(logits, 1):
-            tokens.append(self.sampler.guess(model.corrected(own, tokens[-1]), entries, lengths + ahead))
+            token, log_chance = self.sampler.guess(model.corrected(own, tokens[-1]), entries, lengths + ahead)
+            tokens.append(token)
+            log_chances.append(log_chance)
         chain = torch.stack(tokens, dim=1)
         batch = table.new_rows(entries, chain, context)
         live = batch.slots.view_as(chain)[:, 1:] >= 0
-        self.survival[: len(entries)] = model.confidences(states, chain[:, :-1]).cumprod(1).nan_to_num(0) * live
+        confidences = model.confidences(states, chain[:, :-1], log_chances)
+        self.survival[: len(entries)] = confidences.cumprod(1).nan_to_num(0) * live
         return batch
 
     def pack(self, batch: Batch, width: int) -> Batch:
