@@ -1,5 +1,6 @@
 """Runs the endpoint until it is told to stop."""
 
+import gc
 import os
 import socket
 import sys
@@ -38,6 +39,8 @@ def serve(config: Mapping[Any, Any]) -> None:
     own = setup.settings.serve
     with _bind(own) as listener, Pump(setup) as pump:
         host = f"[{own.host}]" if ":" in own.host else own.host
+        gc.collect()
+        gc.freeze()  # or a full collection would walk all of torch and transformers, while every stream waits
         print(f"serving  http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)
         Server(pump, key).run_until_stopped(listener)
     if pump.failure is not None:
