@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -90,6 +91,18 @@ def test_an_update_below_one_fp8_step_moves_the_logprobs(checkpoint, tmp_path, t
         assert (new - old).norm() < old.norm() / 32, name  # a step is at least a sixteenth of its value
     found, expected = logprobs[1] - logprobs[0]
     assert found @ expected / (expected @ expected) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 5])
+def test_captured_rounds_with_drafts(checkpoint, tmp_path, count):
+    model, prompts = checkpoint("tuned", True, True), random_prompts(*[30] * count)
+    merged, params = write_adapter(model, tmp_path), SamplingParams(max_tokens=40, temperature=4, seed=0, logprobs=True)
+    with model.engine(f"lora.path='{tmp_path}'", "model.dtype=bfloat16", "spec=mtp", "scheduler.max_requests=8") as e:
+        output = e.generate(prompts, replace(params, prompt_logprobs=True))[-1]
+        assert e.stats()["launches_per_round"] == 1 and e.stats()["tokens_per_round"] > 1
+    near, far = (distances(own, prompts[-1], output)[30:].mean() for own in (merged, model))
+    assert near < 0.04 and far > 4 * near
 
 
 def test_an_update_far_below_one_bf16_step_is_kept_on_average(checkpoint, tmp_path):
