@@ -67,12 +67,14 @@ def generate_all(engine, prompts, tokens):
 def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, length=512, tokens=256):
     overrides = [*glm_with_a_tokenizer(tmp_path), "spec=none", "cache.prefix=false"]
     batches = [random_prompts(*[length] * count, vocab=100_000) for count in (1, 16, 64)]
-    with Engine.from_overrides(overrides) as engine:  # the first run of each warms up
-        own = [median([generate_all(engine, batch, tokens) for _ in range(1 + RUNS)][1:]) for batch in batches]
+    runs = 8, *[tokens] * RUNS  # the short one warms up
+    with Engine.from_overrides(overrides) as engine:
+        own = [median([generate_all(engine, batch, count) for count in runs][1:]) for batch in batches]
     torch.cuda.empty_cache()
     with served(overrides) as server:
         for batch, alone in zip(batches, own, strict=True):
-            through = median([asyncio.run(stream_all(server, batch, tokens)) for _ in range(1 + RUNS)][1:])
+            through = median([asyncio.run(stream_all(server, batch, count)) for count in runs][1:])
             row = {"Streams": len(batch), "Engine": f"{alone:,.0f}", "Server": f"{through:,.0f}"}
             row["Kept"] = f"{through / alone:.0%}" + " (missed)" * (through < TARGET * alone)
+            print(row, flush=True)  # the benchmark takes minutes
             tabulate(f"Tokens a second, {length} in and {tokens} out: {LABEL}", row)
