@@ -46,8 +46,8 @@ def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
         assert found["total_us"] == pytest.approx(ours["step_us"], rel=0.05)
         assert 1 <= found["graph_launches"] < 1.2 and found["other_launches"] == 0
         assert found["stages"]["attend"]["kernels"] == 7 and found["stages"]["select"]["kernels"] == 2 * 4
-    for name in ours["stages"].keys() - {"idle"}:
-        assert ours["stages"][name]["us"] == pytest.approx(theirs["stages"][name]["us"], rel=0.05, abs=10), name
+    one, other = ({k: v["us"] for k, v in found["stages"].items() if k != "idle"} for found in (ours, theirs))
+    assert one == pytest.approx(other, rel=0.05, abs=10), (ours["stages"], theirs["stages"])
 
 
 def test_a_prefill_by_stage(run_json):
