@@ -66,7 +66,7 @@ class DrafterShapes:
     mask_token: int
     rank: int  # of the Markov head
     temperatures: tuple[float, ...] | None  # of the confidences, by position
-    chance_weight: float  # in a confidence, of the draft's own chance against the head's
+    logprob_weight: float  # in a confidence, of the draft's own logprob against the head's
 
     @property
     def token_values(self) -> int:

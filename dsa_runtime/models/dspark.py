@@ -70,7 +70,7 @@ class DSpark(nn.Module):
         super().__init__()
         build = replace(build, shapes=replace(build.shapes, fp8=False, eps=own.eps))
         self.hidden, weights = build.shapes.hidden, build.weights
-        self.embedding, self.mask_token, self.chance_weight = embedding, own.mask_token, own.chance_weight
+        self.embedding, self.mask_token, self.logprob_weight = embedding, own.mask_token, own.logprob_weight
         turns = weights.ledger.empty("weights", (own.dim // 2,), torch.float32)
         turns.copy_(frequencies(own.dim, own.theta, own.yarn))
         self.projection = Linear(build, [(f"{DRAFTER}fc.weight", self.hidden)], len(own.taps) * self.hidden)
@@ -106,13 +106,13 @@ class DSpark(nn.Module):
         """One draft's logits, now that the token before it is known."""
         return self.markov(self.codes[previous]).add_(logits)
 
-    def confidences(self, states: Tensor, previous: Tensor, log_chances: list[Tensor]) -> Tensor:
+    def confidences(self, states: Tensor, previous: Tensor, logprobs: list[Tensor]) -> Tensor:
         """Each draft's chance of acceptance if those before it are accepted: [requests, drafts], as `previous`.
 
-        `log_chances` are the sampler's for each position's guesses. Unlike the head, they know the request's noise.
+        With a `logprob_weight` it needs each position's `logprobs` of its drafts, which the head never sees.
         """
         logits = (torch.cat([states, self.codes[previous]], dim=2) * self.confidence).sum(2) + self.confidence_bias
         logits /= self.temperatures[: logits.shape[1]]
-        if not self.chance_weight:
+        if not self.logprob_weight:
             return logits.sigmoid()
-        return nn.functional.logsigmoid(logits).lerp(torch.stack(log_chances, dim=1), self.chance_weight).exp()
+        return nn.functional.logsigmoid(logits).lerp(torch.stack(logprobs, dim=1), self.logprob_weight).exp()

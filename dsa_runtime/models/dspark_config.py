@@ -84,7 +84,7 @@ def parse_drafter(config: Mapping[str, Any], target: Shapes) -> DrafterShapes:
         mask_token=get("mask_token_id", Annotated[int, Between(0, target.vocab - 1)]),
         rank=get("markov_rank"),
         temperatures=get("confidence_temperatures", tuple[Positive, ...], None),
-        chance_weight=get("confidence_chance_weight", Annotated[float, Between(0, 1)], 0.0),
+        logprob_weight=get("confidence_logprob_weight", Annotated[float, Between(0, 1)], 0.0),
     )
     for holds, rule in (
         (shapes.heads % shapes.key_heads == 0, "num_key_value_heads must divide num_attention_heads"),
@@ -103,5 +103,5 @@ def random_drafter(target: Shapes) -> DrafterShapes:
     return DrafterShapes(
         taps=taps, vocab=target.vocab, heads=64, key_heads=8, dim=128, width=2 * target.hidden, eps=1e-6, theta=1e6,
         yarn=None, slides=(True,) * 3, window=2048, causal=(False,) * 3, block=7, mask_token=0, rank=256,
-        temperatures=None, chance_weight=0.0,
+        temperatures=None, logprob_weight=0.0,
     )  # fmt: skip

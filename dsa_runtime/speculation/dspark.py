@@ -10,6 +10,7 @@ from dsa_runtime.cache.context import Context
 from dsa_runtime.models.dspark import Blocks, DSpark
 from dsa_runtime.models.parts import Build
 from dsa_runtime.ops.allot import allot
+from dsa_runtime.ops.sample import logprob
 from dsa_runtime.step.sampler import Sampler
 from dsa_runtime.window import Window
 
@@ -18,6 +19,7 @@ class BlockDrafter:
     def __init__(self, build: Build, model: DSpark, contexts: list[Context], sampler: Sampler, window: Window) -> None:
         self.model, self.contexts, self.window = model, contexts, window
         self.sampler, self.table = sampler, sampler.table
+        self.logprob = logprob.pick(build.variant.tuned, invariant=True)  # the form with the fewest launches
         self.allot, ledger, requests = allot.pick(build.variant.tuned), build.weights.ledger, len(self.table.lengths)
         # Of the latest round: each draft's chance that it and all before it are accepted, and each request's rows.
         self.survival = ledger.zeros("drafter state", (requests, window.depth), torch.float32)
@@ -31,15 +33,16 @@ class BlockDrafter:
         lengths, tokens = table.lengths[entries] * table.running[entries], [table.last_tokens[entries]]
         states = model(tokens[0], self.window.block, Blocks(entries, lengths, context), self.contexts)[:, :depth]
         logits = self.sampler.logits(states.transpose(0, 1).flatten(0, 1)).split(len(entries))
-        log_chances = []
+        logprobs = []
         for ahead, own in enumerate(logits, 1):
-            token, log_chance = self.sampler.guess(model.corrected(own, tokens[-1]), entries, lengths + ahead)
-            tokens.append(token)
-            log_chances.append(log_chance)
+            corrected = model.corrected(own, tokens[-1])
+            tokens.append(self.sampler.guess(corrected, entries, lengths + ahead))
+            if model.logprob_weight:  # not the sampler's chance, which nears 1 as the temperature falls
+                logprobs.append(self.logprob(corrected, tokens[-1]))
         chain = torch.stack(tokens, dim=1)
         batch = table.new_rows(entries, chain, context)
         live = batch.slots.view_as(chain)[:, 1:] >= 0
-        confidences = model.confidences(states, chain[:, :-1], log_chances)
+        confidences = model.confidences(states, chain[:, :-1], logprobs)
         self.survival[: len(entries)] = confidences.cumprod(1).nan_to_num(0) * live
         return batch
 

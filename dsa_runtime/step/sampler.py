@@ -70,10 +70,9 @@ class Sampler:
         """A drafter's `count` best guesses at the samples for `positions`, with their log chances."""
         return self._propose(self.logits(states), requests, positions, *self._settings, count)
 
-    def guess(self, logits: Tensor, requests: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The best guess alone and its log chance, from a drafter's own logits."""
-        tokens, log_chances = self._propose(logits, requests, positions, *self._settings, 1)
-        return tokens[:, 0], log_chances[:, 0]
+    def guess(self, logits: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
+        """The best guess alone, from a drafter's own logits."""
+        return self._propose(logits, requests, positions, *self._settings, 1)[0][:, 0]
 
     def score(self, states: Tensor, targets: Tensor) -> Tensor:
         """The logprob of each row's target."""

@@ -99,7 +99,7 @@ class DrafterShape:
     markov_rank: int = 64
     mask_token_id: int = 1
     target_layer_ids: tuple[int, ...] = (1, 2, 3)
-    confidence_chance_weight: float = 0.5  # Only the runtime reads it.
+    confidence_logprob_weight: float = 0.25  # Only the runtime reads it.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from matplotlib.figure import Figure
 
 from dsa_runtime import Engine, SamplingParams
@@ -26,20 +27,21 @@ def test_yield(tabulate):
         tabulate("Greedy yield on 64 held-out prompts, one at a time", row)
 
 
-def test_windows(tabulate):
+@pytest.mark.parametrize("requests", [32, 64])
+def test_windows(tabulate, requests):
     accepted = {}
     for name, overrides in (("full", []), ("equal", ["spec.rows=4"]), ("confidence", ["spec.rows=4"])):
         accepted[name], sizes = np.empty(len(LENGTHS)), 0
         for n, length in enumerate(LENGTHS):
             with demo("spec=dspark", f"spec.windows={name}", *overrides) as engine:
-                accepted[name][n] = mixed_requests(engine, 64, length, rounds=12)
+                accepted[name][n] = mixed_requests(engine, requests, length, rounds=12)
                 sizes = np.add(sizes, engine.stats()["windows"]["rounds_by_rows"])
         row = {"Windows": name, "Rows a request": np.average(range(1, 1 + len(sizes)), weights=sizes).round(2)}
         row |= {"Drafts accepted a round": f"{accepted[name].mean():.2f}", "Over equal": "", "By batch": ""}
         if name == "confidence":
             row["Over equal"] = f"{accepted[name].sum() / accepted['equal'].sum() - 1:+.1%}"
             row["By batch"] = ", ".join(f"{ratio - 1:+.0%}" for ratio in accepted[name] / accepted["equal"])
-        tabulate("Batches of 64 requests, half greedy and half at temperature 1", row)
+        tabulate(f"Batches of {requests} requests, half greedy and half at temperature 1", row)
 
 
 def forecasts(engine, monkeypatch, temperature):
@@ -65,7 +67,7 @@ def test_reliability(tabulate, monkeypatch, request):
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color="darkgrey", linewidth=0.8)
     with demo("spec=dspark", "spec.windows=full") as engine:
-        for temperature in (0, 0.8):
+        for temperature in (0, 0.3, 0.8):
             predicted, accepted = forecasts(engine, monkeypatch, temperature)
             bins = np.minimum(predicted * BINS, BINS - 1).astype(int)
             counts = np.bincount(bins)

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.models.dspark_config import parse_drafter
-from dsa_runtime.ops.sample import gumbel
 from dsa_runtime.shapes import parse_shapes
 from tests.checkpoints import edit_json, random_prompts
 from tests.engine.test_batching import assert_idle
@@ -67,10 +66,8 @@ def assert_drafts(model, drafter, tokens, rounds):
     for _, length, drafts, logits, survival in rounds:
         expected, confidences = drafter.expect(model.oracle, tokens[: length + 1], drafts)
         torch.testing.assert_close(logits.cpu(), expected, atol=1e-3, rtol=0)
-        if weight := drafter.config.get("confidence_chance_weight"):
-            positions = length + 1 + torch.arange(len(drafts))
-            noise = gumbel(torch.full_like(positions, SHORT[0].seed), positions, expected.shape[1])
-            chances = (expected / SHORT[0].temperature + noise).softmax(1)[range(len(drafts)), drafts]
+        if weight := drafter.config.get("confidence_logprob_weight"):
+            chances = expected.softmax(1)[range(len(drafts)), drafts]
             confidences = confidences ** (1 - weight) * chances**weight
         torch.testing.assert_close(survival.cpu(), confidences.cumprod(0), atol=1e-4, rtol=0)
 
@@ -81,7 +78,7 @@ def assert_drafts(model, drafter, tokens, rounds):
         ({}, "scheduler.chunk_tokens=50"),
         ({"is_causal": False, "confidence_temperatures": [0.5, 1, 2, 3, 1, 0.7, 1.1]}, "spec.rows=3"),
         ({"layer_types": ["full_attention"] * 2, "rope_parameters": YARN}, "spec.steps=4"),
-        ({"confidence_chance_weight": 0.25}, "spec.steps=2"),
+        ({"confidence_logprob_weight": 0.25}, "spec.steps=2"),
     ],
 )
 def test_drafts_and_confidences_follow_the_formulas(model, tmp_path, monkeypatch, changes, overrides):
@@ -201,6 +198,7 @@ def test_a_follow_up_resumes_at_the_end_of_a_long_answer(model, drafter, monkeyp
     ("changes", "message"),
     [
         ({"dspark_config": {"markov_head_type": "rnn"}}, "markov_head_type is 'rnn', and only 'vanilla'"),
+        ({"confidence_logprob_weight": 1.5}, "confidence_logprob_weight"),
         ({"sample_from_anchor": False}, "sample_from_anchor is False"),
         ({"speculators_config": {}}, "speculators format"),
         ({"dspark_block_size": 5}, "dspark_block_size: a drafter bundled"),

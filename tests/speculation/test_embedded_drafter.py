@@ -42,6 +42,17 @@ def test_confidence_beats_equal_windows():
     assert accepted[1] > 1.15 * accepted[0]
 
 
+def test_settings_that_write_the_greedy_text_get_its_forecast():
+    forecasts = []
+    for params in ({}, {"temperature": 1e-4}, {"temperature": 1, "top_k": 1}):
+        with demo("spec.windows=full") as engine:
+            engine.generate(["def __init__(self"], SamplingParams(max_tokens=10, seed=0, **params))
+            forecasts.append(engine.stats()["windows"]["predicted_by_position"])
+    assert forecasts[1] == pytest.approx(forecasts[0], abs=1e-4) and forecasts[2] == pytest.approx(
+        forecasts[0], abs=1e-4
+    )
+
+
 def test_ranks_that_share_key_heads_draft_and_write_what_one_process_does():
     params, found = [replace(PARAMS[i], max_tokens=16, temperature=heat) for i, heat in enumerate((0, 1))], []
     for overrides in ("spec=none", "spec.rows=4", "spec.rows=4 parallel.tp=4"):
