@@ -35,6 +35,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_runtest_logfinish():
+    torch.cuda.empty_cache()  # other workers share the card
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -45,7 +45,7 @@ def check_batches_and_hits(engine, prompt, expected, sizes, length):
         on_gpu("model=demo", 700, "none mtp tree dspark"),
         on_gpu("indexer.fused=false indexer.hadamard=true indexer.quant=none cache.dtype=fp8", 700, "tree"),
         on_gpu("compile=true", 700, "mtp"),
-        on_gpu(GLM, 2500, "none mtp"),
+        pytest.param(GLM, 2500, "none mtp", marks=[pytest.mark.gpu, pytest.mark.whole_gpu]),
         on_gpu(f"{GLM} parallel.tp=8 parallel.alone=true", 2500, "none mtp"),
     ],
 )

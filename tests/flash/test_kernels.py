@@ -67,6 +67,7 @@ def test_doctor_finds_no_fault(wide_flash, run_json):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("spec", ["spec=none", "spec=mtp"])
 def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
     model = "model=glm-5.3-flash", "model.weights=random", "model.layers=4", "cache.tokens=8192"

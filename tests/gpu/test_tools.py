@@ -14,6 +14,7 @@ pytestmark = pytest.mark.gpu
 GLM = "model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8"
 
 
+@pytest.mark.whole_gpu
 def test_the_plan_is_what_the_engine_admits(run_json, record_property):
     """With the card named, as on a machine without it. The pool takes all the memory that is left."""
     if (card := torch.cuda.get_device_name().split()[1].lower()) not in ("h100", "h200"):
@@ -34,6 +35,7 @@ def test_the_plan_is_what_the_engine_admits(run_json, record_property):
         Engine.from_overrides([*overrides, f"cache.tokens={int(1.02 * planned)}"])
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
 def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
     overrides = *GLM, "scheduler.max_requests=1", "cache.tokens=32768"

@@ -6,7 +6,7 @@ from dsa_runtime import Engine, SamplingParams
 from tests.checkpoints import random_prompts
 from tests.layerwise import assert_replays, recorded
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
 
 @pytest.mark.parametrize(
