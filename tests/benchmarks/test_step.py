@@ -1,42 +1,21 @@
 """Does the engine gain what the chain predicts? Both are timed on the CUDA kernels and on the Triton ones."""
 
-import time
 from functools import partial
-from statistics import median
 
 import pytest
 import torch
 
-from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.config import compose
 from dsa_runtime.kernels.hopper import norm, thin
+from dsa_runtime.tools.profile.record import record_gpu
+from dsa_runtime.tools.stepper import Stepper
+from tests.benchmarks.test_rank import LABEL, RANK, measure
 from tests.benchmarks.timing import best_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
 
 pytestmark = pytest.mark.gpu
 
-LAYERS, CONTEXT, BATCHES = 7, 32768, (8, 1)
-
-
-def step_seconds():
-    model = ["model=glm-5.2", "model.weights=random", f"model.layers={LAYERS}", "cache.dtype=fp8", "spec=none"]
-    model += ["parallel.tp=8", "parallel.alone=true"]
-    limits = [f"cache.tokens={BATCHES[0] * CONTEXT}", f"scheduler.max_requests={BATCHES[0]}"]
-    prompts = torch.randint(100_000, (BATCHES[0], CONTEXT - 400), generator=torch.Generator().manual_seed(0))
-    with Engine.from_overrides([*model, *limits]) as engine:
-        running = [engine.submit(prompt, SamplingParams(max_tokens=400, ignore_eos=True)) for prompt in prompts]
-        next(iter(running[-1]))
-
-        def ten_steps():
-            started = time.perf_counter()
-            for _ in range(10):
-                engine._step()
-            return (time.perf_counter() - started) / 10
-
-        for requests in BATCHES:
-            for generation in running[requests:]:
-                generation.abort()
-            yield median(ten_steps() for _ in range(9))
-            assert engine.stats()["running"] == requests
+LAYERS, CONTEXT, BATCHES = 7, 32768, (1, 8)
 
 
 def chain_seconds(requests):
@@ -47,16 +26,26 @@ def chain_seconds(requests):
         return best_seconds(partial(chain, Ours(work), work.latent_caches(copies * LAYERS), copies * owners)) / copies
 
 
-def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypatch):
-    def microseconds():
-        return torch.tensor([list(step_seconds()), [chain_seconds(requests) for requests in BATCHES]]) * 1e6
+def microseconds():
+    """For each batch: the chain, the step, and the step's parts under the profiler."""
+    limits = f"cache.tokens={BATCHES[-1] * CONTEXT}", f"scheduler.max_requests={BATCHES[-1]}"
+    chains = [chain_seconds(requests) for requests in BATCHES]
+    with Stepper(compose([*RANK, f"model.layers={LAYERS}", "spec=none", *limits])) as engine:
+        for requests, alone in zip(BATCHES, chains, strict=True):
+            workload, seconds = measure(engine, "decode", requests, CONTEXT, 30)
+            stages = {name: stage["us"] for name, stage in record_gpu(workload).stages().items()}
+            parts = {name: stages.pop(name) for name in ("prologue", "select", "attend", "idle")}
+            yield {"Chain": alone * 1e6, "Step": seconds * 1e6} | parts | {"the rest": sum(stages.values())}
+            engine._abort(workload._requests)
 
-    cuda, is_hopper = microseconds(), thin.is_hopper
+
+def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypatch):
+    cuda, is_hopper = list(microseconds()), thin.is_hopper
     triton_alone()
     for module in (thin, norm):  # only the DSA stages change
         monkeypatch.setattr(module, "is_hopper", is_hopper)
-    triton = microseconds()
-    for requests, (step, part), (slow_step, slow_part) in zip(BATCHES, cuda.T, triton.T, strict=True):
-        row = {"Step": step, "In Triton": slow_step, "Gain": slow_step - step, "The chain's gain": slow_part - part}
-        row = {"Requests": requests} | {name: f"{value:,.0f}" for name, value in row.items()}
-        tabulate("A step at 32K, microseconds: 7 layers of rank 0 of 8 alone, random weights, no drafter", row)
+    for requests, fast, slow in zip(BATCHES, cuda, list(microseconds()), strict=True):
+        gain = {part: slow[part] - fast[part] for part in fast}
+        for kernels, times in {"Triton": slow, "CUDA": fast, "gain": gain}.items():
+            row = {"Requests": requests, "DSA kernels": kernels} | {part: f"{us:,.0f}" for part, us in times.items()}
+            tabulate(f"Microseconds at 32K, with {LAYERS} layers and no drafter: {LABEL}", row)

@@ -70,7 +70,7 @@ class Case:
     ],
     ids=str,
 )
-def test_the_kernels_match_the_reference(options):
+def test_the_kernels_match_plain_torch(options):
     case = Case(**options)
     ours, theirs, keys_only = case.cache.clone(), case.cache.clone(), case.cache.clone()
     (queries, gates), expected = case.run(True, ours), case.run(False, theirs)

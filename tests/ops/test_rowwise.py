@@ -63,7 +63,7 @@ def test_quantize_is_within_half_a_step(tuned, ue8m0, width):
     assert ((values.float() * each - x).abs() <= torch.maximum(x.abs() / 15.99, each / 1023)).all()
 
 
-def test_the_kernel_rounds_ties_as_the_reference_does():
+def test_the_kernel_rounds_ties_as_plain_torch_does():
     x = torch.randn(16, 2048, dtype=torch.bfloat16)
     for found, expected in zip(quantize.tuned(x, False), quantize.reference(x, False), strict=True):
         assert torch.equal(found.float(), expected.float())
