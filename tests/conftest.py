@@ -35,8 +35,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
-def pytest_runtest_logfinish():
-    torch.cuda.empty_cache()  # other workers share the card
+@pytest.fixture(autouse=True)
+def memory_returned():
+    """Other workers share the card."""
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
