@@ -1,5 +1,6 @@
 """The device that an engine is sized for: this machine's, or a GPU by name."""
 
+import gc
 import os
 from dataclasses import dataclass, replace
 
@@ -46,6 +47,7 @@ def find_machine(settings: Settings) -> Machine:
         return Machine(gpu.upper(), torch.device("meta"), free, hopper=gpu.startswith("h"))
     if settings.device != "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
+        gc.collect()  # dropped tensors in a reference cycle would otherwise shrink the cache
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]
         return Machine(torch.cuda.get_device_name(device), device, free, is_hopper(device), device_obstacle(device))

@@ -1,5 +1,6 @@
 """plan, profile and doctor on the GPU."""
 
+import gc
 import shutil
 
 import pytest
@@ -16,11 +17,15 @@ GLM = "model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp
 
 @pytest.mark.whole_gpu
 def test_the_plan_is_what_the_engine_admits(run_json, record_property):
-    """With the card named, as on a machine without it. The pool takes all the memory that is left."""
+    """With the card named, as on a machine without it. The pool takes all the memory that is left, garbage included."""
     if (card := torch.cuda.get_device_name().split()[1].lower()) not in ("h100", "h200"):
         pytest.skip("plan does not know this card")
     overrides = [*GLM, "scheduler.max_requests=32", "spec=tree"]
     planned = run_json("plan", *overrides, f"gpu={card}")[1]["max_tokens"]
+    cycle = [torch.empty(2**33, dtype=torch.uint8, device="cuda")]
+    cycle.append(cycle)
+    gc.collect()  # now it is old, and outlasts the automatic collections
+    del cycle
     with Engine.from_overrides(overrides) as engine:
         assert torch.cuda.mem_get_info()[0] < 10 * 2**30
         params = SamplingParams(max_tokens=8, prompt_logprobs=True, temperature=1, top_p=0.9, ignore_eos=True)
