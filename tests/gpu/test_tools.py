@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
 GLM = "model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8"
 
 
+@pytest.mark.first  # a named card's free memory is that of a new process
 @pytest.mark.whole_gpu
 def test_the_plan_is_what_the_engine_admits(run_json, record_property):
     """With the card named, as on a machine without it. The pool takes all the memory that is left, garbage included."""
@@ -22,6 +23,7 @@ def test_the_plan_is_what_the_engine_admits(run_json, record_property):
         pytest.skip("plan does not know this card")
     overrides = [*GLM, "scheduler.max_requests=32", "spec=tree"]
     planned = run_json("plan", *overrides, f"gpu={card}")[1]["max_tokens"]
+    held = torch.cuda.memory_reserved()
     cycle = [torch.empty(2**33, dtype=torch.uint8, device="cuda")]
     cycle.append(cycle)
     gc.collect()  # now it is old, and outlasts the automatic collections
@@ -34,7 +36,7 @@ def test_the_plan_is_what_the_engine_admits(run_json, record_property):
         stats = engine.stats()
     steady = stats["memory_phases"]["steady"]
     record_property("tokens", {"planned": planned, "admitted": stats["capacity_tokens"], **steady})
-    assert planned == pytest.approx(stats["capacity_tokens"], rel=0.02)
+    assert planned == pytest.approx(stats["capacity_tokens"], rel=0.02), f"torch held {held:,} bytes beforehand"
     assert abs(steady["unexplained"]) < 0.02 * steady["driver"]
     with pytest.raises(DsaError, match="does not fit"):
         Engine.from_overrides([*overrides, f"cache.tokens={int(1.02 * planned)}"])
