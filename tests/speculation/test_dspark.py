@@ -130,7 +130,7 @@ def test_under_preemption(model, drafter):
         assert engine.stats()["prefix_cache"]["components"]["window"]["held"] == 0
 
 
-def test_one_graph_serves_windows_of_any_shape(model, drafter, monkeypatch):
+def test_one_bucket_serves_windows_of_any_shape(model, drafter, monkeypatch):
     prompts, seen = PROMPTS[:4], set()
     with model.engine("spec=none") as engine:
         expected = engine.generate(prompts, SHORT[:4])
