@@ -2,6 +2,9 @@
 
 A layer's owner packs the pages that the batch uses into a buffer, and broadcasts that. All ranks then run the layer on
 the packed pages, under a page table that is renumbered to match, so nothing is ever unpacked.
+
+A fetch runs beside the attention of the layer before, where there is no other collective. NCCL may deadlock unless all
+of a GPU's collectives run in one order.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +23,7 @@ from dsa_runtime.graphs.streams import overlap
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.sizing import FETCH_BUFFERS, FETCHED
-from dsa_runtime.parallel.groups import Groups
+from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.layout import Layout
 
 
@@ -44,12 +47,11 @@ class _FetchedPools(SharedPools):
 
 class LayerSplit(Sharing):
     def __init__(
-        self, ledger: Ledger, pools: Pools, form: PoolFormat, layout: Layout, groups: Groups, two_streams: bool
+        self, ledger: Ledger, pools: Pools, form: PoolFormat, layout: Layout, group: Group, two_streams: bool
     ) -> None:
-        assert groups.context is not None and groups.fetch is not None
-        super().__init__(pools, groups.context)
+        super().__init__(pools, group)
         shapes = form.shapes
-        self.fetch_group, self.owners, self.two_streams = groups.fetch, layout.owners(shapes), two_streams
+        self.owners, self.two_streams = layout.owners(shapes), two_streams
         buffers = form.allocate(ledger, dict.fromkeys(range(FETCH_BUFFERS), True), pools.scratch, FETCHED)
         for buffer in (*buffers.latent.values(), *buffers.index.values()):
             buffer.zero_()  # for a rank alone, which reads what no one has sent
@@ -84,4 +86,4 @@ class LayerSplit(Sharing):
                     buffer = packed[layer][1 : 1 + len(pages)]
                     if layer in kept:
                         torch.index_select(kept[layer], 0, pages, out=buffer)
-                    self.fetch_group.broadcast(buffer, self.owners[layer])
+                    self.group.broadcast(buffer, self.owners[layer])

@@ -59,7 +59,7 @@ class Pools:
         """A layer has stored its rows' keys, and is about to read."""
 
     def during(self, layer: int, work: Callable[[], Result]) -> Result:
-        """Run a layer."""
+        """Run a layer's attention. `work` holds no collective, so one may run beside it."""
         return work()
 
 

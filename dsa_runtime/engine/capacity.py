@@ -149,7 +149,7 @@ def draw_budget(settings: Settings, shapes: Shapes, execution: Execution, window
         nodes = graphs * sizing.NODE_BYTES * (2 if layout.cp > 1 else 1)  # the exchanges double a layer's kernels
         estimated["runtime"] = sizing.RUNTIME_BYTES + shapes.layers * (8 * SEGMENT_BYTES + nodes)
     if machine.is_gpu and settings.parallel.processes > 1:
-        estimated["collectives"] = sizing.COLLECTIVE_BYTES * ((layout.tp > 1) + (layout.cp > 1) + layout.layer_split)
+        estimated["collectives"] = sizing.COLLECTIVE_BYTES * ((layout.tp > 1) + (layout.cp > 1))
     dtypes = execution.latent_dtype, execution.index_dtype
     by_rank = (
         sizing.bytes_per_token(shapes, replace(layout, rank=rank).kept_layers(shapes), *dtypes, layout.layer_split)

@@ -25,6 +25,7 @@ from dsa_runtime.engine.window_pages import WindowPages
 from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.crew import RankLost
+from dsa_runtime.parallel.nccl import excess_streams_warning
 from dsa_runtime.step.params import SamplingParams
 
 
@@ -85,9 +86,11 @@ class Engine:
                 seconds = 0 if setup.layout.layer_split else setup.window.calibration_s or 0
                 self._budget = calibrate(self._ranks, seconds) if setup.window.calibrates else None
         runner = self._ranks.runner
-        self._streams = {region.name: region.streams or "not measured" for region in runner.regions}
+        self._streams = {name: count or "not measured" for name, count in self._ranks.streams.items()}
         if setup.execution.captured:
             print(f"streams  {self._streams['round']} in a round", file=sys.stderr)
+        if (self._ranks.streams["round"] or 0) > (bound := setup.settings.graphs.max_streams):
+            print(f"warning  {excess_streams_warning(bound, runner.groups.nccl_left_alone)}", file=sys.stderr)
         if self._budget is not None:
             print(f"budget   {len(self._budget.measured)} of {len(self._budget.cells())} rounds timed", file=sys.stderr)
         for warning in runner.memory_warnings:

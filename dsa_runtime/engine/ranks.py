@@ -30,7 +30,7 @@ class OneRank:
 
     def load(self) -> None:
         self.runner = Runner(self.setup, self.groups)
-        self.runner.capture()
+        self.streams = self.runner.capture()
 
     def watching(self) -> AbstractContextManager[None]:
         """Around all that involves the other ranks."""
@@ -81,8 +81,8 @@ class SeveralRanks(OneRank):
         self.runner = Runner(self.setup, self.groups)
         self.crew.hear("loaded")
         self.crew.tell(capture=True)
-        self.runner.capture()
-        self.crew.hear("captured")
+        by_rank = [self.runner.capture(), *self.crew.hear("streams")]
+        self.streams = {name: max(counts[name] or 0 for counts in by_rank) or None for name in by_rank[0]}
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -55,6 +55,7 @@ class Runner:
         settings, execution, capacity, window = setup.settings, setup.execution, setup.capacity, setup.window
         shapes, requests, tuned = setup.source.shapes, settings.scheduler.max_requests, execution.variant.tuned
         self.setup, self.device, self.ledger = setup, execution.device, Ledger(execution.device)
+        self.groups = groups
         self.ledger.mark("before load")
         self._on_stream = pin_stream(self.device)
         if self.device.type == "cuda":
@@ -75,9 +76,9 @@ class Runner:
         self.contexts = [Context((full | sliding)[n], table) for n, table in tables.items()]
 
         self.split = None
-        if groups.fetch is not None:
+        if groups.context is not None and setup.layout.layer_split:
             two_streams = self.device.type == "cuda" and settings.graphs.max_streams > 1
-            self.split = LayerSplit(self.ledger, self.pools, form, setup.layout, groups, two_streams)
+            self.split = LayerSplit(self.ledger, self.pools, form, setup.layout, groups.context, two_streams)
         forward: Callable[[Batch], Tensor] = partial(self.model, pools=self.pools)
         if groups.context is not None:
             forward = Interleaved(self.model, self.split or Sharing(self.pools, groups.context))
@@ -102,10 +103,13 @@ class Runner:
         self.transfer = Transfer(self.ledger, self.table.page_tables, tuned, planes, window_planes, self.pools.states())
         self.regions = [self.round, self.transfer.region]
 
-    def capture(self) -> None:
+    def capture(self) -> dict[str, int | None]:
+        """Returns the streams of each region's replay, where they were measured."""
+        bound = None if self.groups.nccl_left_alone else self.setup.settings.graphs.max_streams
         for region in self.regions if self.setup.execution.captured else ():
-            self.ledger.record("graphs", region.capture(self.setup.settings.graphs.max_streams))
+            self.ledger.record("graphs", region.capture(bound))
         self.ledger.mark("after capture")
+        return {region.name: region.streams for region in self.regions}
 
     def launch(self, orders: Orders) -> Results:
         """Queue a step on the device, without waiting for any of it."""

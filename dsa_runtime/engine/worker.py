@@ -84,8 +84,7 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
     runner = Runner(setup, groups)
     line.send(encode(loaded=True))
     inbox.get().pop("capture")
-    runner.capture()
-    line.send(encode(captured=True))
+    line.send(encode(streams=runner.capture()))
     while "orders" in (message := inbox.get()):
         with nullcontext() if message["replay"] else runner.round.uncaptured():
             runner.launch(Orders.from_json(message["orders"]))

@@ -73,8 +73,11 @@ class Region:
                 self._run(*bucket)
         return self.outputs[: len(values)]
 
-    def capture(self, max_streams: int) -> int:
-        """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes."""
+    def capture(self, max_streams: int | None) -> int:
+        """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes.
+
+        Without `max_streams` they are only counted.
+        """
         with _capturing:
             taken = self._capture()
             self._check_streams(max_streams)
@@ -106,13 +109,13 @@ class Region:
             self.graphs[bucket] = graph
         return torch.cuda.memory_reserved() - before
 
-    def _check_streams(self, most: int) -> None:
+    def _check_streams(self, most: int | None) -> None:
         # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
         graphs = [
             self.graphs[rows, self.contexts[-1], *self.widths[:1]] for rows in sorted({self.rows[0], self.rows[-1]})
         ]
         self.streams = count_streams(*(graph.replay for graph in graphs))
-        if self.streams is not None and self.streams > most:
+        if self.streams is not None and most is not None and self.streams > most:
             raise TooManyStreams(
                 f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "
                 "Raise the bound, or turn overlap off with graphs.max_streams=1."

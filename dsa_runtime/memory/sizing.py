@@ -11,7 +11,7 @@ from dsa_runtime.shapes import DrafterShapes, Shapes
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces
 NODE_BYTES = 2**17  # that the driver takes for a layer in one graph
-COLLECTIVE_BYTES = 2**30  # NCCL's buffers, for each group
+COLLECTIVE_BYTES = 2 * 2**30  # the buffers of a group's two NCCL communicators
 FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
 FETCHED, DRAFTER_CACHE = "fetched cache", "drafter cache"
 LEAST_WINDOWS = 16

@@ -1,5 +1,7 @@
 """Sparse multi-head latent attention."""
 
+from functools import partial
+
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
@@ -46,19 +48,24 @@ class Attention(nn.Module):
         self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the output and the selection that it used. Without one, the layer's own indexer makes it."""
-        s = self.shapes
         query_latent, operand = self.query_norm(self._write_latent(x, made, batch, pools))
         pools.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
             selection = self.indexer(x, query_latent, operand, batch, pools)
-
-        absorbed, rotated = self.absorbed(self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope), batch)
-        mixed = self.attend(absorbed, rotated, pools.latent[self.layer], selection, self.scale)
-        return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1)), selection
+        attend = partial(self._attend, query_latent, operand, batch, pools.latent[self.layer], selection)
+        return pools.during(self.layer, attend), selection
 
     def absorbed(self, queries: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.absorb(queries, self.up[:, : self.shapes.nope], self.table, batch.positions, self.interleaved)
+
+    def _attend(
+        self, query_latent: Tensor, operand: Operand | None, batch: Batch, cache: Tensor, selection: Tensor
+    ) -> Tensor:
+        s = self.shapes
+        absorbed, rotated = self.absorbed(self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope), batch)
+        mixed = self.attend(absorbed, rotated, cache, selection, self.scale)
+        return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1))
 
     def _write_latent(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
         """Returns the query latent, which comes out of the same GEMM."""

@@ -1,6 +1,5 @@
 """The decoder. The models differ only in their `Shapes`."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,8 +43,8 @@ class Decoder(nn.Module):
         update = self.embedding(batch.tokens)
         residual, selection, tapped = self.residual.begin(update), None, []
         for layer, block in enumerate(self.blocks):
-            run = partial(block, update, residual, batch, pools, None if self.owns_indexer[layer] else selection)
-            update, residual, selection = pools.during(layer, run)
+            shared = None if self.owns_indexer[layer] else selection
+            update, residual, selection = block(update, residual, batch, pools, shared)
             if layer in self.taps:
                 tapped.append(update + residual)
         states = self.residual.end(update, residual)

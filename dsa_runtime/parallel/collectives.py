@@ -42,7 +42,7 @@ def _await(work: Any) -> None:
 @op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
 def all_reduce(x: Tensor, group: int) -> None:
     """The sums are the only collectives that a compiled model holds."""
-    _run(_groups[group].backend.allreduce, c10d.AllreduceOptions(), [x])
+    _run(_groups[group].current_backend.allreduce, c10d.AllreduceOptions(), [x])
 
 
 @op("collective", tuned=None, fake=lambda x, *_: x.new_empty(x.shape))
@@ -52,17 +52,29 @@ def ordered_all_reduce(x: Tensor, group: int, tuned: bool) -> Tensor:
     if len(x) <= GATHERED_ROWS or x.numel() % own.size:
         return add(own.gather(x).view(own.size, -1)).view_as(x)
     shares = x.new_empty(own.size, x.numel() // own.size)
-    _run(own.backend.alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
+    _run(own.current_backend.alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
     return own.gather(add(shares)).view_as(x)
 
 
 class Group:
     """Tensors are contiguous, and have the same shape on every rank."""
 
-    def __init__(self, backend: Any, rank: int, size: int) -> None:
-        self.backend, self.rank, self.size = backend, rank, size
+    def __init__(self, backend: Any, rank: int, size: int, graph_backend: Any = None) -> None:
+        """`graph_backend` takes the calls that are captured. `nccl.py` says why."""
+        self.backend, self.graph_backend = backend, graph_backend
+        self.rank, self.size = rank, size
         self._number = next(_numbers)
         _groups[self._number] = self
+
+    @property
+    def backends(self) -> list[Any]:
+        return [backend for backend in (self.backend, self.graph_backend) if backend is not None]
+
+    @property
+    def current_backend(self) -> Any:
+        if self.graph_backend is not None and torch.cuda.is_current_stream_capturing():
+            return self.graph_backend
+        return self.backend
 
     def sum(self, x: Tensor) -> Tensor:
         """In place. All ranks get the same bits, and so go on to select, route and sample alike."""
@@ -80,19 +92,19 @@ class Group:
     def gather(self, x: Tensor) -> Tensor:
         """The ranks' rows, one rank after another."""
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        _run(self.backend._allgather_base, c10d.AllgatherOptions(), out, x)
+        _run(self.current_backend._allgather_base, c10d.AllgatherOptions(), out, x)
         return out
 
     def sum_scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum, for rows in the order of `gather`."""
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        _run(self.backend._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
+        _run(self.current_backend._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
         return out
 
     def broadcast(self, x: Tensor, root: int) -> None:
         options = c10d.BroadcastOptions()
         options.rootRank = root
-        _run(self.backend.broadcast, options, [x])
+        _run(self.current_backend.broadcast, options, [x])
 
 
 class Skipped(Group):

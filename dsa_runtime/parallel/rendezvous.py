@@ -36,11 +36,16 @@ def launched_rank(processes: int, exclusive: bool = False) -> int | None:
     return int(os.environ["RANK"])
 
 
+def loopback_store(timeout: timedelta = timedelta(minutes=5)) -> dist.TCPStore:
+    """A new store on a free port. Left to itself, it would listen on every interface."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(LOOPBACK, port, None, True, timeout, master_listen_fd=listener.detach())
+
+
 def start_workers(module: str, devices: list[int], timeout: timedelta) -> Gathered:
     """One for each device after the first. The module's `main` gets a rank, the store's port, its line and a device."""
-    listener = socket.create_server((LOOPBACK, 0))  # left to itself, the store would listen on every interface
-    port = listener.getsockname()[1]
-    store = dist.TCPStore(LOOPBACK, port, None, True, timeout, master_listen_fd=listener.detach())
+    store = loopback_store(timeout)
     gathered, environment = Gathered(store, {}, {}), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with ExitStack() as undo:
         for rank, device in list(enumerate(devices))[1:]:
@@ -51,7 +56,7 @@ def start_workers(module: str, devices: list[int], timeout: timedelta) -> Gather
                 "-P",
                 "-c",
                 f"from {module} import main; main()",
-                *map(str, (rank, port, theirs.fileno(), device)),
+                *map(str, (rank, store.port, theirs.fileno(), device)),
             ]
             with theirs:  # in a session of its own, so that Ctrl-C reaches rank 0 alone
                 gathered.processes[rank] = process = subprocess.Popen(

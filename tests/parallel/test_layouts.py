@@ -1,10 +1,6 @@
 """Real processes over gloo. They stay for all of a module's engines, as under torchrun, which saves their imports."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -20,47 +16,20 @@ from dsa_runtime.parallel.groups import new_backend
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.models.test_against_transformers import distances
+from tests.ranks import Followers
 
-FOLLOWER = """
-import contextlib, os
-from dsa_runtime import Engine
-while True:
-    with contextlib.suppress(SystemExit):
-        Engine({"parallel": {"tp": int(os.environ["WORLD_SIZE"])}})
-"""
 COMMON = "device=cpu", "cache.tokens=1024", "scheduler.chunk_tokens=50", "scheduler.max_requests=3"
 
 
 @pytest.fixture(scope="module")
-def launched():
-    """launched(ranks) is the environment of rank 0, whose other ranks are waiting."""
-
-    @cache
-    def launch(ranks):
-        store = stores[ranks] = dist.TCPStore("127.0.0.1", 0, is_master=True)
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-        shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
-        for rank in range(1, ranks):
-            own = os.environ | shared | {"RANK": str(rank)}
-            processes.callback(
-                processes.enter_context(subprocess.Popen([sys.executable, "-c", FOLLOWER], env=own)).kill
-            )
-        return shared | {"RANK": "0"}
-
-    stores = {}
-    with ExitStack() as processes:
-        yield launch
+def followers():
+    with Followers() as waiting:
+        yield waiting
 
 
 @pytest.fixture
-def engine_on(launched, monkeypatch):
-    def start(model, layout, *overrides):
-        sizes = dict(word.split("=") for word in layout.split())
-        for key, value in launched(int(sizes.get("tp", 1)) * int(sizes.get("cp", 1))).items():
-            monkeypatch.setenv(key, value)
-        return model.engine(*COMMON, *(f"parallel.{word}" for word in layout.split()), *overrides)
-
-    return start
+def engine_on(followers, monkeypatch):
+    return lambda model, layout, *overrides: model.engine(*COMMON, *followers.lead(layout, monkeypatch), *overrides)
 
 
 def run(engine):

@@ -18,25 +18,10 @@ import pytest
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from tests.checkpoints import random_prompts
+from tests.ranks import alive, children
 
 ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
 TWO = "device=cpu", "parallel.tp=2"
-
-
-def status(pid):
-    """A process's state and its parent. One that is gone counts as a zombie."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
-    except OSError:
-        return "Z", None
-
-
-def alive(pid):
-    return status(pid)[0] != "Z"
-
-
-def children(pid):
-    return [path.name for path in Path("/proc").glob("[0-9]*") if status(path.name)[1] == str(pid)]
 
 
 def test_a_killed_rank_is_named_and_all_end(checkpoint):

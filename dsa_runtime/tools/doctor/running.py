@@ -22,14 +22,16 @@ NEW_TOKENS, STUCK = 32, 16
 
 
 def stream_bound(engine: Stepper) -> str:
-    """An engine that exceeds it does not start."""
+    """An engine that exceeds it starts only where NCCL's settings are the user's."""
     stats, most = engine.stats(), engine.setup.settings.graphs.max_streams
     if "not measured" in stats["streams"].values():
         captured = engine.setup.execution.captured
         raise NotRun("another profiler holds CUPTI" if captured else f"graphs are {stats['path']['graphs']}")
-    return (
-        ", ".join(f"{region} {count}" for region, count in stats["streams"].items()) + f"; at most {most} are allowed"
-    )
+    counts = ", ".join(f"{region} {count}" for region, count in stats["streams"].items())
+    detail = f"{counts}; at most {most} are allowed"
+    if max(stats["streams"].values()) > most:
+        raise Failed(detail)
+    return detail
 
 
 def generation(engine: Stepper) -> str:

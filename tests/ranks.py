@@ -1,0 +1,107 @@
+"""Ranks as torchrun would start them, on loopback. On a GPU they share the card, and talk through real NCCL."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from dsa_runtime.engine import worker
+from dsa_runtime.parallel.rendezvous import loopback_store
+
+NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+COMMAND = sys.executable, "-m", "dsa_runtime"
+FOLLOWER = """
+import contextlib, os
+from dsa_runtime import Engine
+while True:
+    with contextlib.suppress(SystemExit):
+        Engine({"parallel": {"tp": int(os.environ["WORLD_SIZE"])}})
+"""
+
+
+def count_ranks(layout):
+    """Of a layout such as "tp=2 cp=2 layer_split=true"."""
+    sizes = dict(word.split("=") for word in layout.split())
+    return int(sizes.get("tp", 1)) * int(sizes.get("cp", 1))
+
+
+def overrides_of(layout):
+    return [f"parallel.{word}" for word in layout.split()]
+
+
+def variables_of(rank, ranks, store):
+    """NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts."""
+    return NCCL_ON_LOOPBACK | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(store.port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
+        "RANK": str(rank),
+        "LOCAL_RANK": "0",
+        "NCCL_HOSTID": f"rank {rank}",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+
+@contextmanager
+def launch(command, ranks, first=0, **variables):
+    """Yields the store and the processes, from rank `first` on. Rank 0's output is piped."""
+    store, processes = loopback_store(), []
+    with ExitStack() as stack:
+        for rank in range(first, ranks):
+            environment = os.environ | variables_of(rank, ranks, store) | variables
+            pipe = subprocess.PIPE if rank == 0 else None
+            processes.append(subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True))
+            stack.enter_context(processes[-1])
+            stack.callback(processes[-1].kill)
+        yield store, processes
+
+
+def run(command, ranks, **variables):
+    """Rank 0's output and errors, once all ranks have succeeded."""
+    with launch(command, ranks, **variables) as (_, processes):
+        output, errors = processes[0].communicate()
+        assert [process.wait(60) for process in processes] == [0] * ranks, errors[-4000:]
+    return output, errors
+
+
+class Followers(ExitStack):
+    """Ranks other than 0, which stay for one engine after another. That saves their imports."""
+
+    def __init__(self, **variables):
+        super().__init__()
+        self.variables, self.launched = variables, {}
+
+    def lead(self, layout, monkeypatch):
+        """Make this process rank 0 of the next engine, and return the layout's overrides."""
+        ranks = count_ranks(layout)
+        if ranks not in self.launched or any(process.poll() is not None for process in self.launched[ranks][1]):
+            command = sys.executable, "-c", FOLLOWER
+            self.launched[ranks] = self.enter_context(launch(command, ranks, first=1, **self.variables))
+        for name, value in (variables_of(0, ranks, self.launched[ranks][0]) | self.variables).items():
+            monkeypatch.setenv(name, value)
+        return overrides_of(layout)
+
+
+def main():
+    """That of a worker which rank 0 starts on its own GPU."""
+    os.environ["NCCL_HOSTID"] = f"rank {sys.argv[1]}"
+    worker.main()
+
+
+def _status(pid):
+    """A process's state and its parent. One that is gone counts as a zombie."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    except OSError:
+        return "Z", None
+
+
+def alive(pid):
+    return _status(pid)[0] != "Z"
+
+
+def children(pid):
+    return [int(path.name) for path in Path("/proc").glob("[0-9]*") if _status(path.name)[1] == str(pid)]
