@@ -10,6 +10,7 @@ defaults:
 
 model:
   path: null
+  revision: null
   weights: checkpoint
   layers: null
   dtype: auto
@@ -46,6 +47,7 @@ spec:
   branching: null
   rows: null
   path: null
+  revision: null
   windows: auto
   calibration_s: null
 
@@ -72,6 +74,7 @@ parallel:
   cp: 1
   layer_split: false
   experts: auto
+  all_reduce: auto
   alone: false
   timeout_s: 1800
 

@@ -30,6 +30,7 @@ Allowance = Annotated[float, Between(0)]
 class ModelSettings:
     name: Literal["demo", "glm-5.2", "deepseek-v3.2", "glm-5.3-flash"]
     path: str | None
+    revision: str | None
     weights: Literal["checkpoint", "random"]
     layers: Count | None
     dtype: Literal["auto", "bfloat16", "float32"]
@@ -73,6 +74,7 @@ class SpecSettings:
     branching: Annotated[int, Between(1, 8)] | None
     rows: Annotated[int, Between(2, MAX_ROWS)] | None
     path: str | None
+    revision: str | None
     windows: Literal["auto", "full", "equal", "confidence"]
     calibration_s: Annotated[float, Between(0, 3600)] | None
 
@@ -88,6 +90,7 @@ class ParallelSettings:
     cp: Count
     layer_split: bool
     experts: Literal["auto", "width", "whole"]
+    all_reduce: Literal["auto", "fused", "nccl"]
     alone: bool
     timeout_s: Annotated[float, Between(1, 10**6)]
 

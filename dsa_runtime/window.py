@@ -75,7 +75,7 @@ def resolve_window(spec: SpecSettings, has_mtp: bool) -> Window:
     # Plain decoding ignores the other settings, so that one sweep can compare it with a drafter.
     if spec.method == "none":
         return Window()
-    for key, default in (("path", None), ("windows", "auto"), ("calibration_s", None)):
+    for key, default in (("path", None), ("revision", None), ("windows", "auto"), ("calibration_s", None)):
         if getattr(spec, key) != default:
             raise DsaError(f"spec.{key} is for DSpark, but spec is {spec.method}. Add spec=dspark.")
     for key, value in (("branching", spec.branching), ("rows", spec.rows)):

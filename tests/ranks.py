@@ -1,15 +1,18 @@
 """Ranks as torchrun would start them, on loopback. On a GPU they share the card, and talk through real NCCL."""
 
 import os
+import re
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dsa_runtime.engine import worker
+from dsa_runtime.engine.machine import Machine
 from dsa_runtime.parallel.rendezvous import loopback_store
 
 NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+SHARING_ONE_GPU = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # lets the fused all-reduce run
 COMMAND = sys.executable, "-m", "dsa_runtime"
 FOLLOWER = """
 import contextlib, os
@@ -67,6 +70,16 @@ def run(command, ranks, **variables):
     return output, errors
 
 
+def wait_until_serving(errors):
+    """A server's URL, and what it has printed so far."""
+    log = ""
+    while not (found := re.search(r"serving +(\S+)", log)):
+        line = errors.readline()
+        assert line, log
+        log += line
+    return found[1], log
+
+
 class Followers(ExitStack):
     """Ranks other than 0, which stay for one engine after another. That saves their imports."""
 
@@ -77,12 +90,26 @@ class Followers(ExitStack):
     def lead(self, layout, monkeypatch):
         """Make this process rank 0 of the next engine, and return the layout's overrides."""
         ranks = count_ranks(layout)
-        if ranks not in self.launched or any(process.poll() is not None for process in self.launched[ranks][1]):
+        if ranks not in self.launched or not all(map(_stays, self.launched[ranks][1])):
             command = sys.executable, "-c", FOLLOWER
             self.launched[ranks] = self.enter_context(launch(command, ranks, first=1, **self.variables))
         for name, value in (variables_of(0, ranks, self.launched[ranks][0]) | self.variables).items():
             monkeypatch.setenv(name, value)
-        return overrides_of(layout)
+        return [*overrides_of(layout), "parallel.timeout_s=120"]
+
+
+def _stays(follower):
+    """One whose last engine has failed takes a moment to leave."""
+    with suppress(subprocess.TimeoutExpired):
+        follower.wait(1)
+    return follower.returncode is None
+
+
+def start_workers_on_one_gpu(monkeypatch):
+    monkeypatch.setattr("dsa_runtime.engine.ranks.WORKER", __name__)
+    monkeypatch.setattr(Machine, "for_each_of", lambda self, processes: self)
+    for name, value in (NCCL_ON_LOOPBACK | SHARING_ONE_GPU).items():
+        monkeypatch.setenv(name, value)
 
 
 def main():
@@ -101,6 +128,10 @@ def _status(pid):
 
 def alive(pid):
     return _status(pid)[0] != "Z"
+
+
+def command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()
 
 
 def children(pid):

@@ -81,6 +81,10 @@ class LayerSplit(Sharing):
 
     def _fetch(self, pages: Tensor, layer: int) -> None:
         with stage("fetch"):
+            if layer not in self.pools.latent:
+                # A graph's branch that begins with NCCL's kernel replays on a stream of its own. One that begins with
+                # any other kernel shares the second stream, and page 0 is nobody's.
+                self.packed.latent[layer][0].view(torch.uint8).fill_(0)
             for kept, packed in ((self.pools.latent, self.packed.latent), (self.pools.index, self.packed.index)):
                 if layer in packed:
                     buffer = packed[layer][1 : 1 + len(pages)]

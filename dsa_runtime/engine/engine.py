@@ -76,8 +76,9 @@ class Engine:
             raise SystemExit(0)  # the program goes on in rank 0 alone
         self._setup = setup = config if isinstance(config, Setup) else Setup(config)
         self._ranks: OneRank | None = start_ranks(setup)
+        self._all_reduce = self._ranks.all_reduce
         with self._ranks.watching():
-            for key, value in setup.summary().items():
+            for key, value in self._path().items():
                 print(f"{key:<9}{value}", file=sys.stderr)
             # The buffers and graphs outlive whatever mode the caller is in.
             with torch.inference_mode(False), torch.autocast(setup.execution.device.type, enabled=False):
@@ -152,7 +153,7 @@ class Engine:
     def stats(self) -> dict[str, Any]:
         scheduler, runner, capacity = self._scheduler, self._runner, self._setup.capacity
         return {
-            "path": self._setup.summary(),
+            "path": self._path(),
             "capacity_tokens": capacity.tokens,
             "free_tokens": capacity.tokens * scheduler.pages.available // capacity.pages,
             "running": len(scheduler.running),
@@ -184,6 +185,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _path(self) -> dict[str, str]:
+        return self._setup.summary() | ({} if self._all_reduce is None else {"reduce": self._all_reduce.description})
 
     def _new_scheduler(self) -> Scheduler:
         limits, capacity, window = self._setup.settings.scheduler, self._setup.capacity, self._setup.window

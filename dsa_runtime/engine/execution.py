@@ -8,6 +8,7 @@ from dsa_runtime.config import Settings
 from dsa_runtime.engine.machine import Machine
 from dsa_runtime.errors import DsaError
 from dsa_runtime.kernels.block import DIMS
+from dsa_runtime.kernels.hopper.all_reduce import MAX_RANKS, MAX_WIDTH, WIDTH_STEP
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP
 from dsa_runtime.models.parts import Variant
@@ -24,6 +25,7 @@ class Execution:
     captured: bool
     compiled: bool
     summary: dict[str, str]
+    fused_all_reduce_obstacle: str | None  # as far as one rank can tell
 
 
 def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
@@ -80,8 +82,21 @@ def resolve(settings: Settings, shapes: Shapes, machine: Machine) -> Execution:
         summary["kernels"] += ", deterministic" + " (one row at a time)" * bool(obstacle)
     latent_dtype, index_dtype = FP8 if cache_name == "fp8" else dtype, dtype if quant == "none" else FP8
     return Execution(
-        machine.device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary
-    )
+        machine.device, dtype, latent_dtype, index_dtype, variant, not uncaptured, settings.compile, summary,
+        _fused_all_reduce_obstacle(settings, shapes, machine, variant),
+    )  # fmt: skip
+
+
+def _fused_all_reduce_obstacle(settings: Settings, shapes: Shapes, machine: Machine, variant: Variant) -> str | None:
+    if settings.parallel.alone:
+        return "parallel.alone skips the collectives"
+    if not 2 <= settings.parallel.tp <= MAX_RANKS:
+        return f"the fused all-reduce needs a parallel.tp from 2 to {MAX_RANKS}"
+    if not (machine.hopper and variant.tuned):
+        return "the fused all-reduce needs the tuned kernels, on a Hopper GPU"
+    if shapes.hidden % WIDTH_STEP or shapes.hidden > MAX_WIDTH:
+        return f"the fused all-reduce needs a hidden size that {WIDTH_STEP} divides, of at most {MAX_WIDTH}"
+    return None
 
 
 def _obstacle(dtype: torch.dtype, s: Shapes) -> str | None:

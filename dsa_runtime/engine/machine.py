@@ -27,6 +27,9 @@ class Machine:
     def is_gpu(self) -> bool:
         return self.device.type != "cpu"
 
+    def free_bytes_now(self) -> int:
+        return _free_gpu_bytes(self.device) if self.device.type == "cuda" else self.free_bytes
+
     def for_each_of(self, processes: int) -> "Machine":
         """On one host, ranks take a GPU each, or share the CPU's memory."""
         if not self.is_gpu:
@@ -37,6 +40,12 @@ class Machine:
                 "torchrun for several hosts, or profile one rank with parallel.alone=true."
             )
         return self
+
+
+def _free_gpu_bytes(device: torch.device) -> int:
+    gc.collect()  # dropped tensors in a reference cycle would otherwise shrink the cache
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def find_device(settings: Settings) -> torch.device:
@@ -57,9 +66,7 @@ def find_machine(settings: Settings) -> Machine:
         free = (GPU_MEBIBYTES[gpu] - CONTEXT_MEBIBYTES) * 2**20
         return Machine(gpu.upper(), device, free, hopper=gpu.startswith("h"))
     if device.type == "cuda":
-        gc.collect()  # dropped tensors in a reference cycle would otherwise shrink the cache
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
+        free = _free_gpu_bytes(device)
         return Machine(torch.cuda.get_device_name(device), device, free, is_hopper(device), device_obstacle(device))
     obstacle = None if os.environ.get("TRITON_INTERPRET") == "1" else "the device is a CPU"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -4,19 +4,21 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 
 import torch
 
+from dsa_runtime.engine.connect import connect
 from dsa_runtime.engine.flight import Flight, Results
 from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.scheduler import Plan
 from dsa_runtime.engine.setup import Setup
+from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.parallel.crew import Crew
-from dsa_runtime.parallel.groups import Groups, join_groups, skipped_groups
+from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.parallel.rendezvous import gather_launched, launched_rank, start_workers
 
 WORKER = "dsa_runtime.engine.worker"
@@ -26,11 +28,13 @@ class OneRank:
     """Making it settles the capacity, and `load` then builds the runner."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.groups = setup, skipped_groups(setup.layout)
+        self.setup, self.groups = setup, Groups.skipped(setup.layout)
+        self.all_reduce: Choice | None = None
 
     def load(self) -> None:
         self.runner = Runner(self.setup, self.groups)
         self.streams = self.runner.capture()
+        self.runner.load_weights()
 
     def watching(self) -> AbstractContextManager[None]:
         """Around all that involves the other ranks."""
@@ -68,21 +72,29 @@ class SeveralRanks(OneRank):
         # The same on every rank, since the number of threads decides how sums are rounded.
         neighbours = ranks if local else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._threads = max(min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // neighbours), 1)
-        self.crew = crew = Crew(gathered, timeout.total_seconds())
-        weakref.finalize(self, crew.dismiss, lambda: None)  # for an engine that is never closed
+        self.crew = crew = Crew(gathered, self.groups, timeout.total_seconds())
+        self._teardown = ExitStack()
+        self._teardown.callback(self.groups.shut_down)
+        self._end = weakref.finalize(self, _end_ranks, crew, self._teardown)  # also for an engine that is never closed
         with self.watching():
-            crew.tell(settings=asdict(setup.settings), threads=self._threads, local=local)
-            setup.fit(free := min(setup.machine.free_bytes, *crew.hear("free_bytes")))
+            crew.tell(settings=setup.settings_for_workers(), threads=self._threads)
+            crew.hear("ready")
+            self.all_reduce = crew.outlast(partial(connect, setup, self.groups, crew.store))
+            setup.fit(free := min(setup.machine.free_bytes_now(), *crew.hear("free_bytes")))
             crew.tell(free_bytes=free)
-            self.groups = join_groups(crew.store, setup.layout, device, timeout, local)
-            crew.on_loss = self.groups.abort
 
     def load(self) -> None:
         self.runner = Runner(self.setup, self.groups)
-        self.crew.hear("loaded")
+        self._teardown.callback(self.runner.close)
+        self.crew.hear("built")
         self.crew.tell(capture=True)
-        by_rank = [self.runner.capture(), *self.crew.hear("streams")]
-        self.streams = {name: max(counts[name] or 0 for counts in by_rank) or None for name in by_rank[0]}
+        with self.crew.exchanging():
+            own_streams = self.runner.capture()
+        by_rank = [own_streams, *self.crew.hear("streams")]
+        self.streams = {name: max(streams[name] or 0 for streams in by_rank) or None for name in own_streams}
+        self.crew.tell(load=True)
+        self.runner.load_weights()
+        self.crew.hear("loaded")
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -98,25 +110,32 @@ class SeveralRanks(OneRank):
         self.crew.check()
 
     def wait(self, results: Results) -> None:
-        deadline = time.monotonic() + self.crew.timeout  # torch's own watchdog does not see into a graph
-        while results.done is not None and not results.done.query():
-            if time.monotonic() > deadline:
-                self.crew.time_out()
-            self.crew.check()
-            time.sleep(0)
+        with self.crew.exchanging():
+            while results.done is not None and not results.done.query():
+                self.crew.check()
+                time.sleep(0)
+        if self.groups.fused is not None and self.groups.fused.kernel.failed:
+            self.crew.time_out()
         self.crew.check()  # aborted collectives end too, but leave nonsense
 
     def close(self) -> None:
-        def shut_down() -> None:
-            self.runner.close()
-            self.groups.shut_down()
-
-        self.crew.dismiss(shut_down)
-        self.runner.round.graphs.clear()  # after a loss too, which lets the aborts end
+        try:
+            with self.crew.exchanging():  # a step that is still running may yet lose a rank
+                self.runner.synchronize()
+        finally:
+            self._end()
 
     def carry_out(self, orders: Orders) -> Results:
-        self.crew.tell(orders=orders.to_json(), replay=bool(self.runner.round.graphs))  # a tool may have set them aside
-        return super().carry_out(orders)
+        replay = bool(self.runner.round.graphs)  # a tool may have set the graphs aside
+        with self.crew.exchanging():
+            self.crew.tell(orders=orders.to_json(), replay=replay)
+            return super().carry_out(orders)
+
+
+def _end_ranks(crew: Crew, teardown: ExitStack) -> None:
+    with teardown:  # after a loss there is no one to dismiss, but the graphs must still go for NCCL's abort to end
+        crew.dismiss(meanwhile=teardown.close)
+    crew.join_watchers()
 
 
 def start_ranks(setup: Setup) -> OneRank:

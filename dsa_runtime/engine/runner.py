@@ -24,15 +24,16 @@ from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.sizing import round_buckets
-from dsa_runtime.models.checkpoint import RandomTensors, joined, open_folders
+from dsa_runtime.models.checkpoint import RandomTensors, joined, open_folders, shard_paths
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.kda import Replay
 from dsa_runtime.models.lora import read_adapter
 from dsa_runtime.models.parts import Build
-from dsa_runtime.models.sharded import connect
+from dsa_runtime.models.read_ahead import read_ahead
 from dsa_runtime.models.sliced import Sliced
 from dsa_runtime.models.weights import Weights
+from dsa_runtime.parallel.communicator import Communicator
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.speculation.drafter import Drafter, NoDrafter
 from dsa_runtime.speculation.dspark import BlockDrafter
@@ -49,7 +50,10 @@ DRAFTERS: dict[str, type[ChainDrafter | TreeDrafter]] = {"mtp": ChainDrafter, "t
 
 
 class Runner:
-    """One rank's. Only `capture` and `launch` involve the others."""
+    """One rank's. Making it involves no other rank, and `capture`, `load_weights` and `launch` do.
+
+    The graphs are captured over weights that are still zeros, so nothing refuses a start after minutes of loading.
+    """
 
     def __init__(self, setup: Setup, groups: Groups) -> None:
         settings, execution, capacity, window = setup.settings, setup.execution, setup.capacity, setup.window
@@ -62,7 +66,7 @@ class Runner:
             # This makes cuBLAS's workspace, which outlives the engine. Later it would be cut from some freed segment
             # of gigabytes, and keep all of it.
             torch.cuda.current_blas_handle()
-        build = self._load(groups)
+        build = self._build_model()
         form = PoolFormat(shapes, capacity.pages, execution.latent_dtype, execution.index_dtype)
         scratch = self.ledger.empty("score scratch", (capacity.scratch_words,), torch.float32)
         recurrent, open_pools = state_format(settings, build.shapes, execution, window).allocate(self.ledger)
@@ -111,6 +115,12 @@ class Runner:
         self.ledger.mark("after capture")
         return {region.name: region.streams for region in self.regions}
 
+    def load_weights(self) -> None:
+        with self._on_stream():
+            self._weights.load(read_ahead(self._shards, self.groups.host))
+        del self._weights  # which keeps a shard mapped
+        self._return_spare_memory()
+
     def launch(self, orders: Orders) -> Results:
         """Queue a step on the device, without waiting for any of it."""
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
@@ -139,7 +149,7 @@ class Runner:
     def close(self) -> None:
         self.synchronize()
         for region in self.regions:
-            region.graphs.clear()
+            region.release()
 
     def _decode(self, orders: Orders) -> tuple[Tensor, Forecast | None]:
         count = len(orders.decode)
@@ -159,21 +169,30 @@ class Runner:
         capacity = self.setup.capacity
         return Rehearsal(self.table, pools, capacity.pages, capacity.window_pages, self.setup.window.rows)
 
-    def _load(self, groups: Groups) -> Build:
-        setup, shapes = self.setup, self.setup.source.shapes
+    def _build_model(self) -> Build:
+        setup, groups, shapes, variant = self.setup, self.groups, self.setup.source.shapes, self.setup.execution.variant
         random = setup.settings.model.weights == "random"
-        checkpoint = RandomTensors(shapes, self.device) if random else joined(open_folders(setup.source))
-        tensors, updates = Sliced(checkpoint, setup.layout, shapes), read_adapter(setup.settings.lora.path, shapes)
-        weights = Weights(tensors, self.ledger, setup.execution.dtype, tensors.shares(updates))
-        build = Build(setup.layout.share(shapes), weights, setup.execution.variant)
+        folders = [] if random else open_folders(setup.source)
+        self._shards = shard_paths(folders)
+        tensors = Sliced(RandomTensors(shapes, self.device) if random else joined(folders), setup.layout, shapes)
+        updates = tensors.shares(read_adapter(setup.settings.lora.path, shapes))
+        self._weights = Weights(tensors, self.ledger, setup.execution.dtype, updates)
+        communicator = Communicator(
+            groups.tensor, groups.context, groups.fused, shapes.vocab, variant.tuned, variant.invariant
+        )
+        build = Build(setup.layout.share(shapes), self._weights, variant, communicator)
         self.model = Decoder(build, setup.capacity.max_context)
-        connect(self.model, groups, shapes.vocab, build.variant)
-        weights.load()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # or the first small buffer would keep a whole segment of loading's
+        self._weights.check()
+        if random:  # whole tensors are drawn on the device, for which there is room only before the pools
+            self._weights.load()
+        self._return_spare_memory()  # or the first small buffer would keep a whole segment of loading's
         self.ledger.mark("after weights")
         self.memory_warnings = self.ledger.audit(self.model)
         return build
+
+    def _return_spare_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _round_region(self, run: Round) -> Region:
         """Under the layer split its graphs go by the tokens of the whole batch, which also bound each row's context."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from dsa_runtime.config import Settings, parse
@@ -12,8 +12,10 @@ from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.engine.machine import find_device, find_machine
 from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.memory.sizing import LATE_COLLECTIVE_BYTES
 from dsa_runtime.models.checkpoint import BadShard, stores_mtp
 from dsa_runtime.models.source import INDEX, Source, find_source, with_dspark
+from dsa_runtime.parallel.all_reduce_choice import cannot_fuse
 from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.schema import check
@@ -26,7 +28,7 @@ def with_drafter(settings: Settings, source: Source, trust_config: bool = False)
     if settings.spec.method == "tree" and source.shapes.kda is not None:
         raise DsaError("spec=tree needs a state for each branch, and recurrent layers keep one. Use spec=mtp.")
     if settings.spec.method == "dspark":
-        source = with_dspark(source, settings.spec.path, settings.model.weights == "random")
+        source = with_dspark(source, settings.spec.path, settings.spec.revision, settings.model.weights == "random")
         assert source.shapes.drafter is not None
         on_gpu = find_device(settings).type != "cpu"
         return source, resolve_block(settings.spec, source.shapes.drafter.block, on_gpu)
@@ -55,7 +57,8 @@ def describe(settings: Settings, source: Source, execution: Execution, window: W
         spec += " (the checkpoint has no MTP layer)"
     elif window.uses_mtp and shapes.layers < shapes.mtp_layers.start:
         spec += " (it drafts for the whole model, so spec=none may be faster)"
-    path = {"model": f"{source.name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
+    name = source.name if source.commit is None else f"{source.name} at {source.commit[:12]}"
+    path = {"model": f"{name} ({shapes.model_type}, {layers}{weights})", **execution.summary, "spec": spec}
     path |= {} if settings.lora.path is None else {"adapter": settings.lora.path}
     layout = resolve_layout(settings.parallel, shapes)
     return path | ({"ranks": layout.describe()} if layout.ranks > 1 else {})
@@ -72,17 +75,29 @@ class Setup:
         self.layout = resolve_layout(self.settings.parallel, self.source.shapes, rank)
         self.machine = find_machine(self.settings)
         self.execution = resolve(self.settings, self.source.shapes, self.machine)
+        if self.settings.parallel.all_reduce == "fused" and (obstacle := self.execution.fused_all_reduce_obstacle):
+            raise DsaError(cannot_fuse(obstacle))
         if rank == 0 and launched_rank(processes := self.settings.parallel.processes) is None:
             self.machine = self.machine.for_each_of(processes)
         self._budget = draw_budget(self.settings, self.source.shapes, self.execution, self.window, self.machine)
+        if "collectives" in self._budget.estimated:  # `fit` will be given what the communicators really leave
+            self._budget.estimated["collectives"] = LATE_COLLECTIVE_BYTES
         self.fit(self.machine.free_bytes)
         if rank == 0:  # the others see no text, and a tokenizer takes seconds to import
             self.intake = Intake(self.source)
 
     def fit(self, free_bytes: int) -> None:
-        """Size the pools. Several ranks do it again for the least memory that any of them has."""
+        """Size the pools. Several ranks do it again once they are connected, for the least memory that any has."""
         budget = replace(self._budget, available=free_bytes)
         self.capacity = require_capacity(budget, self.settings, self.window, self.machine)
+
+    def settings_for_workers(self) -> dict[str, Any]:
+        """With the commits that this rank found, since a branch may move while the others start."""
+        settings, drafter = asdict(self.settings), self.source.drafter
+        settings["model"]["revision"] = self.source.commit
+        if drafter is not None:
+            settings["spec"]["revision"] = drafter.commit
+        return settings
 
     def request(self, prompt: Prompt, params: SamplingParams | None, namespace: str | None = None) -> Request:
         request = self.intake.request(prompt, self.sampling if params is None else params, self.capacity.tokens)

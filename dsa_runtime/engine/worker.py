@@ -7,8 +7,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
@@ -18,12 +18,13 @@ import torch
 import torch.distributed as dist
 
 from dsa_runtime.config import Settings
+from dsa_runtime.engine.connect import connect
 from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.crew import NOTICE_SECONDS
-from dsa_runtime.parallel.groups import LOOPBACK, join_groups
+from dsa_runtime.parallel.groups import LOOPBACK, Groups
 from dsa_runtime.parallel.line import Line, encode
 from dsa_runtime.parallel.rendezvous import join_launched, launched_rank
 
@@ -35,8 +36,19 @@ def follow(settings: Settings) -> bool:
     own = settings.parallel
     if rank := launched_rank(own.processes):
         store, line = join_launched(rank, timedelta(seconds=own.timeout_s))
-        _serve(rank, lambda: store, line, int(os.environ.get("LOCAL_RANK", 0)))
+        with _leaving_signals_to_rank_0():
+            _serve(rank, lambda: store, line, int(os.environ.get("LOCAL_RANK", 0)))
     return bool(rank)
+
+
+@contextmanager
+def _leaving_signals_to_rank_0() -> Iterator[None]:
+    """torchrun and service managers signal every rank, while rank 0 may still drain. Its end then ends this one."""
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in signal.SIGTERM, signal.SIGINT:
+                restore.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        yield
 
 
 def _listen(rank: int, line: Line, inbox: Inbox) -> None:
@@ -77,14 +89,20 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
             raise DsaError(f"Its host has {gpus} GPUs, and none is left for it. Start fewer processes there.")
         torch.cuda.set_device(gpu)
     setup = Setup(start["settings"], rank)
-    line.send(encode(free_bytes=setup.machine.free_bytes))
+    line.send(encode(ready=True))
+
+    groups = Groups()
+    connect(setup, groups, store)
+    line.send(encode(free_bytes=setup.machine.free_bytes_now()))
     setup.fit(inbox.get()["free_bytes"])
-    timeout = timedelta(seconds=setup.settings.parallel.timeout_s)
-    groups = join_groups(store, setup.layout, setup.execution.device, timeout, start["local"])
     runner = Runner(setup, groups)
-    line.send(encode(loaded=True))
+    line.send(encode(built=True))
     inbox.get().pop("capture")
     line.send(encode(streams=runner.capture()))
+    inbox.get().pop("load")
+    runner.load_weights()
+    line.send(encode(loaded=True))
+
     while "orders" in (message := inbox.get()):
         with nullcontext() if message["replay"] else runner.round.uncaptured():
             runner.launch(Orders.from_json(message["orders"]))
@@ -93,6 +111,6 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # service managers send it to all, while rank 0 may still drain
     rank, port, descriptor, gpu = map(int, sys.argv[1:])
-    _serve(rank, partial(dist.TCPStore, LOOPBACK, port), Line(socket.socket(fileno=descriptor)), gpu)
+    with _leaving_signals_to_rank_0():
+        _serve(rank, partial(dist.TCPStore, LOOPBACK, port), Line(socket.socket(fileno=descriptor)), gpu)

@@ -83,6 +83,12 @@ class Region:
             self._check_streams(max_streams)
         return taken
 
+    def release(self) -> None:
+        """Destroy the graphs now, whoever still refers to one. NCCL cannot shut down while they hold its kernels."""
+        for graph in self.graphs.values():
+            graph.reset()
+        self.graphs = {}
+
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
         """Run the function itself meanwhile, so that its ranges and hooks fire."""
@@ -101,12 +107,11 @@ class Region:
         gc.collect()  # a graph of a dead engine that was collected during capture would end it
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved()
-        graphs = {bucket: torch.cuda.CUDAGraph() for bucket in buckets}
+        self.graphs = graphs = {bucket: torch.cuda.CUDAGraph() for bucket in buckets}
         pool, stream = torch.cuda.graph_pool_handle(), capture_stream(graphs.values(), self.inputs.device)
         for bucket, graph in graphs.items():
             with stage(self.name), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 self._run(*bucket)
-            self.graphs[bucket] = graph
         return torch.cuda.memory_reserved() - before
 
     def _check_streams(self, most: int | None) -> None:

@@ -12,6 +12,7 @@ LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces
 NODE_BYTES = 2**17  # that the driver takes for a layer in one graph
 COLLECTIVE_BYTES = 2 * 2**30  # the buffers of a group's two NCCL communicators
+LATE_COLLECTIVE_BYTES = 2**28  # what NCCL may still take after its warm-up
 FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
 FETCHED, DRAFTER_CACHE = "fetched cache", "drafter cache"
 LEAST_WINDOWS = 16

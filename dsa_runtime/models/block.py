@@ -9,7 +9,7 @@ from dsa_runtime.cache.pools import Pools
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe
-from dsa_runtime.models.parts import Build, Norm
+from dsa_runtime.models.parts import Build, Norm, SublayerInput
 from dsa_runtime.models.residual import Entry, HyperConnection
 
 
@@ -29,9 +29,9 @@ class Block(nn.Module):
         self.mlp = Moe(build, f"{name}.mlp") if has_experts else Mlp(build, f"{name}.mlp", s.dense_width)
 
     def forward(
-        self, update: Tensor, residual: Any, batch: Batch, pools: Pools, selection: Tensor | None
+        self, entered: SublayerInput, batch: Batch, pools: Pools, selection: Tensor | None
     ) -> tuple[Tensor, Any, Tensor]:
-        x, made, residual = self.attention_entry.of_sum(update, residual)
-        update, used = self.attention(x, made, batch, pools, selection)
-        x, made, residual = self.mlp_entry.of_sum(update, residual)
-        return self.mlp(x, made), residual, used
+        """From what `attention_entry` made: this rank's share of the MLP's output, the residual and the selection."""
+        share, selection = self.attention(entered.hidden, entered.operand, batch, pools, selection)
+        hidden, operand, residual = self.mlp_entry.of_sum(share, entered.residual)
+        return self.mlp(hidden, operand), residual, selection

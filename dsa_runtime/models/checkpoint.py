@@ -40,7 +40,7 @@ class Checkpoint(Protocol):
     def refuse_unused(self) -> None:
         """Raise if a tensor was neither required nor knowingly skipped."""
 
-    def shard(self, name: str) -> str: ...
+    def shard(self, name: str) -> Path: ...
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor: ...
 
@@ -127,8 +127,8 @@ class Shards:
                 "Check that the two belong together."
             )
 
-    def shard(self, name: str) -> str:
-        return self.stored[name].path.name
+    def shard(self, name: str) -> Path:
+        return self.stored[name].path
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         path = self.stored[name].path
@@ -163,9 +163,9 @@ class _WithDrafter:
         self.model.refuse_unused()
         self.drafter.refuse_unused()
 
-    def shard(self, name: str) -> str:
+    def shard(self, name: str) -> Path:
         owner, own = self._find(name)
-        return name.removesuffix(own) + owner.shard(own)
+        return owner.shard(own)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         owner, own = self._find(name)
@@ -175,6 +175,11 @@ class _WithDrafter:
 def open_folders(source: Source) -> list[Shards]:
     """The model's, and then any drafter's."""
     return [Shards(source), *([] if source.drafter is None else [_DrafterShards(source.drafter)])]
+
+
+def shard_paths(folders: list[Shards]) -> list[Path]:
+    """The files that hold a wanted tensor, whichever rank wants it."""
+    return sorted({stored.path for folder in folders for stored in folder.stored.values()})
 
 
 def joined(folders: list[Shards]) -> Checkpoint:
@@ -207,8 +212,8 @@ class RandomTensors:
     def refuse_unused(self) -> None:
         """Only required tensors are ever made."""
 
-    def shard(self, name: str) -> str:
-        return "random"
+    def shard(self, name: str) -> Path:
+        return Path("random")
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

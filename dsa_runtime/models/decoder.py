@@ -24,7 +24,8 @@ class Decoder(nn.Module):
         s, weights = build.shapes, build.weights
         table = rope_table(weights.ledger, s, positions)
         embedding = weights.plain([(f"{s.prefix}.embed_tokens.weight", s.vocab)], s.hidden)
-        self.embedding: nn.Module = Embedding(embedding)
+        self.communicator = build.communicator
+        self.embedding = Embedding(build, embedding)
         self.blocks = nn.ModuleList(Block(build, layer, table) for layer in range(s.layers))
         norm = f"{s.prefix}.norm"
         self.residual: Any = Sum(build, norm) if s.hyper is None else HyperEnds(build, norm, s.hyper.streams)
@@ -40,15 +41,18 @@ class Decoder(nn.Module):
 
         The outputs of any layers that a drafter taps follow as further columns.
         """
-        update = self.embedding(batch.tokens)
-        residual, selection, tapped = self.residual.begin(update), None, []
+        share = self.embedding(batch.tokens)
+        residual, selection, tapped = self.residual.begin(share), None, []
         for layer, block in enumerate(self.blocks):
-            shared = None if self.owns_indexer[layer] else selection
-            update, residual, selection = block(update, residual, batch, pools, shared)
-            if layer in self.taps:
-                tapped.append(update + residual)
-        states = self.residual.end(update, residual)
+            assert isinstance(block, Block)
+            entered = block.attention_entry.of_sum(share, residual)
+            if layer - 1 in self.taps:  # a layer's output is whole only after the next one's entry
+                tapped.append(entered.residual)
+            share, residual, selection = block(entered, batch, pools, None if self.owns_indexer[layer] else selection)
+        states, _, residual = self.residual.end(share, residual)
+        if len(self.blocks) - 1 in self.taps:
+            tapped.append(residual)
         return torch.cat([states, *tapped], dim=1) if tapped else states
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head(states[:, : self.hidden].contiguous())
+        return self.communicator.gather_logits(self.head(states[:, : self.hidden].contiguous()))

@@ -54,8 +54,8 @@ class Layer(nn.Module):
         rows = batch.requests, batch.positions, batch.slots
         self.store(self.key_value(features), self.key_gain, *self.rotation, *context, *rows)
 
-    def forward(self, update: Tensor, residual: Tensor, blocks: Blocks, context: Context) -> tuple[Tensor, Tensor]:
-        x, _, residual = self.attention_entry.of_sum(update, residual)
+    def forward(self, share: Tensor, residual: Tensor, blocks: Blocks, context: Context) -> tuple[Tensor, Tensor]:
+        x, _, residual = self.attention_entry.of_sum(share, residual)
         own = self.query(x), self.key_value(x), self.query_gain, self.key_gain
         arguments = *own, *self.rotation, *context, *blocks, self.window, self.causal
         read = self.attend(*arguments)
@@ -96,11 +96,11 @@ class DSpark(nn.Module):
 
     def forward(self, anchors: Tensor, size: int, blocks: Blocks, contexts: list[Context]) -> Tensor:
         """Normalized states [requests, size, hidden]."""
-        update = self.embedding(nn.functional.pad(anchors[:, None], (0, size - 1), value=self.mask_token).flatten())
-        residual = self.residual.begin(update)
+        share = self.embedding(nn.functional.pad(anchors[:, None], (0, size - 1), value=self.mask_token).flatten())
+        residual = self.residual.begin(share)
         for layer, context in zip(self.layers, contexts, strict=True):
-            update, residual = layer(update, residual, blocks, context)
-        return self.residual.end(update, residual).unflatten(0, (-1, size))
+            share, residual = layer(share, residual, blocks, context)
+        return self.residual.end(share, residual).hidden.unflatten(0, (-1, size))
 
     def corrected(self, logits: Tensor, previous: Tensor) -> Tensor:
         """One draft's logits, now that the token before it is known."""

@@ -6,6 +6,7 @@ from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.models.weights import Parts
 from dsa_runtime.ops.moe import adapted_experts, experts, route
 from dsa_runtime.ops.rowwise import quantize, swiglu
+from dsa_runtime.parallel.dispatch import RoutedRows
 
 
 def _gate_up(name: str, width: int) -> Parts:
@@ -29,6 +30,8 @@ class Mlp(nn.Module):
 
 
 class Moe(nn.Module):
+    """This rank's experts, or its slices of them all."""
+
     def __init__(self, build: Build, name: str) -> None:
         super().__init__()
         s, weights = build.shapes, build.weights
@@ -50,11 +53,21 @@ class Moe(nn.Module):
         self.factors = [*weights.keep_apart(*first), *weights.keep_apart(*second)] if _is_adapted(build, names) else []
         (self.gate_up, self.gate_up_scale), (self.down, self.down_scale) = weights.stack(*first), weights.stack(*second)
         self.adapted_experts = build.pick(adapted_experts)
-        self.route, self.experts, self.quantize = build.pick(route), build.pick(experts), build.pick(quantize)
+        self.router, self.experts, self.quantize = build.pick(route), build.pick(experts), build.pick(quantize)
+        self.dispatcher = build.communicator.dispatcher(self.first)
 
     def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
-        chosen, weights = self.route(x, self.gate, self.correction, *self.rule, self.first, self.joins)
-        operand: Operand = (x, None) if self.gate_up_scale is None else made or self.quantize(x, False)
+        rows = self.dispatcher.dispatch(self.route(x, made))
+        return self.dispatcher.combine(self.compute(rows))
+
+    def route(self, x: Tensor, operand: Operand | None) -> RoutedRows:
+        chosen, weights = self.router(x, self.gate, self.correction, *self.rule, self.first, self.joins)
+        return RoutedRows(x, operand, chosen, weights)
+
+    def compute(self, rows: RoutedRows) -> Tensor:
+        """For each row, the weighted sum of those of its experts that this rank holds, the shared one included."""
+        x, chosen, weights = rows.hidden, rows.experts, rows.weights
+        operand: Operand = (x, None) if self.gate_up_scale is None else rows.operand or self.quantize(x, False)
         matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
         if self.factors:
             routed = self.adapted_experts(x, self.factors, *operand, chosen, weights, *matrices, self.limit)

@@ -7,7 +7,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.pools import Pools
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.block import Block
-from dsa_runtime.models.parts import Build, Linear, Norm
+from dsa_runtime.models.parts import Build, Linear, Norm, SublayerInput
 from dsa_runtime.models.residual import Sum
 from dsa_runtime.ops.rowwise import rms_norm
 
@@ -19,7 +19,7 @@ class Mtp(nn.Module):
         super().__init__()
         s, weights, layer = build.shapes, build.weights, build.shapes.mtp_layers.start
         name = build.layer(layer)
-        self.embedding, self.eps = embedding, s.eps
+        self.embedding, self.communicator, self.eps = embedding, build.communicator, s.eps
         self.token_gain = weights.vector(f"{name}.enorm.weight", s.hidden)
         self.state_gain = weights.vector(f"{name}.hnorm.weight", s.hidden)
         self.projection = Linear(build, [(f"{name}.eh_proj.weight", s.hidden)], 2 * s.hidden)
@@ -28,17 +28,23 @@ class Mtp(nn.Module):
 
     def merge(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The block's input, from normalized states and the tokens that follow them."""
-        embedded = self.norm(self.embedding(tokens), self.token_gain, self.eps)
+        embedded = self.norm(self.communicator.all_reduce(self.embedding(tokens)), self.token_gain, self.eps)
         return self.projection(torch.cat([embedded, self.norm(states, self.state_gain, self.eps)], dim=1))
 
     def write_keys(self, merged: Tensor, batch: Batch, pools: Pools) -> None:
         """All that a row needs if nothing is drafted from it, since this is the only layer."""
-        norm, attention = self.block.attention_entry, self.block.attention
-        assert isinstance(norm, Norm) and isinstance(attention, Attention)
-        x, made = norm(merged)
-        attention.write_keys(x, made, batch, pools)
+        attention, entered = self.block.attention, self._enter(merged)
+        assert isinstance(attention, Attention)
+        attention.write_keys(entered.hidden, entered.operand, batch, pools)
 
     def forward(self, merged: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
         """Normalized states, and the selection that they used. Without one, the layer's own indexer makes it."""
-        update, residual, selection = self.block(merged, self.residual.begin(merged), batch, pools, selection)
-        return self.residual.end(update, residual), selection
+        share, residual, selection = self.block(self._enter(merged), batch, pools, selection)
+        return self.residual.end(share, residual).hidden, selection
+
+    def _enter(self, merged: Tensor) -> SublayerInput:
+        """Every rank has the whole of `merged`, so there is nothing to sum."""
+        norm = self.block.attention_entry
+        assert isinstance(norm, Norm)
+        hidden, operand = norm(merged)
+        return SublayerInput(hidden, operand, merged)

@@ -1,7 +1,8 @@
 """What layers are built from."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,16 @@ from dsa_runtime.models.weights import Parts, Weights
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
+from dsa_runtime.parallel.communicator import Communicator
 from dsa_runtime.shapes import Shapes
 
 Operand = tuple[Tensor, Tensor | None]  # activations, and their scales if they are FP8
+
+
+class SublayerInput(NamedTuple):
+    hidden: Tensor  # normalized
+    operand: Operand | None  # its FP8 form, if the norm made one
+    residual: Any  # which includes the sublayer before
 
 
 @dataclass(frozen=True)
@@ -37,12 +45,13 @@ class Build:
     shapes: Shapes
     weights: Weights
     variant: Variant
+    communicator: Communicator = field(default_factory=Communicator)
 
     def pick(self, op: Op[P, R]) -> Callable[P, R]:
         return op.pick(self.variant.tuned, self.variant.invariant)
 
     def for_drafter(self) -> "Build":
-        return replace(self, variant=self.variant.for_drafter())
+        return replace(self, variant=self.variant.for_drafter(), communicator=self.communicator.for_drafter())
 
     def layer(self, number: int, *modules: str) -> str:
         """The name of a layer, or of a module in it."""
@@ -52,10 +61,11 @@ class Build:
 class Norm(nn.Module):
     """An RMS norm before GEMMs. Where those take FP8, the same kernel makes their operand."""
 
-    def __init__(self, build: Build, name: str, width: int) -> None:
+    def __init__(self, build: Build, name: str, width: int, quantize: bool = True) -> None:
         super().__init__()
+        self.communicator = build.communicator
         self.gain, self.eps = build.weights.vector(f"{name}.weight", width), build.shapes.eps
-        self.quantized = build.shapes.fp8 and build.weights.dtype != torch.float32
+        self.quantized = quantize and build.shapes.fp8 and build.weights.dtype != torch.float32
         self.norm, self.norm_fp8 = build.pick(rms_norm), build.pick(rms_norm_fp8)
         self.add_norm, self.add_norm_fp8 = build.pick(add_rms_norm), build.pick(add_rms_norm_fp8)
 
@@ -65,22 +75,27 @@ class Norm(nn.Module):
         x, values, scales = self.norm_fp8(x, self.gain, self.eps)
         return x, (values, scales)
 
-    def of_sum(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Operand | None, Tensor]:
-        """Also returns the sum."""
-        if not self.quantized:
-            x, total = self.add_norm(update, residual, self.gain, self.eps)
-            return x, None, total
-        x, total, values, scales = self.add_norm_fp8(update, residual, self.gain, self.eps)
-        return x, (values, scales), total
+    def of_sum(self, share: Tensor, residual: Tensor) -> SublayerInput:
+        """The norm of the sum of the residual and all ranks' shares."""
+        outputs: Sequence[Tensor]
+        if (fused := self.communicator.fused_for(share)) is not None:
+            outputs = fused.sum_and_norm(share, residual, self.gain, self.eps, self.quantized)
+        else:
+            add_norm = self.add_norm_fp8 if self.quantized else self.add_norm
+            outputs = add_norm(self.communicator.all_reduce(share), residual, self.gain, self.eps)
+        hidden, total, *operand = outputs
+        return SublayerInput(hidden, (operand[0], operand[1]) if operand else None, total)
 
 
 class Embedding(nn.Module):
-    def __init__(self, weight: Tensor) -> None:
+    """Like a sublayer, it returns this rank's share."""
+
+    def __init__(self, build: Build, weight: Tensor) -> None:
         super().__init__()
-        self.weight = weight
+        self.weight, self.communicator = weight, build.communicator
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.weight[tokens]
+        return self.communicator.embed(self.weight, tokens)
 
 
 class Head(nn.Module):

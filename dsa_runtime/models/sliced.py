@@ -1,6 +1,7 @@
 """A checkpoint as one rank sees it. The layers ask for their share's shapes, and get that rank's slices."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +42,7 @@ class Sliced:
     def refuse_unused(self) -> None:
         self.whole.refuse_unused()
 
-    def shard(self, name: str) -> str:
+    def shard(self, name: str) -> Path:
         return self.whole.shard(name)
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:

@@ -25,6 +25,11 @@ class Source:
     hub_id: str | None = None
     drafter: "Source | None" = None  # a DSpark drafter's files
 
+    @property
+    def commit(self) -> str | None:
+        """Of a hub repository, whose snapshot's folder is named after it."""
+        return None if self.hub_id is None or self.folder is None else self.folder.name
+
     def weight_map(self) -> dict[str, str] | None:
         """Each tensor's file, if the checkpoint has an index."""
         if self.folder is None or not (self.folder / INDEX).exists():
@@ -44,8 +49,8 @@ class Source:
             names = sorted(path.name for path in self.folder.glob("[!.]*.safetensors"))
         if not names:
             raise DsaError(f"{self.name} holds no .safetensors files, and no other format is loaded.")
-        if self.hub_id is not None:  # the snapshot's folder is named after its commit
-            download(self.hub_id, names, revision=self.folder.name)
+        if self.hub_id is not None:
+            download(self.hub_id, names, self.commit)
         return [self.folder / name for name in names]
 
 
@@ -61,30 +66,34 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def download(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+def download(hub_id: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and local models do not need it
 
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the client raises its own, httpx's and the system's errors, with no common base
         reason = str(error).strip().partition("\n")[0]
-        raise DsaError(f"{hub_id} is not a folder, and the hub did not serve it: {reason}") from error
+        wanted = "it" if revision is None else f"its revision {revision!r}"
+        raise DsaError(f"{hub_id} is not a folder, and the hub did not serve {wanted}: {reason}") from error
 
 
 def find_source(model: ModelSettings) -> Source:
     if model.path is not None:
-        source = _open(model.path)
+        source = _open(model.path, model.revision)
     elif model.name == "demo":
-        source = replace(_open(str(DEMO)), name="demo")
+        source = replace(_open(str(DEMO), None), name="demo")
     elif model.weights == "random":
         source = Source(model.name, parse_shapes(presets.CONFIGS[model.name]), None)
     else:
-        source = _open(presets.HUB_IDS[model.name])
+        source = _open(presets.HUB_IDS[model.name], model.revision)
+    _refuse_idle_revision("model.revision", model.revision, source)
     return source if model.layers is None else replace(source, shapes=source.shapes.first_layers(model.layers))
 
 
-def with_dspark(source: Source, path: str | None, random: bool) -> Source:
+def with_dspark(source: Source, path: str | None, revision: str | None, random: bool) -> Source:
     """Without a `path`, the embedded model has its own drafter, and random weights need none."""
+    if path is None and revision is not None:
+        raise DsaError("spec.revision is for a drafter on the hub. Give its id as spec.path, or leave it out.")
     if source.shapes.hyper is not None:
         raise DsaError("spec=dspark reads one residual stream, and this model has several. Use spec=mtp.")
     if path is None and source.folder != DEMO:
@@ -92,23 +101,32 @@ def with_dspark(source: Source, path: str | None, random: bool) -> Source:
             raise DsaError(f"spec=dspark needs a drafter for {source.name}. Give its folder or hub id as spec.path.")
         return replace(source, shapes=replace(source.shapes, drafter=random_drafter(source.shapes)))
     name = str(DEMO / "dspark") if path is None else path
-    folder, hub_id = _locate("spec.path", name)
+    folder, hub_id = _locate("spec.path", name, revision)
     with blame(f"The drafter {name}"):
         shapes = replace(source.shapes, drafter=parse_drafter(read_json(folder / "config.json"), source.shapes))
-    return replace(source, shapes=shapes, drafter=Source(name, shapes, folder, hub_id))
+    drafter = Source(name, shapes, folder, hub_id)
+    _refuse_idle_revision("spec.revision", revision, drafter)
+    return replace(source, shapes=shapes, drafter=drafter)
 
 
-def _locate(setting: str, path: str) -> tuple[Path, str | None]:
+def _refuse_idle_revision(setting: str, revision: str | None, source: Source) -> None:
+    if revision is not None and source.hub_id is None:
+        raise DsaError(
+            f"{setting} is for a repository on the hub, and {source.name} is not read from one. Leave it out."
+        )
+
+
+def _locate(setting: str, path: str, revision: str | None) -> tuple[Path, str | None]:
     folder, hub_id = Path(path).expanduser(), None
     if not path or not folder.is_dir():
         if not path or path.startswith(("/", ".", "~")) or path.count("/") > 1 or folder.exists():
             raise DsaError(f"{setting} {path!r} is not a folder. Give the folder that holds config.json, or a hub id.")
-        folder, hub_id = download(path, SMALL_FILES), path
+        folder, hub_id = download(path, SMALL_FILES, revision), path
     return folder, hub_id
 
 
-def _open(path: str) -> Source:
-    folder, hub_id = _locate("model.path", path)
+def _open(path: str, revision: str | None) -> Source:
+    folder, hub_id = _locate("model.path", path, revision)
     shapes = parse_shapes(read_json(folder / "config.json"))
     if (generation := folder / "generation_config.json").exists():
         more = token_ids(f"{generation.name}: eos_token_id", read_json(generation).get("eos_token_id"))

@@ -2,7 +2,9 @@
 
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from dsa_runtime.models.lora import Update
 from dsa_runtime.ops.linear import dequantize_blocks
 
 Parts = Sequence[tuple[str, int]]  # the names and row counts of matrices that lie one above the other
+CONVERTED_VALUES = 2**24  # of a matrix, at a time
 
 
 class _Fill(NamedTuple):
@@ -37,18 +40,24 @@ def _factors(update: Update, device: torch.device) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def _merged(stored: Tensor, update: Update, name: str, like: Tensor) -> Tensor:
-    """Rounding to the nearest BF16 would drop every change below half a step, so it is done at random.
+class _Merger:
+    """Adds an adapter's update to a matrix.
 
-    The seed is the name's, which makes every start and every rank round alike.
+    Rounding to the nearest BF16 would drop every change below half a step, so it is done at random. The seed is the
+    name's, which makes every start and every rank round alike.
     """
-    a, b = _factors(update, like.device)
-    total = torch.addmm(stored.to(like.device, torch.float32), b, a)
-    if like.dtype != torch.bfloat16:
-        return total
-    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
-    noise = torch.randint(2**16, total.shape, generator=generator, device=like.device, dtype=torch.int32)
-    return noise.add_(total.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
+
+    def __init__(self, update: Update, name: str, weight: Tensor) -> None:
+        self.device, self.dtype = weight.device, weight.dtype
+        self.a, self.b = _factors(update, self.device)
+        self.generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+
+    def merged(self, stored: Tensor, rows: slice) -> Tensor:
+        total = torch.addmm(stored.to(self.device, torch.float32), self.b[rows], self.a)
+        if self.dtype != torch.bfloat16:
+            return total
+        noise = torch.randint(2**16, total.shape, generator=self.generator, device=self.device, dtype=torch.int32)
+        return noise.add_(total.view(torch.int32)).bitwise_and_(-(2**16)).view(torch.float32)
 
 
 class Weights:
@@ -65,7 +74,7 @@ class Weights:
 
     def small(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         """Tensors of one shape, one above the other, in float32."""
-        out = self.ledger.empty("weights", (len(names) * shape[0], *shape[1:]), torch.float32)
+        out = self.ledger.zeros("weights", (len(names) * shape[0], *shape[1:]), torch.float32)
         for name, part in zip(names, out.split(shape[0]), strict=True):
             self._expect(name, part, None)
         return out
@@ -106,29 +115,54 @@ class Weights:
             a[index, ranks], b[index, outputs, ranks] = _factors(update, a.device)
         return a, b
 
-    def load(self) -> None:
+    def check(self) -> None:
+        """Once the layers are built, refuse whatever would otherwise stop `load` halfway."""
         self.checkpoint.refuse_unused()
-        fills, self._fills = sorted(self._fills, key=lambda fill: self.checkpoint.shard(fill.name)), []
-        total = sum(fill.weight.nbytes for fill in fills)
+        for fill in self._fills:
+            if (update := self.updates.get(fill.name)) is not None:
+                _factors(update, fill.weight.device)
+
+    def load(self, shards: Iterable[Path] | None = None) -> None:
+        """Until then the weights are zeros. `shards` gives the checkpoint's files, each once it should be read."""
+        total = sum(fill.weight.nbytes for fill in self._fills)
+        by_shard = defaultdict[Path, list[_Fill]](list)
+        for fill in self._fills:
+            by_shard[self.checkpoint.shard(fill.name)].append(fill)
+        self._fills = []
         delay = 0 if sys.stderr.isatty() else 2  # a log gets no bar for a load that is over at once
         with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=delay) as bar:
-            for name, weight, scale in fills:
-                stored = self.checkpoint.read(name, tuple(weight.shape))
-                if self.checkpoint.is_fp8(name):
-                    blocks = self.checkpoint.read(name + SCALE, _blocks(weight.shape))
-                    if scale is None:
-                        stored = dequantize_blocks(stored.to(weight.device), blocks.to(weight.device).float())
-                    else:
-                        scale.copy_(blocks)
-                update = self.updates.pop(name, None)
-                weight.copy_(stored if update is None else _merged(stored, update, name, weight))
-                bar.update(weight.nbytes)
+            for shard in sorted(by_shard) if shards is None else shards:
+                for fill in by_shard.pop(shard, ()):
+                    self._fill(*fill)
+                    bar.update(fill.weight.nbytes)
+        assert not by_shard, f"{next(iter(by_shard))} was not among the shards"
         self.updates.clear()  # other ranks' experts
+
+    def _fill(self, name: str, weight: Tensor, scale: Tensor | None) -> None:
+        stored, blocks = self.checkpoint.read(name, tuple(weight.shape)), None
+        if self.checkpoint.is_fp8(name):
+            blocks = self.checkpoint.read(name + SCALE, _blocks(weight.shape))
+        if scale is not None and blocks is not None:
+            weight.copy_(stored)
+            scale.copy_(blocks)
+            return
+
+        # The pools may have taken the device's memory by now, so a large matrix is converted a few rows at a time.
+        update = self.updates.pop(name, None)
+        merger = None if update is None else _Merger(update, name, weight)
+        step = GROUP * cdiv(CONVERTED_VALUES, GROUP * weight[0].numel())
+        for start in range(0, len(weight), step):
+            rows = slice(start, start + step)
+            values = stored[rows]
+            if blocks is not None:
+                scales = blocks[start // GROUP : (start + step) // GROUP]
+                values = dequantize_blocks(values.to(weight.device), scales.to(weight.device).float())
+            weight[rows].copy_(values if merger is None else merger.merged(values, rows))
 
     def _allocate(self, matrices: Sequence[Parts], columns: int, quantized: bool) -> tuple[Tensor, Tensor | None]:
         shape = sum(rows for _, rows in matrices[0]), columns
-        weight = self.ledger.empty("weights", (len(matrices), *shape), FP8 if quantized else self.dtype)
-        scale = self.ledger.empty("weights", (len(matrices), *_blocks(shape)), torch.float32) if quantized else None
+        weight = self.ledger.zeros("weights", (len(matrices), *shape), FP8 if quantized else self.dtype)
+        scale = self.ledger.zeros("weights", (len(matrices), *_blocks(shape)), torch.float32) if quantized else None
         if weight.is_meta:  # only being sized, for which a view of each part would take seconds
             for name, rows in (part for parts in matrices for part in parts):
                 self._require(name, (rows, columns))

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.memory.layout import cdiv
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import sum_parts
 
 GATHERED_ROWS = 32  # up to here one exchange of whole rows should beat two of their shares
+WARM_UP_FACTOR = 8  # between the sizes of the messages that warm a group up
 
 # An op's arguments cannot hold a group, so they hold its number.
 _groups: WeakValueDictionary[int, "Group"] = WeakValueDictionary()
@@ -42,7 +44,7 @@ def _await(work: Any) -> None:
 @op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
 def all_reduce(x: Tensor, group: int) -> None:
     """The sums are the only collectives that a compiled model holds."""
-    _run(_groups[group].current_backend.allreduce, c10d.AllreduceOptions(), [x])
+    _run(_groups[group].backend_for_call().allreduce, c10d.AllreduceOptions(), [x])
 
 
 @op("collective", tuned=None, fake=lambda x, *_: x.new_empty(x.shape))
@@ -52,7 +54,7 @@ def ordered_all_reduce(x: Tensor, group: int, tuned: bool) -> Tensor:
     if len(x) <= GATHERED_ROWS or x.numel() % own.size:
         return add(own.gather(x).view(own.size, -1)).view_as(x)
     shares = x.new_empty(own.size, x.numel() // own.size)
-    _run(own.current_backend.alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
+    _run(own.backend_for_call().alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
     return own.gather(add(shares)).view_as(x)
 
 
@@ -63,6 +65,8 @@ class Group:
         """`graph_backend` takes the calls that are captured. `nccl.py` says why."""
         self.backend, self.graph_backend = backend, graph_backend
         self.rank, self.size = rank, size
+        self.calls = 0
+        self.aborted = False
         self._number = next(_numbers)
         _groups[self._number] = self
 
@@ -70,8 +74,10 @@ class Group:
     def backends(self) -> list[Any]:
         return [backend for backend in (self.backend, self.graph_backend) if backend is not None]
 
-    @property
-    def current_backend(self) -> Any:
+    def backend_for_call(self) -> Any:
+        if self.aborted:  # a call would now wait for NCCL's abort, which waits for the graphs
+            raise RuntimeError("The group has been aborted.")
+        self.calls += 1
         if self.graph_backend is not None and torch.cuda.is_current_stream_capturing():
             return self.graph_backend
         return self.backend
@@ -85,26 +91,45 @@ class Group:
         """A row's bits do not depend on the other rows either."""
         return ordered_all_reduce.reference(x, self._number, tuned)
 
-    def pick(self, x: Tensor, owners: Tensor) -> Tensor:
-        """Each row from the rank that `owners` names."""
-        return self.sum(torch.where(owners[:, None] == self.rank, x, 0))
+    def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
+        """Zeros for the rows that `owners` gives to another rank, so that a sum takes each row from its owner."""
+        return torch.where(owners[:, None] == self.rank, x, 0)
 
     def gather(self, x: Tensor) -> Tensor:
         """The ranks' rows, one rank after another."""
         out = x.new_empty(self.size * len(x), *x.shape[1:])
-        _run(self.current_backend._allgather_base, c10d.AllgatherOptions(), out, x)
+        _run(self.backend_for_call()._allgather_base, c10d.AllgatherOptions(), out, x)
         return out
 
     def sum_scatter(self, x: Tensor) -> Tensor:
         """This rank's rows of the sum, for rows in the order of `gather`."""
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
-        _run(self.current_backend._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
+        _run(self.backend_for_call()._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
         return out
 
     def broadcast(self, x: Tensor, root: int) -> None:
         options = c10d.BroadcastOptions()
         options.rootRank = root
-        _run(self.current_backend.broadcast, options, [x])
+        _run(self.backend_for_call().broadcast, options, [x])
+
+    def warm_up(self, largest: Tensor, ordered: bool) -> None:
+        """Send messages of all sizes, since NCCL takes the memory for each of its algorithms on the first use."""
+        for backend in self.backends:
+            group, rows = Group(backend, self.rank, self.size), len(largest)
+            while rows:
+                message = largest[:rows]
+                group.sum(message)
+                group.sum_scatter(group.gather(message[: cdiv(rows, self.size)]))
+                group.broadcast(message, 0)
+                if ordered:
+                    group.ordered_sum(message, tuned=False)
+                rows //= WARM_UP_FACTOR
+
+    def shut_down(self) -> None:
+        """gloo's threads end only when its backend is freed, and they must not outlive the interpreter."""
+        for backend in self.backends:
+            backend.shutdown()
+        self.backend = self.graph_backend = None
 
 
 class Skipped(Group):
@@ -120,7 +145,7 @@ class Skipped(Group):
         """The sum's kernel is this rank's own work, so it still runs."""
         return sum_parts.pick(tuned)(x.view(1, -1)).view_as(x)
 
-    def pick(self, x: Tensor, owners: Tensor) -> Tensor:
+    def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
         return x
 
     def gather(self, x: Tensor) -> Tensor:

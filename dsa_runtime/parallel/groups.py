@@ -1,9 +1,13 @@
 """A rank's process groups. They are its engine's own, so torch's default group stays the user's."""
 
+import os
+import socket
 import threading
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,64 +15,100 @@ import torch.distributed as dist
 
 from dsa_runtime.parallel import nccl
 from dsa_runtime.parallel.collectives import Group, Skipped
+from dsa_runtime.parallel.fused import FusedAllReduce
 from dsa_runtime.parallel.layout import Layout
+from dsa_runtime.parallel.store_group import StoreGroup
 
 LOOPBACK = "127.0.0.1"
+ABORT_SECONDS = 10  # that NCCL gets to give its memory back after a loss
 
 
-@dataclass(frozen=True)
 class Groups:
-    """None where there is no one to talk to."""
+    """Each is None where there is no one to talk to. They can be aborted from another thread, even while they join."""
 
-    tensor: Group | None = None
-    context: Group | None = None
-    nccl_left_alone: str | None = None  # why NCCL's settings were not changed, if it runs and they were not
+    def __init__(self) -> None:
+        self.tensor: Group | None = None
+        self.context: Group | None = None
+        self.world: StoreGroup | None = None
+        self.host: StoreGroup | None = None  # the ranks on this rank's host
+        self.fused: FusedAllReduce | None = None
+        self.nccl_left_alone: str | None = None  # why NCCL's settings were not changed, if it runs and they were not
+        self._aborted = threading.Event()
+        self._aborts: list[threading.Thread] = []
+
+    @classmethod
+    def skipped(cls, layout: Layout) -> "Groups":
+        """Those of a rank that runs alone."""
+        groups = cls()
+        groups.tensor = Skipped(layout.tp) if layout.tp > 1 else None
+        groups.context = Skipped(layout.cp) if layout.cp > 1 else None
+        return groups
 
     def __iter__(self) -> Iterator[Group]:
         return (group for group in (self.tensor, self.context) if group is not None)
 
+    def join(self, store: dist.Store, layout: Layout, device: torch.device, timeout_s: float) -> None:
+        """All ranks call it together."""
+        self.world = world = StoreGroup(store, range(layout.ranks), layout.rank, timeout_s, self._aborted)
+        hosts = world.all_gather(_host_name())
+        self.host = world.subgroup("host", [rank for rank, host in enumerate(hosts) if host == hosts[layout.rank]])
+        one_host, timeout = self.host.size == world.size, timedelta(seconds=timeout_s)
+
+        def new_group(ranks: StoreGroup) -> Group:
+            if device.type != "cuda":
+                backend = gloo_backend(ranks.store, ranks.rank, ranks.size, timeout, one_host)
+                return Group(backend, ranks.rank, ranks.size)
+            backend, graph_backend = (
+                nccl.new_communicator(dist.PrefixStore(use, ranks.store), ranks.rank, ranks.size, device, timeout)
+                for use in ("uncaptured", "captured")
+            )
+            return Group(backend, ranks.rank, ranks.size, graph_backend)
+
+        if device.type == "cuda":
+            self.nccl_left_alone = nccl.why_settings_are_the_users()
+        if layout.tp > 1:
+            self.tensor = new_group(world.subgroup("tensor", layout.tensor_ranks))
+        if layout.cp > 1:
+            self.context = new_group(world.subgroup("context", layout.context_ranks))
+
+    def count_calls(self) -> int:
+        """The collectives that have been issued, which shows whether this rank still moves."""
+        return sum(group.calls for group in self)
+
     def abort(self) -> None:
-        """Releases the kernels that wait for a lost rank. NCCL then waits for the graphs to be freed, but we do not."""
+        """Release the kernels that wait for a lost rank. NCCL then waits for the graphs to be freed, but we do not."""
+        self._aborted.set()
+        if (fused := self.fused) is not None:
+            fused.kernel.abort()
         for group in self:
+            group.aborted = True
             for backend in group.backends:
-                threading.Thread(target=backend.abort, daemon=True).start()
+                thread = threading.Thread(target=backend.abort, daemon=True)
+                thread.start()
+                self._aborts.append(thread)
 
     def shut_down(self) -> None:
         """Graphs that hold a collective must be freed first, or NCCL waits for them."""
+        if self._aborted.is_set():
+            # A thread that came back from C++ while the interpreter exits would end the process in std::terminate.
+            deadline = time.monotonic() + ABORT_SECONDS
+            for thread in self._aborts:
+                thread.join(max(deadline - time.monotonic(), 0))
+            return
         for group in self:
-            for backend in group.backends:
-                backend.shutdown()
+            group.shut_down()
 
 
-def _members(layout: Layout) -> dict[str, range]:
-    within = layout.rank % layout.tp
-    context = range(within, layout.ranks, layout.tp)
-    found = {"tensor": range(layout.rank - within, layout.rank - within + layout.tp), "context": context}
-    return {name: members for name, members in found.items() if len(members) > 1}
+def _host_name() -> str:
+    """The boot id tells apart machines of one name, and the network namespace containers on one machine."""
+    name = socket.gethostname()
+    with suppress(OSError):  # a sandbox may hide these
+        name += Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    return name
 
 
-def skipped_groups(layout: Layout) -> Groups:
-    groups = {name: Skipped(len(members)) for name, members in _members(layout).items()}
-    return Groups(groups.get("tensor"), groups.get("context"))
-
-
-def join_groups(store: dist.Store, layout: Layout, device: torch.device, timeout: timedelta, local: bool) -> Groups:
-    """All ranks call it together. `local` says that they share a host."""
-    groups, on_gpu = {}, device.type == "cuda"
-    left_alone = nccl.why_settings_are_the_users() if on_gpu else None
-    for name, members in _members(layout).items():
-        own, rank = dist.PrefixStore(f"{name} {members.start}", store), members.index(layout.rank)
-        backend = new_backend(own, rank, len(members), device, timeout, local)
-        for_graphs = dist.PrefixStore("graphs", own)
-        graph_backend = new_backend(for_graphs, rank, len(members), device, timeout, local) if on_gpu else None
-        groups[name] = Group(backend, rank, len(members), graph_backend)
-    return Groups(groups.get("tensor"), groups.get("context"), left_alone)
-
-
-def new_backend(store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta, local: bool) -> Any:
-    if device.type == "cuda":
-        return nccl.new_communicator(store, rank, size, device, timeout)
-    if not local:
+def gloo_backend(store: dist.Store, rank: int, size: int, timeout: timedelta, one_host: bool) -> Any:
+    if not one_host:
         return dist.ProcessGroupGloo(store, rank, size, timeout)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._timeout, options._devices = timeout, [dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)]

@@ -33,6 +33,16 @@ class Layout:
     def ranks(self) -> int:
         return self.tp * self.cp
 
+    @property
+    def tensor_ranks(self) -> range:
+        """Those of this rank's tensor group."""
+        first = self.rank - self.rank % self.tp
+        return range(first, first + self.tp)
+
+    @property
+    def context_ranks(self) -> range:
+        return range(self.rank % self.tp, self.ranks, self.tp)
+
     def share(self, s: Shapes) -> Shapes:
         """What this rank computes. It has the whole of the indexers, the routers and the down projections."""
         count, d = s.experts // self.ranks, s.drafter

@@ -47,7 +47,11 @@ def new_communicator(store: dist.Store, rank: int, size: int, device: torch.devi
     """It returns once all ranks have joined."""
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    variables = {} if why_settings_are_the_users() else {GRAPH_MIXING: "0"}
+    # torch reads this for each new group, which then gets no watchdog. On a lost rank that would end the process in
+    # std::terminate, while `Crew` names the rank. Nothing does block, since no call of ours is waited for.
+    variables = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+    if not why_settings_are_the_users():
+        variables[GRAPH_MIXING] = "0"
     with _environment(variables):
         backend = dist.ProcessGroupNCCL(store, rank, size, options)
         backend.eager_connect_single_device(device)

@@ -7,6 +7,7 @@ from dsa_runtime.engine.intake import Prompt
 from dsa_runtime.engine.request import Request
 from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.setup import Setup
+from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.step.params import SamplingParams
 
 
@@ -19,6 +20,10 @@ class Stepper(Engine):
     def runner(self) -> Runner:
         assert self._runner is not None
         return self._runner
+
+    @property
+    def all_reduce(self) -> Choice | None:
+        return self._all_reduce
 
     def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Request]:
         """Queue requests that compute their whole prompts, since they share nothing with any other."""

@@ -33,7 +33,7 @@ def touched_experts(workload):
     counts, runner = {}, workload.engine.runner
 
     def count(moe, arguments):
-        counts[moe] = len(moe.route(arguments[0], moe.gate, moe.correction, *moe.rule, 0, False)[0].unique())
+        counts[moe] = len(moe.router(arguments[0], moe.gate, moe.correction, *moe.rule, 0, False)[0].unique())
 
     hooks = [moe.register_forward_pre_hook(count) for moe in runner.model.modules() if isinstance(moe, Moe)]
     with runner.round.uncaptured():

@@ -14,7 +14,7 @@ TEXT = "naïve = '日本語 🙂'  # ünïcode\nprint(naïve)\n"
 @pytest.fixture(scope="module")
 def hub_folder():
     try:
-        return download(HUB_ID, SMALL_FILES)
+        return download(HUB_ID, SMALL_FILES, None)
     except DsaError as error:
         pytest.skip(str(error))
 

@@ -1,20 +1,27 @@
 """Real NCCL ranks that take turns on one GPU. They show results and streams, but nothing about speed."""
 
 import json
+import re
+import signal
 import sys
-from dataclasses import replace
-from statistics import fmean
 
+import httpx
 import pytest
 
 from dsa_runtime import Engine, SamplingParams
 from tests import ranks
-from tests.demo import held_out_prompts
+from tests.checkpoints import random_prompts
+from tests.gpu.conversation import (
+    assert_one_launch_on_two_streams,
+    assert_within_rounding,
+    converse,
+    distance,
+    one_rank_engines,
+)
+from tests.gpu.test_streams import narrow_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
-SAMPLED = SamplingParams(max_tokens=12, temperature=0.8, seed=0, logprobs=True, ignore_eos=True)
-SCORED = SamplingParams(max_tokens=1, prompt_logprobs=True)
 GENERATE = "generate", "--prompt", "import os\n", "sampling.max_tokens=8", "--json"
 WITH_OWN_GROUP = """
 import sys, torch, torch.distributed as dist
@@ -36,58 +43,8 @@ def followers():
 
 @pytest.fixture(scope="module")
 def one_rank():
-    """Engines of one rank, on the tuned kernels and in float32."""
-    small = "spec=none", "scheduler.max_requests=4", "cache.prefix=false"
-    with Engine.from_overrides(small) as tuned, Engine.from_overrides([*small, "model.dtype=float32"]) as exact:
-        yield tuned, exact
-
-
-def distance(these, those):
-    return fmean(abs(this - that) for this, that in zip(these, those, strict=True))
-
-
-def converse(engine):
-    """Prompts that arrive while another decodes, and then a prefix hit. Returns the texts and their logprobs."""
-    first, second, third = held_out_prompts(engine, 3, 301)
-    prompts = [first, second, third[:3], first[:200] + third[:20]]
-    scored = replace(SAMPLED, prompt_logprobs=True)
-    generations = [engine.submit(first, replace(scored, max_tokens=24))]
-    deltas = iter(generations[0])
-    next(deltas), next(deltas)
-    assert engine.stats()["running"] == 1
-    generations += [engine.submit(prompt, scored) for prompt in prompts[1:3]]
-    outputs = [generation.result() for generation in generations]
-    [hit] = engine.generate(prompts[3:], SAMPLED)
-    assert hit.cached_tokens >= 199
-    texts = [prompt + output.token_ids for prompt, output in zip(prompts, [*outputs, hit], strict=True)]
-    return texts, [*(output.prompt_logprobs + output.logprobs for output in outputs), hit.logprobs]
-
-
-def assert_within_rounding(texts, logprobs, one_rank):
-    """The yardstick is how far one rank's own roundings take it from float32, on the same tokens."""
-    found = [value for row in logprobs for value in row]
-    tuned, exact = (
-        [
-            value
-            for row, output in zip(logprobs, engine.generate(texts, SCORED), strict=True)
-            for value in output.prompt_logprobs[-len(row) :]
-        ]
-        for engine in one_rank
-    )
-    rounding = distance(tuned, exact)
-    print(f"from one rank {distance(found, tuned):.4f}, from float32 {distance(found, exact):.4f} of {rounding:.4f}")
-    assert distance(found, tuned) < 1.5 * rounding  # two independent roundings lie 1.41 times as far apart
-    assert distance(found, exact) < 1.25 * rounding
-    ends = [sum(map(len, logprobs[: count + 1])) for count in range(len(logprobs))]
-    decoded = [place for end in ends for place in range(end - SAMPLED.max_tokens, end)]
-    assert distance(*([row[place] for place in decoded] for row in (found, exact))) < 2.5 * rounding  # few, so noisy
-
-
-def assert_one_launch_on_two_streams(stats):
-    print(stats["streams"], stats["path"])
-    assert stats["path"]["kernels"].startswith("tuned") and stats["path"]["graphs"] == "captured"
-    assert stats["launches_per_round"] == 1
-    assert stats["streams"]["round"] in (1, 2)
+    with one_rank_engines() as engines:
+        yield engines
 
 
 @pytest.mark.parametrize(
@@ -115,6 +72,13 @@ def test_ranks_agree_with_one_rank(one_rank, followers, monkeypatch, layout, spe
     assert_within_rounding(texts, logprobs, one_rank)
 
 
+def test_the_layer_splits_streams_do_not_grow_with_depth(followers, monkeypatch, tmp_path):
+    with narrow_model(
+        tmp_path, 22, *followers.lead("cp=2 layer_split=true", monkeypatch), "cache.tokens=256"
+    ) as engine:
+        assert engine.stats()["streams"]["round"] == 2
+
+
 @pytest.mark.parametrize("layout", ["tp=2", "tp=4"])
 def test_generate_with_default_settings(layout):
     output, errors = ranks.run([*ranks.COMMAND, *GENERATE, *ranks.overrides_of(layout)], ranks.count_ranks(layout))
@@ -135,3 +99,36 @@ def test_the_users_nccl_is_left_alone_with_a_warning(command, variables, reason)
     output, errors = ranks.run([*command, *GENERATE, "parallel.tp=2", "scheduler.max_requests=1"], 2, **variables)
     assert len(json.loads(output)["token_ids"]) == 8
     assert f"more than graphs.max_streams=2. NCCL's settings were left as they are, since {reason}" in errors
+
+
+@pytest.mark.parametrize("layout", ["cp=2 layer_split=true", "tp=2 cp=2"])
+def test_serve_with_default_settings(layout):
+    command = *ranks.COMMAND, "serve", "serve.port=0", *ranks.overrides_of(layout)
+    with ranks.launch(command, ranks.count_ranks(layout)) as (_, processes):
+        url, log = ranks.wait_until_serving(processes[0].stderr)
+        call = {"prompt": "import os\n", "max_tokens": 8, "ignore_eos": True}
+        answer = httpx.post(f"{url}/completions", json=call, timeout=300).json()
+        for process in processes:
+            process.send_signal(signal.SIGTERM)
+        log += processes[0].communicate(timeout=60)[1]
+        assert [process.wait(60) for process in processes] == [0] * len(processes), log
+    assert answer["usage"]["completion_tokens"] == 8
+    assert "graphs   captured" in log and re.search("streams  [12] in a round", log)
+
+
+def test_glm_at_its_true_widths(followers, monkeypatch):
+    """Random weights, and seven layers. The yardstick is the distance between one rank's kernels and references."""
+    model = "model=glm-5.2", "model.weights=random", "model.layers=7", "cache.dtype=fp8", "cache.tokens=4096"
+    model += "scheduler.max_requests=2", "spec=mtp"
+    prompts, params = random_prompts(2200, 40, vocab=100_000), SamplingParams(max_tokens=6, prompt_logprobs=True)
+
+    def run(*overrides):
+        with Engine.from_overrides([*model, *overrides]) as engine:
+            outputs = engine.generate(prompts, params)
+            return [value for output in outputs for value in output.prompt_logprobs], engine.stats()
+
+    (tuned, _), (reference, _) = run(), run("kernels=reference", "spec=none")
+    two_ranks, stats = run(*followers.lead("tp=2", monkeypatch))
+    print(f"from one rank {distance(two_ranks, tuned):.4f}, which is {distance(tuned, reference):.4f} from references")
+    assert_one_launch_on_two_streams(stats)
+    assert distance(two_ranks, tuned) < 1.5 * distance(tuned, reference)

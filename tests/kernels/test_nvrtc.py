@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
-from dsa_runtime.kernels.hopper import attend, hyper, kda, norm, nvrtc, prologue, select, thin
+from dsa_runtime.kernels.hopper import all_reduce, attend, hyper, kda, norm, nvrtc, prologue, select, thin
 from dsa_runtime.kernels.launch import MAX_SHARED
 from tests.tensors import BF16, FP8, I32
 
@@ -25,6 +25,8 @@ def launch_everything():
     for rows, width, pool in ((6, 2**21, 1), (600, 32768, 4)):
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None, pool)
     norm.norm(empty(1, 6144), None, each, 1.0)
+    for ranks, width in ((2, 256), (8, 8192)):
+        all_reduce.AllReduceKernel(0, [0] * ranks, width, each.device, 1.0)(empty(1, width), each)
     hyper.hyper_connect(empty(1, 4096), *[each] * 6, 1.0, 1.0, 1, each)
     for rows, records, window in ((each[:2], None, 1), (each, None, 1), (each, each, 6)):
         kda.kda(*[table] * 4, records, *[table] * 6, 1.0, 1.0, rows, rows, rows, window)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,13 +9,17 @@ import transformers
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams, presets
+from dsa_runtime.engine.runner import Runner
+from dsa_runtime.engine.setup import Setup
 from dsa_runtime.models import source
+from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.shapes import parse_shapes
 from tests.checkpoints import edit_json, random_prompts, read_tensors
 from tests.tensors import BF16, FP8
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "configs"
+COMMIT = "0123abcd" * 5
 QUERY = "model.layers.1.self_attn.q_b_proj.weight"
 
 
@@ -123,19 +128,63 @@ def test_the_pairing_flag_overrules_the_model_type(folder):
     assert run(folder) == expected
 
 
-def test_a_hub_model_fetches_only_the_shards_that_it_needs(folder, tmp_path, monkeypatch):
-    snapshot = tmp_path / "0123abcd"
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """Serves `folder` as org/model, whose branches all lead to COMMIT. Gives the revisions that were asked for."""
+    asked = []
 
     def snapshot_download(hub_id, revision, allow_patterns):
-        assert (hub_id, revision) in (("org/model", None), ("org/model", snapshot.name))
-        snapshot.mkdir(exist_ok=True)
+        assert hub_id == "org/model"
+        asked.append(revision)
+        (snapshot := tmp_path / COMMIT).mkdir(exist_ok=True)
         for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
             shutil.copy(path, snapshot)
         return snapshot
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return asked
+
+
+def test_a_hub_model_fetches_only_the_shards_that_it_needs(folder, tmp_path, hub):
     assert run("org/model", layers=1) == run(folder, layers=1)
-    assert len(list(snapshot.glob("*.safetensors"))) < len(list(folder.glob("*.safetensors")))
+    assert len(list((tmp_path / COMMIT).glob("*.safetensors"))) < len(list(folder.glob("*.safetensors")))
+
+
+@pytest.mark.parametrize("revision", [None, "v2"])
+def test_a_branch_is_resolved_once_for_all_ranks(hub, revision):
+    leader = Setup({"model": {"path": "org/model", "revision": revision}})
+    with Engine(Setup(leader.settings_for_workers())) as worker:
+        assert worker.stats()["path"]["model"].startswith(f"org/model at {COMMIT[:12]} (")
+    assert hub[0] == revision and set(hub[1:]) == {COMMIT}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["model.revision=v2"], r"model\.revision is for a repository on the hub, and demo is not"),
+        (["spec=dspark", "spec.revision=v2"], r"spec\.revision is for a drafter on the hub"),
+        (["spec=mtp", "spec.revision=v2"], r"spec\.revision is for DSpark"),
+    ],
+)
+def test_a_revision_that_would_do_nothing_is_refused(overrides, cause):
+    with pytest.raises(DsaError, match=cause):
+        Engine.from_overrides(overrides)
+
+
+def test_a_matrix_is_the_same_when_it_is_converted_in_parts(checkpoint, monkeypatch):
+    """Its 300 rows then make three parts, each with scales of its own."""
+    folder = checkpoint("glm-wide", True).folder
+    expected = run(folder)
+    monkeypatch.setattr("dsa_runtime.models.weights.CONVERTED_VALUES", 1)
+    assert run(folder) == expected
+
+
+def test_graphs_are_captured_before_any_weight_loads(folder, monkeypatch):
+    """So a round that breaks the stream bound is refused at once."""
+    monkeypatch.setattr(Runner, "capture", Mock(side_effect=DsaError("Too many streams.")))
+    monkeypatch.setattr(Shards, "read", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(DsaError, match="Too many streams"):
+        run(folder)
 
 
 def test_fp8_weights_stay_fp8():

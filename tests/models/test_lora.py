@@ -160,7 +160,10 @@ def adapter(checkpoint, tmp_path_factory):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_would_have_no_effect_or_a_wrong_one_is_refused(checkpoint, adapter, tmp_path, options, tensors, message):
+def test_what_would_have_no_effect_or_a_wrong_one_is_refused(
+    checkpoint, adapter, tmp_path, monkeypatch, options, tensors, message
+):
+    monkeypatch.setattr("dsa_runtime.models.weights.Weights.load", lambda *_: pytest.fail("the weights were loaded"))
     edit_json((folder := shutil.copytree(adapter, tmp_path / "copy")) / CONFIG, **options)
     rewrite(folder, tensors)
     with pytest.raises(DsaError, match=message):

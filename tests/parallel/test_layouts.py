@@ -12,7 +12,7 @@ import torch.distributed as dist
 from dsa_runtime import SamplingParams
 from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.parallel.collectives import Group
-from dsa_runtime.parallel.groups import new_backend
+from dsa_runtime.parallel.groups import gloo_backend
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.models.test_against_transformers import distances
@@ -107,7 +107,7 @@ def test_the_ordered_sum_goes_by_rank(rows, width):
     parts, store = torch.randn(3, rows, width) * torch.tensor([1e4, 1, 1e4])[:, None, None], dist.HashStore()
 
     def rank(number):
-        backend = new_backend(store, number, 3, torch.device("cpu"), timedelta(seconds=60), True)
+        backend = gloo_backend(store, number, 3, timedelta(seconds=60), True)
         return Group(backend, number, 3).ordered_sum(parts[number], tuned=False), backend
 
     with ThreadPoolExecutor(3) as threads:

@@ -1,7 +1,6 @@
 """Starting and ending ranks."""
 
 import gc
-import json
 import os
 import signal
 import socket
@@ -16,7 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime import DsaError, SamplingParams
+from dsa_runtime.engine.setup import Setup
 from tests.checkpoints import random_prompts
 from tests.ranks import alive, children
 
@@ -36,7 +36,7 @@ def test_a_killed_rank_is_named_and_all_end(checkpoint):
         assert not any(alive(worker.pid) for worker in workers.values())
 
 
-def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoint):
+def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoint, monkeypatch):
     """NCCL's abort returns only once the graphs have been freed."""
     with checkpoint("sharded").engine(*TWO) as engine:
         group, freed, [worker] = engine._ranks.groups.tensor, threading.Event(), engine._ranks.crew.processes.values()
@@ -46,7 +46,8 @@ def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoin
         worker.send_signal(signal.SIGSTOP)
         with pytest.raises(DsaError, match="some rank is stuck"):
             engine.generate([[1]])
-    freed.set()
+        monkeypatch.setattr(engine._runner.round, "release", freed.set)
+    assert freed.is_set()
     assert not alive(worker.pid)
 
 
@@ -69,14 +70,31 @@ def test_an_engine_that_is_dropped_lets_its_workers_leave_by_themselves(checkpoi
     assert worker.returncode == 0
 
 
+def test_no_thread_outlives_the_engine(checkpoint):
+    """One that left torch's C++ while the interpreter exits would end the process in std::terminate."""
+    before = set(threading.enumerate())
+    with checkpoint("sharded").engine(*TWO) as engine:
+        engine.generate([[1]], SamplingParams(max_tokens=1))
+        started = {thread for thread in set(threading.enumerate()) - before if "_watch" in thread.name}
+    assert started and not any(thread.is_alive() for thread in started)
+
+
 def test_a_workers_own_error_reaches_the_caller(checkpoint, monkeypatch):
-    monkeypatch.setattr("dsa_runtime.engine.ranks.asdict", lambda _: {"device": "cpu", "model": {"path": "/gone"}})
+    monkeypatch.setattr(Setup, "settings_for_workers", lambda _: {"device": "cpu", "model": {"path": "/gone"}})
     with pytest.raises(DsaError, match=r"Rank 1: model\.path '/gone' is not a folder"):
         checkpoint("sharded").engine(*TWO)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_no_process_outlives_the_command(checkpoint, ending):
+@pytest.mark.parametrize(
+    ("rank", "ending", "status", "words"),
+    [
+        (0, signal.SIGINT, 130, ""),
+        (0, signal.SIGKILL, -9, "Rank 0 died"),
+        (1, signal.SIGKILL, 2, "Rank 1 died of signal 9"),
+    ],
+    ids=["interrupted", "killed", "worker killed"],
+)
+def test_no_process_outlives_the_command(checkpoint, rank, ending, status, words):
     arguments = f"model.path={checkpoint('sharded').folder}", *TWO, "sampling.max_tokens=990", "--input", "-"
     command, pipes = [sys.executable, "-m", "dsa_runtime", "generate", *arguments], [subprocess.PIPE] * 3
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a script's background jobs inherit an ignored one
@@ -85,31 +103,12 @@ def test_no_process_outlives_the_command(checkpoint, ending):
         process.stdin.close()
         assert process.stdout.read(1)
         [worker] = children(process.pid)
-        os.killpg(process.pid, ending)
+        os.killpg(worker if rank else process.pid, ending)
         errors = process.stderr.read().decode()  # until the worker has let go of it too
     while alive(worker):
         time.sleep(0.01)
-    assert "Traceback" not in errors
-    assert process.returncode == 130 if ending == signal.SIGINT else "Rank 0 died" in errors
-
-
-def test_under_torchrun_rank_0_alone_prints():
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
-    torchrun += "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    arguments = "generate", *TWO, "sampling.max_tokens=8", "--prompt", "import os\n", "--json"
-    run = subprocess.run([*torchrun, "-m", "dsa_runtime", *arguments], capture_output=True, text=True)
-    assert run.returncode == 0 and run.stderr.count("capacity ") == 1, run.stderr
-    with Engine({"device": "cpu"}) as engine:
-        assert json.loads(run.stdout)["text"] == engine.generate(["import os\n"], SamplingParams(max_tokens=8))[0].text
-
-
-def test_torchrun_must_start_as_many_as_the_layout_has(monkeypatch, run_command):
-    for key, value in {"RANK": "0", "WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1"}.items():
-        monkeypatch.setenv(key, value)
-    with pytest.raises(DsaError, match=r"torchrun started 4 processes, but .* is 2"):
-        Engine.from_overrides(TWO)
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
-    assert "torchrun started 4 processes" in run_command("generate", "--prompt", "import")[2]
+    assert "Traceback" not in errors and "terminate called" not in errors, errors
+    assert process.returncode == status and words in errors
 
 
 def test_one_rank_alone_says_so_wherever_it_prints(run_command, tmp_path):

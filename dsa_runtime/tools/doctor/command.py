@@ -15,6 +15,7 @@ from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.graphs.region import TooManyStreams
 from dsa_runtime.models.lora import read_adapter
 from dsa_runtime.models.source import Source, find_source
+from dsa_runtime.parallel.all_reduce_choice import WrongSum
 from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.shapes import Shapes
 from dsa_runtime.step.params import SamplingParams
@@ -65,6 +66,8 @@ def _engine_settings(settings: Settings, source: Source) -> dict[str, Any]:
 def _failed_start(error: Exception) -> Check:
     if isinstance(error, TooManyStreams):
         return Check("stream bound", "fail", str(error))
+    if isinstance(error, WrongSum):
+        return Check("all-reduce", "fail", str(error))
     if isinstance(error, DsaError):  # such as a model too large for this machine
         return Check("start-up", "not run", str(error))
     return Check("start-up", "fail", f"{type(error).__name__}: {error}")
@@ -79,6 +82,7 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     updates = read_adapter(settings.lora.path, source.shapes)
     machine = find_machine(settings)
     execution = resolve(replace(settings, compile=False), source.shapes, machine)
+    path = describe(settings, source, execution, window)
 
     def check(name: str, work: Callable[[], str]) -> None:
         print(f"checking {name}", file=sys.stderr)
@@ -102,6 +106,10 @@ def doctor(config: Mapping[Any, Any]) -> Result:
                 Check(name, "not run", "the engine did not start") for name in ENGINE_CHECKS if name != first.name
             ]
         else:
+            if (choice := engine.all_reduce) is not None:
+                path["reduce"] = choice.description
+                if choice.results != "not tried":  # otherwise NCCL alone runs
+                    check("all-reduce", partial(running.all_reduce, choice))
             for name, work in ENGINE_CHECKS.items():
                 check(name, partial(work, engine))
             memory = engine.stats()["memory_phases"]
@@ -111,7 +119,7 @@ def doctor(config: Mapping[Any, Any]) -> Result:
     verdict, worst = decide({check.status for check in checks}, "not run")
     data: dict[str, Any] = {
         "versions": versions(),
-        "path": describe(settings, source, execution, window),
+        "path": path,
         "config": _understood(source.shapes),
         "checks": [check._asdict() for check in checks],
         "memory": memory,

@@ -12,6 +12,7 @@ from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.pooled import PooledIndexer
+from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
@@ -32,6 +33,13 @@ def stream_bound(engine: Stepper) -> str:
     if max(stats["streams"].values()) > most:
         raise Failed(detail)
     return detail
+
+
+def all_reduce(choice: Choice) -> str:
+    """The engine has tried the fused all-reduce as it started."""
+    if choice.results == "wrong":
+        raise Failed(choice.description)
+    return f"the fused all-reduce has the bits of NCCL's shares, summed by rank; {choice.description}"
 
 
 def generation(engine: Stepper) -> str:

@@ -1,0 +1,64 @@
+"""All that a model's layers exchange with other ranks.
+
+A sublayer whose weights are split over a tensor group gives each rank a *share* of its output. The output is the sum
+of the shares.
+"""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from dsa_runtime.parallel.collectives import Group
+from dsa_runtime.parallel.dispatch import Dispatcher, GatherDispatcher, ReplicatedDispatcher
+from dsa_runtime.parallel.fused import FusedAllReduce
+
+
+@dataclass(frozen=True)
+class Communicator:
+    """With its defaults it is that of a model on one rank, and launches nothing."""
+
+    tensor: Group | None = None
+    context: Group | None = None
+    fused: FusedAllReduce | None = None  # over the tensor group
+    vocab: int = 0  # of the whole model
+    tuned: bool = False
+    invariant: bool = False  # a row's sum has the same bits in any batch
+    interleaved: bool = True  # the context ranks hold different rows
+
+    def for_drafter(self) -> "Communicator":
+        """A drafter runs few rows, so every context rank runs them all."""
+        return replace(self, invariant=False, interleaved=False)
+
+    def fused_for(self, share: Tensor) -> FusedAllReduce | None:
+        """The fused all-reduce, if it is the one for a message of this size."""
+        return self.fused if self.fused is not None and len(share) <= self.fused.max_rows else None
+
+    def all_reduce(self, share: Tensor) -> Tensor:
+        """The sum of the tensor group's shares, with the same bits on every rank. It may overwrite `share`."""
+        if self.tensor is None:
+            return share
+        if (fused := self.fused_for(share)) is not None:
+            return fused.sum(share)
+        if self.invariant:
+            return self.tensor.ordered_sum(share, self.tuned)
+        return self.tensor.sum(share)
+
+    def embed(self, weight: Tensor, tokens: Tensor) -> Tensor:
+        """A share of the tokens' embeddings. `weight` is this rank's part of the vocabulary."""
+        if self.tensor is None:
+            return weight[tokens]
+        return self.tensor.keep_owned(weight[tokens % len(weight)], owners=tokens // len(weight))
+
+    def gather_logits(self, logits: Tensor) -> Tensor:
+        """The logits of the whole vocabulary, from those of this rank's part."""
+        if self.tensor is None:
+            return logits
+        by_rank = self.tensor.gather(logits).unflatten(0, (self.tensor.size, -1))
+        return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab].contiguous()
+
+    def dispatcher(self, first_expert: int) -> Dispatcher:
+        if self.context is None:
+            return Dispatcher()
+        if self.interleaved:
+            return GatherDispatcher(self.context, first_expert)
+        return ReplicatedDispatcher(self.context)
