@@ -10,7 +10,7 @@ from torch import Tensor
 class Batch:
     """A flat list of rows. Prefill chunks, decode steps and speculative windows differ only in these values.
 
-    A row sees the first `prefix` cache entries of its request, and entry `prefix + j` for every bit j of its
+    A row sees the first `prefix_lens` cache entries of its request, and the entry j after those for every bit j of its
     `ancestors`. A row without any sees itself as its prefix's end. A padding row has slot -1 and sees nothing.
     """
 
@@ -18,13 +18,13 @@ class Batch:
     positions: Tensor  # int32 [rows], for RoPE
     requests: Tensor  # int32 [rows], the row of `page_table`
     slots: Tensor  # int32 [rows], where the row's own keys go
-    prefix: Tensor  # int32 [rows]
+    prefix_lens: Tensor  # int32 [rows]
     ancestors: Tensor | None  # int64 [rows]; None says that each row sees just its prefix
     row_starts: Tensor  # int32 [requests + 1]; each request's rows are adjacent
     page_table: Tensor  # int32 [table entries, pages]
     # Bounds that the host knows without asking the device. Ops size their launches by them.
-    context: int  # no row sees further than this many entries
-    window: int  # no request has more rows than this
+    max_seq_len: int  # no row sees further than this many entries
+    max_query_len: int  # no request has more rows than this
     committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
     occupied: Tensor | None = None  # int32, for the layer split: the pages that the rows see, then zeros
 
@@ -34,5 +34,5 @@ class Batch:
         starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
         return Batch(
             self.tokens[rows], positions, self.requests[rows], slots, (positions + 1) * (slots >= 0), None, starts,
-            self.page_table, self.context, 1,
+            self.page_table, self.max_seq_len, 1,
         )  # fmt: skip

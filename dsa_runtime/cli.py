@@ -16,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from dsa_runtime.config import CONFIG_PATH, hydra_errors, parse
+from dsa_runtime.config.settings import CONFIG_PATH, hydra_errors, parse
 from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.rendezvous import launched_rank

@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.schema import check
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.schema import check
-from dsa_runtime.step.params import SamplingParams
 
 KINDS: dict[str, Any] = {"prompt": str, "token_ids": tuple[int, ...], "messages": tuple[dict, ...]}
 OTHER_SPELLINGS = {

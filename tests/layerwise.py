@@ -66,10 +66,10 @@ def assert_replays(engine, calls):
 
             hooks.enter_context(module.register_forward_pre_hook(before))
             hooks.enter_context(module.register_forward_hook(after))
-        for state in engine._runner.pools.states():
+        for state in engine._runner.kv_cache.states():
             state.live.zero_()
         for batch in calls["batches"]:
-            engine._runner.model(batch, engine._runner.pools)
+            engine._runner.model(batch, engine._runner.kv_cache)
     print(dict(worst))
     assert worst.keys() == {"Linear", "between pieces", "Moe", "Indexer"}
     assert worst["Linear"] < 0.004  # one BF16 step

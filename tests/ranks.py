@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dsa_runtime.engine import worker
-from dsa_runtime.engine.machine import Machine
 from dsa_runtime.parallel.rendezvous import loopback_store
+from dsa_runtime.runner.machine import Machine
 
 NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 SHARING_ONE_GPU = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}  # lets the fused all-reduce run

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from dsa_runtime import DsaError, Engine, SamplingParams
-from dsa_runtime.config import FUSION_SWITCH, _keys, compose, parse
+from dsa_runtime.config.settings import FUSION_SWITCH, _keys, compose, parse
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dsa_runtime.cache.allocator import PageAllocator
-from dsa_runtime.memory.layout import PAGE, cdiv
+from dsa_runtime.memory.paging import PAGE, cdiv
 
 Units = dict[int, int]  # from a unit's number within a text to its place in the pool
 

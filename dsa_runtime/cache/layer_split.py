@@ -15,21 +15,21 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Cache, PoolFormat, Pools, Result, planes_of
-from dsa_runtime.cache.shared import Places, SharedPools, Sharing, places, store_rows
+from dsa_runtime.cache.kv_cache import Cache, KvCache, PoolFormat, Result, planes_of
+from dsa_runtime.cache.shared import Places, ReplicatedKvCache, Sharing, places, store_rows
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.graphs.streams import overlap
-from dsa_runtime.memory.layout import PAGE
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.memory.sizing import FETCH_BUFFERS, FETCHED
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
-class _FetchedPools(SharedPools):
-    kept: Pools
+class _FetchedKvCache(ReplicatedKvCache):
+    kept: KvCache
     homes: Places  # in `kept`
     fetch: Callable[[int], None]
     two_streams: bool
@@ -47,17 +47,17 @@ class _FetchedPools(SharedPools):
 
 class LayerSplit(Sharing):
     def __init__(
-        self, ledger: Ledger, pools: Pools, form: PoolFormat, layout: Layout, group: Group, two_streams: bool
+        self, ledger: Ledger, kv_cache: KvCache, form: PoolFormat, layout: Layout, group: Group, two_streams: bool
     ) -> None:
-        super().__init__(pools, group)
+        super().__init__(kv_cache, group)
         shapes = form.shapes
         self.owners, self.two_streams = layout.owners(shapes), two_streams
-        buffers = form.allocate(ledger, dict.fromkeys(range(FETCH_BUFFERS), True), pools.scratch, FETCHED)
+        buffers = form.allocate(ledger, dict.fromkeys(range(FETCH_BUFFERS), True), kv_cache.scratch, FETCHED)
         for buffer in (*buffers.latent.values(), *buffers.index.values()):
             buffer.zero_()  # for a rank alone, which reads what no one has sent
         latent = {layer: buffers.latent[layer % FETCH_BUFFERS] for layer in range(shapes.layers)}
         index = {layer: buffers.index[layer % FETCH_BUFFERS] for layer in latent if shapes.owns_indexer[layer]}
-        self.packed = Pools(latent, index, pools.scratch)
+        self.packed = KvCache(latent, index, kv_cache.scratch)
         self.occupied = ledger.zeros("region buffers", (len(latent[0]) - 1,), torch.int32)
 
     def occupy(self, pages: Sequence[int]) -> Tensor:
@@ -65,7 +65,7 @@ class LayerSplit(Sharing):
         self.occupied.zero_()
         return self.occupied[: len(pages)].copy_(upload(pages, torch.int32, self.occupied.device))
 
-    def begin(self, batch: Batch) -> tuple[Batch, Pools]:
+    def begin(self, batch: Batch) -> tuple[Batch, KvCache]:
         pages = batch.occupied
         assert pages is not None
         renumbered = pages.new_zeros(1 + len(self.occupied))
@@ -73,19 +73,19 @@ class LayerSplit(Sharing):
         slots = torch.where(batch.slots < 0, -1, renumbered[batch.slots // PAGE] * PAGE + batch.slots % PAGE)
         fetch, size, packed = partial(self._fetch, pages), self.group.size, self.packed
         fetch(0)
-        pools = _FetchedPools(
-            packed.latent, packed.index, packed.scratch, self.group, places(slots, size), self.pools,
+        kv_cache = _FetchedKvCache(
+            packed.latent, packed.index, packed.scratch, self.group, places(slots, size), self.kv_cache,
             places(batch.slots, size), fetch, self.two_streams,
         )  # fmt: skip
-        return replace(batch, slots=slots, page_table=renumbered[batch.page_table]), pools
+        return replace(batch, slots=slots, page_table=renumbered[batch.page_table]), kv_cache
 
     def _fetch(self, pages: Tensor, layer: int) -> None:
         with stage("fetch"):
-            if layer not in self.pools.latent:
+            if layer not in self.kv_cache.latent:
                 # A graph's branch that begins with NCCL's kernel replays on a stream of its own. One that begins with
                 # any other kernel shares the second stream, and page 0 is nobody's.
                 self.packed.latent[layer][0].view(torch.uint8).fill_(0)
-            for kept, packed in ((self.pools.latent, self.packed.latent), (self.pools.index, self.packed.index)):
+            for kept, packed in ((self.kv_cache.latent, self.packed.latent), (self.kv_cache.index, self.packed.index)):
                 if layer in packed:
                     buffer = packed[layer][1 : 1 + len(pages)]
                     if layer in kept:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.kernels.window import plane_directory
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.ops.window import move_rows
@@ -12,8 +12,8 @@ from dsa_runtime.ops.window import move_rows
 class Mover:
     """It leaves out the MTP layer, whose rows are written anew once the accepted tokens are known."""
 
-    def __init__(self, ledger: Ledger, pools: Pools, layers: int, tuned: bool) -> None:
-        self.planes = pools.planes(range(layers))
+    def __init__(self, ledger: Ledger, kv_cache: KvCache, layers: int, tuned: bool) -> None:
+        self.planes = kv_cache.planes(range(layers))
         rows = torch.tensor(plane_directory(self.planes))
         self.directory = ledger.empty("plane directory", rows.shape, rows.dtype).copy_(rows)
         self.move = move_rows.pick(tuned)

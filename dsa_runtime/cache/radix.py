@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsa_runtime.cache.components import Component, Units
-from dsa_runtime.memory.layout import PAGE, cdiv
+from dsa_runtime.memory.paging import PAGE, cdiv
 
 Keys = NDArray[np.int64]
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Cache, Pools, planes_of
-from dsa_runtime.memory.layout import PAGE, RESERVED_SLOT
+from dsa_runtime.cache.kv_cache import Cache, KvCache, planes_of
+from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT
 from dsa_runtime.parallel.collectives import Group
 
 SPARE_SLOT = RESERVED_SLOT + 1  # on the page that is nobody's, for padding rows
@@ -28,7 +28,7 @@ def store_rows(planes: Sequence[Tensor], at: Places, rows: Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class SharedPools(Pools):
+class ReplicatedKvCache(KvCache):
     """For one pass. Keys travel as the cache's bytes, so every rank holds the same ones."""
 
     group: Group
@@ -47,12 +47,12 @@ class SharedPools(Pools):
 class Sharing:
     """Every rank keeps every layer's caches."""
 
-    def __init__(self, pools: Pools, group: Group) -> None:
-        self.pools, self.group = pools, group
+    def __init__(self, kv_cache: KvCache, group: Group) -> None:
+        self.kv_cache, self.group = kv_cache, group
 
-    def begin(self, batch: Batch) -> tuple[Batch, Pools]:
+    def begin(self, batch: Batch) -> tuple[Batch, KvCache]:
         """The whole batch, and the pools that a pass over this rank's rows of it uses."""
-        kept = self.pools
-        return batch, SharedPools(
+        kept = self.kv_cache
+        return batch, ReplicatedKvCache(
             kept.latent, kept.index, kept.scratch, self.group, places(batch.slots, self.group.size)
         )

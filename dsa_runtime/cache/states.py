@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.shapes import Shapes
 
 
 @dataclass(frozen=True)

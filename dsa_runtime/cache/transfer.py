@@ -7,8 +7,9 @@ from torch import Tensor
 
 from dsa_runtime.cache.states import State
 from dsa_runtime.graphs.region import Region
-from dsa_runtime.kernels.transfer import Kind, directory_rows
+from dsa_runtime.kernels.transfer import directory_rows
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.paging import MoveKind
 from dsa_runtime.ops.transfer import transfer
 
 BUCKETS = (16, 1024)  # of commands; the larger maps a hit of 64K tokens
@@ -33,7 +34,9 @@ class Transfer:
         buffer = ledger.zeros("region buffers", (3 * BUCKETS[-1],), torch.int32)
         self.region = Region("transfer", run, buffer, buffer, [3 * size for size in BUCKETS], [0])
 
-    def __call__(self, moves: Sequence[tuple[Kind, int, int]], mappings: Sequence[tuple[int, int, int]] = ()) -> None:
+    def __call__(
+        self, moves: Sequence[tuple[MoveKind, int, int]], mappings: Sequence[tuple[int, int, int]] = ()
+    ) -> None:
         """Moves are (kind, source, target) and mappings (entry, the page's number within the request, page)."""
         words = [int(word) for command in (*moves, *mappings) for word in command]
         for start in range(0, len(words), len(self.region.inputs)):

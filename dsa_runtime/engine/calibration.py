@@ -4,7 +4,7 @@ import time
 
 from dsa_runtime.engine.orders import Orders
 from dsa_runtime.engine.ranks import OneRank
-from dsa_runtime.speculation.budget import Cell, RowBudget
+from dsa_runtime.speculation.dspark.budget import Cell, RowBudget
 
 REPLAYS = 2  # the faster counts, since the first launch of a graph also uploads it
 

@@ -9,24 +9,24 @@ from typing import Any, Self
 
 import torch
 
-from dsa_runtime.config import compose, parse
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.settings import compose, parse
 from dsa_runtime.engine.calibration import calibrate
-from dsa_runtime.engine.checkpoints import Checkpoints
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt
-from dsa_runtime.engine.pages import Pages
 from dsa_runtime.engine.ranks import OneRank, start_ranks
-from dsa_runtime.engine.request import Delta, Output, Request
-from dsa_runtime.engine.runner import Runner
-from dsa_runtime.engine.scheduler import Scheduler
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.engine.tally import Tally
-from dsa_runtime.engine.window_pages import WindowPages
 from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.crew import RankLost
 from dsa_runtime.parallel.nccl import excess_streams_warning
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.scheduler.cache_manager import Pages
+from dsa_runtime.scheduler.request import Delta, Output, Request
+from dsa_runtime.scheduler.scheduler import Scheduler
+from dsa_runtime.scheduler.sliding_window import WindowPages
+from dsa_runtime.scheduler.snapshots import Checkpoints
 
 
 class Generation:
@@ -105,7 +105,7 @@ class Engine:
         self._aborts: deque[Request] = deque()
 
     @property
-    def _runner(self) -> Runner | None:
+    def _runner(self) -> ModelRunner | None:
         return None if (ranks := self._ranks) is None else ranks.runner
 
     @classmethod

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsa_runtime.engine.request import Request
-from dsa_runtime.engine.scheduler import Plan
 from dsa_runtime.engine.tally import Tally
 from dsa_runtime.graphs.stopwatch import Stopwatch
-from dsa_runtime.step.prefill import Chunk
-from dsa_runtime.step.sampler import unpack
+from dsa_runtime.runner.prefill import Chunk
+from dsa_runtime.sampling.sampler import unpack
+from dsa_runtime.scheduler.request import Request
+from dsa_runtime.scheduler.scheduler import Plan
 
 
 class Forecast(NamedTuple):

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dsa_runtime.engine.request import Request
-from dsa_runtime.engine.text import TextStream, Tokenizer
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.schema import check
 from dsa_runtime.errors import DsaError, TooLong
-from dsa_runtime.models.source import Source
-from dsa_runtime.schema import check
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.scheduler.request import Request
+from dsa_runtime.text.detokenizer import Detokenizer
+from dsa_runtime.text.tokenizer import Tokenizer
+from dsa_runtime.weights.source import Source
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or chat messages
 
@@ -41,7 +42,7 @@ class Intake:
         if params.stop and self.tokenizer is None:
             raise DsaError("stop strings need a tokenizer, and the model has none. Use stop_token_ids.")
         eos = () if params.ignore_eos else (token for token in self.shapes.eos_tokens if token < self.shapes.vocab)
-        text = None if self.tokenizer is None else TextStream(self.tokenizer, params.stop or ())
+        text = None if self.tokenizer is None else Detokenizer(self.tokenizer, params.stop or ())
         return Request(tokens, params, frozenset((*stop_tokens, *eos)), text)
 
     def _tokens(self, prompt: Any) -> list[int]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
-from dsa_runtime.engine.checkpoints import Move
-from dsa_runtime.engine.scheduler import Plan, Span
-from dsa_runtime.memory.layout import PAGE, cdiv
-from dsa_runtime.step.params import SamplingParams
-from dsa_runtime.step.prefill import Chunk
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.memory.paging import PAGE, cdiv
+from dsa_runtime.runner.prefill import Chunk
+from dsa_runtime.scheduler.scheduler import Plan, Span
+from dsa_runtime.scheduler.snapshots import Move
 
 
 class Admission(NamedTuple):

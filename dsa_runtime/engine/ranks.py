@@ -13,13 +13,13 @@ import torch
 from dsa_runtime.engine.connect import connect
 from dsa_runtime.engine.flight import Flight, Results
 from dsa_runtime.engine.orders import Orders
-from dsa_runtime.engine.runner import Runner
-from dsa_runtime.engine.scheduler import Plan
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.parallel.crew import Crew
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.parallel.rendezvous import gather_launched, launched_rank, start_workers
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.scheduler.scheduler import Plan
 
 WORKER = "dsa_runtime.engine.worker"
 
@@ -32,7 +32,7 @@ class OneRank:
         self.all_reduce: Choice | None = None
 
     def load(self) -> None:
-        self.runner = Runner(self.setup, self.groups)
+        self.runner = ModelRunner(self.setup, self.groups)
         self.streams = self.runner.capture()
         self.runner.load_weights()
 
@@ -84,7 +84,7 @@ class SeveralRanks(OneRank):
             crew.tell(free_bytes=free)
 
     def load(self) -> None:
-        self.runner = Runner(self.setup, self.groups)
+        self.runner = ModelRunner(self.setup, self.groups)
         self._teardown.callback(self.runner.close)
         self.crew.hear("built")
         self.crew.tell(capture=True)

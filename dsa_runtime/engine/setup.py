@@ -5,25 +5,25 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from dsa_runtime.config import Settings, parse
-from dsa_runtime.engine.capacity import draw_budget, require_capacity
-from dsa_runtime.engine.execution import Execution, resolve
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.schema import check
+from dsa_runtime.config.settings import Settings, parse
+from dsa_runtime.config.speculative import SpeculativeConfig, resolve_block, resolve_window
 from dsa_runtime.engine.intake import Intake, Prompt
-from dsa_runtime.engine.machine import find_device, find_machine
-from dsa_runtime.engine.request import Request
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.memory.sizing import LATE_COLLECTIVE_BYTES
-from dsa_runtime.models.checkpoint import BadShard, stores_mtp
-from dsa_runtime.models.source import INDEX, Source, find_source, with_dspark
 from dsa_runtime.parallel.all_reduce_choice import cannot_fuse
 from dsa_runtime.parallel.layout import resolve_layout
 from dsa_runtime.parallel.rendezvous import launched_rank
-from dsa_runtime.schema import check
-from dsa_runtime.step.params import SamplingParams
-from dsa_runtime.window import Window, resolve_block, resolve_window
+from dsa_runtime.runner.capacity import draw_budget, require_capacity
+from dsa_runtime.runner.execution import Execution, resolve
+from dsa_runtime.runner.machine import find_device, find_machine
+from dsa_runtime.scheduler.request import Request
+from dsa_runtime.weights.checkpoint import BadShard, stores_mtp
+from dsa_runtime.weights.source import INDEX, Source, find_source, with_dspark
 
 
-def with_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, Window]:
+def with_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, SpeculativeConfig]:
     """Unless config.json is trusted, the checkpoint's tensors say whether it has an MTP layer."""
     if settings.spec.method == "tree" and source.shapes.kda is not None:
         raise DsaError("spec=tree needs a state for each branch, and recurrent layers keep one. Use spec=mtp.")
@@ -38,7 +38,7 @@ def with_drafter(settings: Settings, source: Source, trust_config: bool = False)
     return replace(source, shapes=replace(source.shapes, uses_mtp=window.uses_mtp)), window
 
 
-def with_likely_drafter(settings: Settings, source: Source) -> tuple[Source, Window]:
+def with_likely_drafter(settings: Settings, source: Source) -> tuple[Source, SpeculativeConfig]:
     """For tools that must go on where the shards are absent, or only half there."""
     folder = source.folder
     if folder is not None and ((folder / INDEX).exists() or any(folder.glob("[!.]*.safetensors"))):
@@ -47,7 +47,7 @@ def with_likely_drafter(settings: Settings, source: Source) -> tuple[Source, Win
     return with_drafter(settings, source, trust_config=True)
 
 
-def describe(settings: Settings, source: Source, execution: Execution, window: Window) -> dict[str, str]:
+def describe(settings: Settings, source: Source, execution: Execution, window: SpeculativeConfig) -> dict[str, str]:
     """Which path runs, and why."""
     shapes, model, spec = source.shapes, settings.model, str(window)
     layers = f"{'first ' if model.layers else ''}{shapes.layers} layers, {sum(shapes.owns_indexer)} with an indexer"

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsa_runtime.engine.scheduler import Plan
-from dsa_runtime.window import Window
+from dsa_runtime.config.speculative import SpeculativeConfig
+from dsa_runtime.scheduler.scheduler import Plan
 
 
 @dataclass
 class Tally:
-    window: Window
+    window: SpeculativeConfig
     prefill_tokens: int = 0
     first_tokens: int = 0
     decode_steps: int = 0

@@ -17,16 +17,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsa_runtime.config import Settings
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.engine.connect import connect
 from dsa_runtime.engine.orders import Orders
-from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.crew import NOTICE_SECONDS
 from dsa_runtime.parallel.groups import LOOPBACK, Groups
 from dsa_runtime.parallel.line import Line, encode
 from dsa_runtime.parallel.rendezvous import join_launched, launched_rank
+from dsa_runtime.runner.model_runner import ModelRunner
 
 Inbox = SimpleQueue[dict[str, Any]]
 
@@ -95,7 +95,7 @@ def _work(rank: int, store: dist.Store, line: Line, gpu: int, inbox: Inbox) -> N
     connect(setup, groups, store)
     line.send(encode(free_bytes=setup.machine.free_bytes_now()))
     setup.fit(inbox.get()["free_bytes"])
-    runner = Runner(setup, groups)
+    runner = ModelRunner(setup, groups)
     line.send(encode(built=True))
     inbox.get().pop("capture")
     line.send(encode(streams=runner.capture()))

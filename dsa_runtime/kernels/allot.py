@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 CERTAIN = tl.constexpr(0x3F800000)  # the bits of 1.0; chances are ordered as their bits are
 

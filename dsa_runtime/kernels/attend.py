@@ -13,7 +13,8 @@ from torch import Tensor
 from dsa_runtime.kernels.hopper import attend as hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
-from dsa_runtime.memory.layout import cdiv, latent_parts
+from dsa_runtime.memory.layout import latent_parts
+from dsa_runtime.memory.paging import cdiv
 
 LATENT = tl.constexpr(512)
 ROPE = tl.constexpr(64)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 DIMS = 32, 64, 128, 256
 SPLIT_KEYS, MAX_SPLITS = 256, 32

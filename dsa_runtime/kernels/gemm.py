@@ -17,7 +17,7 @@ from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_
 from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
 from dsa_runtime.memory import layout
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 MAX_SPLITS = 16
 LONG_INPUTS, LONG_SPLITS = 4096, 4  # with fewer inputs, summing the splits takes longer than they save

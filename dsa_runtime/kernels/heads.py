@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.rowwise import rope
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 MAX_ROWS, MAX_INPUTS = 64, 512
 BLOCK_ROWS, BLOCK = 16, 64

@@ -11,7 +11,7 @@ from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_
 from dsa_runtime.kernels.rowwise import operand_like, write_norm
 from dsa_runtime.kernels.tiles import GROUP
 from dsa_runtime.memory import layout
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 STREAMS = tl.constexpr(4)
 LOGITS = tl.constexpr(24)

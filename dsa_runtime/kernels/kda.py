@@ -10,7 +10,7 @@ from torch import Tensor
 from dsa_runtime.kernels.chunked import chunked_readings
 from dsa_runtime.kernels.hopper import kda as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 DIM = tl.constexpr(128)
 TAPS = tl.constexpr(4)

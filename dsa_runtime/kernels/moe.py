@@ -10,7 +10,7 @@ from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
 from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, gated, sum_splits, to_fp8, to_key
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 UNGROUPED_ROWS = 2  # so few share too few experts to pay for listing each one's rows
 

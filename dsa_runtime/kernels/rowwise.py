@@ -11,7 +11,7 @@ from dsa_runtime.kernels.hopper import norm as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, gated, rotate, to_fp8
 from dsa_runtime.memory import layout
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 # SplitMix64's constants.
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB

@@ -11,7 +11,8 @@ from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_
 from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.kernels.topk import extent, topk_into, workspace_words
 from dsa_runtime.memory import layout
-from dsa_runtime.memory.layout import cdiv, index_parts
+from dsa_runtime.memory.layout import index_parts
+from dsa_runtime.memory.paging import cdiv
 
 DIM = tl.constexpr(128)
 TILE_COLUMNS = 128  # rows times heads that one read of a page serves

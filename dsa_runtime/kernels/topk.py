@@ -14,7 +14,7 @@ from dsa_runtime.kernels.hopper import select as hopper
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import NAN_KEY, PAGE, from_key, midpoint, to_key
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 MAX_BLOCK = 16384
 MAX_K = MAX_BLOCK // 2  # each level must at least halve the row

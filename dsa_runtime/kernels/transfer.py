@@ -1,6 +1,5 @@
 """The prefix cache's commands for all layers, in one launch."""
 
-from enum import IntEnum
 from itertools import zip_longest
 from math import prod
 
@@ -9,23 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.launch import begin, launch
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import MoveKind, cdiv
 
 WORDS = 2048  # of a page or a state, for each program
 MIN_SCALE = tl.constexpr(1e-30)
 
 
-class Kind(IntEnum):
-    """The first word of a command. Its other two are a source and a target."""
-
-    COPY = -1  # from a page of full rows to another
-    COPY_WINDOW = -2  # from a page of window rows to another
-    STORE = -3  # from an entry's state to a checkpoint
-    LOAD = -4  # from a checkpoint to an entry's state
-    RESET = -5  # zeros to an entry's state
-
-
-STORE, LOAD, RESET = (tl.constexpr(kind.value) for kind in (Kind.STORE, Kind.LOAD, Kind.RESET))
+STORE, LOAD, RESET = (tl.constexpr(kind.value) for kind in (MoveKind.STORE, MoveKind.LOAD, MoveKind.RESET))
 
 
 def _words(tensor: Tensor) -> int:
@@ -38,14 +27,14 @@ def directory_rows(
     """For each tensor: the command that writes from it, its address, a unit's stride and size in words, and the
     addresses of its checkpoints and their scales."""
 
-    def row(kind: Kind, tensor: Tensor, *others: Tensor | None) -> tuple[int, ...]:
+    def row(kind: MoveKind, tensor: Tensor, *others: Tensor | None) -> tuple[int, ...]:
         addresses = (0 if other is None else other.data_ptr() for other in others)
         return kind.value, tensor.data_ptr(), tensor.stride(0) * tensor.itemsize // 4, _words(tensor), *addresses
 
     return [
-        *(row(Kind.COPY, plane, None, None) for plane in full),
-        *(row(Kind.COPY_WINDOW, plane, None, None) for plane in window),
-        *(row(Kind.STORE, *parts) for parts in zip_longest(states, checkpoints, scales)),
+        *(row(MoveKind.COPY, plane, None, None) for plane in full),
+        *(row(MoveKind.COPY_SLIDING, plane, None, None) for plane in window),
+        *(row(MoveKind.STORE, *parts) for parts in zip_longest(states, checkpoints, scales)),
     ]
 
 

@@ -3,16 +3,12 @@
 import torch
 from torch import Tensor
 
-PAGE = 64  # tokens in a page
+from dsa_runtime.memory.paging import PAGE, cdiv
+
 GROUP = 128  # values that share an FP8 scale; also the side of a weight block
-RESERVED_SLOT = 0  # page 0 belongs to no request, and its first slot is never written
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_AMAX = 1e-4  # keeps the scale of an all-zero group positive
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def latent_page(latent: int, rope: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:

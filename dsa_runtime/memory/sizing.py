@@ -5,8 +5,9 @@ from math import prod
 
 import torch
 
-from dsa_runtime.memory.layout import PAGE, cdiv, index_page, latent_page
-from dsa_runtime.shapes import DrafterShapes, Shapes
+from dsa_runtime.config.shapes import DrafterShapes, Shapes
+from dsa_runtime.memory.layout import index_page, latent_page
+from dsa_runtime.memory.paging import PAGE, cdiv
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces

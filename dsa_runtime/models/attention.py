@@ -5,8 +5,8 @@ from functools import partial
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
-from dsa_runtime.memory.layout import RESERVED_SLOT
+from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.models.pooled import PooledIndexer
@@ -38,23 +38,23 @@ class Attention(nn.Module):
         self.absorb, self.per_head = build.pick(absorb), build.pick(per_head)
         self.store, self.attend = build.pick(store_latent), build.pick(attend)
 
-    def write_keys(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> None:
+    def write_keys(self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> None:
         """The cache writes of `forward` alone."""
-        self._write_latent(x, made, batch, pools)
+        self._write_latent(x, made, batch, kv_cache)
         if self.indexer is not None:
-            self.indexer.write_keys(x, batch, pools)
+            self.indexer.write_keys(x, batch, kv_cache)
 
     def forward(
-        self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None
+        self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the output and the selection that it used. Without one, the layer's own indexer makes it."""
-        query_latent, operand = self.query_norm(self._write_latent(x, made, batch, pools))
-        pools.written("latent", self.layer)
+        query_latent, operand = self.query_norm(self._write_latent(x, made, batch, kv_cache))
+        kv_cache.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
-            selection = self.indexer(x, query_latent, operand, batch, pools)
-        attend = partial(self._attend, query_latent, operand, batch, pools.latent[self.layer], selection)
-        return pools.during(self.layer, attend), selection
+            selection = self.indexer(x, query_latent, operand, batch, kv_cache)
+        attend = partial(self._attend, query_latent, operand, batch, kv_cache.latent[self.layer], selection)
+        return kv_cache.during(self.layer, attend), selection
 
     def absorbed(self, queries: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         return self.absorb(queries, self.up[:, : self.shapes.nope], self.table, batch.positions, self.interleaved)
@@ -67,12 +67,12 @@ class Attention(nn.Module):
         mixed = self.attend(absorbed, rotated, cache, selection, self.scale)
         return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1))
 
-    def _write_latent(self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
+    def _write_latent(self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
         """Returns the query latent, which comes out of the same GEMM."""
         s = self.shapes
         query_latent, key_value = self.down(x, made).split([s.query_rank, s.latent + s.rope], dim=1)
         self.store(
-            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, pools.latent[self.layer],
+            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, kv_cache.latent[self.layer],
             RESERVED_SLOT, self.interleaved,
         )  # fmt: skip
         return query_latent

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe
@@ -29,9 +29,9 @@ class Block(nn.Module):
         self.mlp = Moe(build, f"{name}.mlp") if has_experts else Mlp(build, f"{name}.mlp", s.dense_width)
 
     def forward(
-        self, entered: SublayerInput, batch: Batch, pools: Pools, selection: Tensor | None
+        self, entered: SublayerInput, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Any, Tensor]:
         """From what `attention_entry` made: this rank's share of the MLP's output, the residual and the selection."""
-        share, selection = self.attention(entered.hidden, entered.operand, batch, pools, selection)
+        share, selection = self.attention(entered.hidden, entered.operand, batch, kv_cache, selection)
         hidden, operand, residual = self.mlp_entry.of_sum(share, entered.residual)
         return self.mlp(hidden, operand), residual, selection

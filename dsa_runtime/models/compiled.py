@@ -7,16 +7,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.ops.registry import declare_to_inductor
 
 
-def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
+def compile_model(model: nn.Module, kv_cache: KvCache) -> Callable[[Batch], Tensor]:
     declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
     attributes = tree_leaves([vars(module) for module in model.modules()])
-    states = [*(state.live for state in pools.states()), *(own.records for own in pools.recurrent.values())]
-    for value in (*attributes, *pools.latent.values(), *pools.index.values(), pools.scratch, *states):
+    states = [*(state.live for state in kv_cache.states()), *(own.records for own in kv_cache.recurrent.values())]
+    for value in (*attributes, *kv_cache.latent.values(), *kv_cache.index.values(), kv_cache.scratch, *states):
         if isinstance(value, Tensor):
             torch._dynamo.mark_static(value)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -24,6 +24,6 @@ def compile_model(model: nn.Module, pools: Pools) -> Callable[[Batch], Tensor]:
     def forward(batch: Batch) -> Tensor:
         # The limit counts the variants of all engines in the process, since they share one `forward`.
         with torch._dynamo.config.patch(recompile_limit=256, specialize_float=True), torch.no_grad():
-            return compiled(batch, pools)
+            return compiled(batch, kv_cache)
 
     return forward

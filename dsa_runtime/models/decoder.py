@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.errors import blame
 from dsa_runtime.models.block import Block
-from dsa_runtime.models.checkpoint import MTP_PLACE
 from dsa_runtime.models.dspark import DSpark
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build, Embedding, Head
 from dsa_runtime.models.residual import HyperEnds, Sum
 from dsa_runtime.models.rope import rope_table
+from dsa_runtime.weights.checkpoint import MTP_PLACE
 
 
 class Decoder(nn.Module):
@@ -36,7 +36,7 @@ class Decoder(nn.Module):
         self.hidden, self.owns_indexer, self.taps = s.hidden, s.owns_indexer, s.drafter.taps if s.drafter else ()
         self.recurrences = [module for module in self.blocks.modules() if isinstance(module, Kda)]
 
-    def forward(self, batch: Batch, pools: Pools) -> Tensor:
+    def forward(self, batch: Batch, kv_cache: KvCache) -> Tensor:
         """Write the rows' keys to the caches, and return their normalized final states [rows, hidden].
 
         The outputs of any layers that a drafter taps follow as further columns.
@@ -48,7 +48,9 @@ class Decoder(nn.Module):
             entered = block.attention_entry.of_sum(share, residual)
             if layer - 1 in self.taps:  # a layer's output is whole only after the next one's entry
                 tapped.append(entered.residual)
-            share, residual, selection = block(entered, batch, pools, None if self.owns_indexer[layer] else selection)
+            share, residual, selection = block(
+                entered, batch, kv_cache, None if self.owns_indexer[layer] else selection
+            )
         states, _, residual = self.residual.end(share, residual)
         if len(self.blocks) - 1 in self.taps:
             tapped.append(residual)

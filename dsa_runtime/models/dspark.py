@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.context import Context
-from dsa_runtime.models.checkpoint import DRAFTER
+from dsa_runtime.cache.draft_cache import DraftCache
+from dsa_runtime.config.shapes import DrafterShapes
 from dsa_runtime.models.mlp import Mlp
 from dsa_runtime.models.parts import Build, Head, Linear, Norm
 from dsa_runtime.models.residual import Sum
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.ops.block import attend_block, store_context
-from dsa_runtime.shapes import DrafterShapes
+from dsa_runtime.weights.checkpoint import DRAFTER
 
 
 class Blocks(NamedTuple):
@@ -50,11 +50,11 @@ class Layer(nn.Module):
         self.window, self.causal = own.window if own.slides[number] else 2**30, own.causal[number]
         self.attend, self.store = build.pick(attend_block), build.pick(store_context)
 
-    def write_keys(self, features: Tensor, batch: Batch, context: Context) -> None:
+    def write_keys(self, features: Tensor, batch: Batch, context: DraftCache) -> None:
         rows = batch.requests, batch.positions, batch.slots
         self.store(self.key_value(features), self.key_gain, *self.rotation, *context, *rows)
 
-    def forward(self, share: Tensor, residual: Tensor, blocks: Blocks, context: Context) -> tuple[Tensor, Tensor]:
+    def forward(self, share: Tensor, residual: Tensor, blocks: Blocks, context: DraftCache) -> tuple[Tensor, Tensor]:
         x, _, residual = self.attention_entry.of_sum(share, residual)
         own = self.query(x), self.key_value(x), self.query_gain, self.key_gain
         arguments = *own, *self.rotation, *context, *blocks, self.window, self.causal
@@ -87,14 +87,14 @@ class DSpark(nn.Module):
         self.temperatures = weights.ledger.empty("weights", (own.block,), torch.float32)
         self.temperatures.copy_(torch.tensor(own.temperatures or [1.0] * own.block))
 
-    def write_keys(self, states: Tensor, batch: Batch, contexts: list[Context]) -> None:
+    def write_keys(self, states: Tensor, batch: Batch, contexts: list[DraftCache]) -> None:
         """`states` are the decoder's, with its tapped layers' after the final ones."""
         features, _ = self.feature_norm(self.projection(states[:, self.hidden :].contiguous()))
         for layer, context in zip(self.layers, contexts, strict=True):
             assert isinstance(layer, Layer)
             layer.write_keys(features, batch, context)
 
-    def forward(self, anchors: Tensor, size: int, blocks: Blocks, contexts: list[Context]) -> Tensor:
+    def forward(self, anchors: Tensor, size: int, blocks: Blocks, contexts: list[DraftCache]) -> Tensor:
         """Normalized states [requests, size, hidden]."""
         share = self.embedding(nn.functional.pad(anchors[:, None], (0, size - 1), value=self.mask_token).flatten())
         residual = self.residual.begin(share)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.graphs.ranges import stage
-from dsa_runtime.memory.layout import RESERVED_SLOT
+from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.indexer import hadamard_matrix, key_norm, prologue, prologue_keys, store_index, transform
 from dsa_runtime.ops.linear import linear
@@ -101,16 +101,21 @@ class Indexer(nn.Module):
         self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
         self.select, self.select_all = build.pick(select), build.pick(select_all)
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
-        self.prologue.write_keys(x, batch, pools.index[self.layer])
+    def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
+        self.prologue.write_keys(x, batch, kv_cache.index[self.layer])
 
-    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
+    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
         """Slots [rows, index_topk] from the layer's input and its query latent, of which `made` is an operand."""
-        cache, sight = pools.index[self.layer], (batch.page_table, batch.requests, batch.prefix, batch.ancestors)
-        if batch.context <= self.unscored:
+        cache, sight = (
+            kv_cache.index[self.layer],
+            (batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors),
+        )
+        if batch.max_seq_len <= self.unscored:
             self.prologue.write_keys(x, batch, cache)
-            pools.written("index", self.layer)
+            kv_cache.written("index", self.layer)
             return self.select_all(*sight, self.k)
         queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, cache)
-        pools.written("index", self.layer)
-        return self.select(queries, gates, cache, *sight, pools.scratch, batch.context, batch.window, self.k)
+        kv_cache.written("index", self.layer)
+        return self.select(
+            queries, gates, cache, *sight, kv_cache.scratch, batch.max_seq_len, batch.max_query_len, self.k
+        )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.kernels.kda import layer_directory
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.kda import kda, replay
@@ -33,15 +33,15 @@ class Kda(nn.Module):
         self.kda, self.per_head = build.pick(kda), build.pick(per_head)
 
     def forward(
-        self, x: Tensor, made: Operand | None, batch: Batch, pools: Pools, selection: Tensor | None
+        self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """As `Attention`, but the selection only passes through."""
-        own, (mixed, low, strength) = pools.recurrent[self.layer], self.down(x, made).split(self.sizes, dim=1)
+        own, (mixed, low, strength) = kv_cache.recurrent[self.layer], self.down(x, made).split(self.sizes, dim=1)
         forget, gate = self.per_head(low.unflatten(1, (2, -1)), self.up.mT).unbind(1)
         read = self.kda(
             mixed, forget, strength, gate, None if batch.committed else own.records, own.history.live, own.state.live,
             self.taps, self.log_rate, self.bias, self.gain, self.floor, self.eps, batch.row_starts, batch.requests,
-            batch.slots, batch.window,
+            batch.slots, batch.max_query_len,
         )  # fmt: skip
         return self.out(read), selection
 
@@ -49,8 +49,8 @@ class Kda(nn.Module):
 class Replay:
     """Advances all layers' states by the accepted rows of the last batch, which was not committed."""
 
-    def __init__(self, build: Build, layers: Sequence[Kda], pools: Pools) -> None:
-        owned = [(pools.recurrent[layer.layer], layer) for layer in layers]
+    def __init__(self, build: Build, layers: Sequence[Kda], kv_cache: KvCache) -> None:
+        owned = [(kv_cache.recurrent[layer.layer], layer) for layer in layers]
         rows = [(r.records, r.history.live, r.state.live, k.taps, k.log_rate, k.bias) for r, k in owned]
         self.columns: list[Any] = [list(column) for column in zip(*rows, strict=True)]
         addresses = torch.tensor(layer_directory(*self.columns))
@@ -60,5 +60,5 @@ class Replay:
         self.floor, self.replay = layers[0].floor, build.pick(replay)
 
     def __call__(self, accepted: Batch) -> None:
-        rows = accepted.row_starts, accepted.requests, accepted.slots, accepted.window
+        rows = accepted.row_starts, accepted.requests, accepted.slots, accepted.max_query_len
         self.replay(*self.columns, self.directory, self.floor, *rows)  # type: ignore[call-arg]

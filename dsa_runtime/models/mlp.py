@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from dsa_runtime.models.parts import Build, Linear, Operand
-from dsa_runtime.models.weights import Parts
 from dsa_runtime.ops.moe import adapted_experts, experts, route
 from dsa_runtime.ops.rowwise import quantize, swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
+from dsa_runtime.weights.loader import Parts
 
 
 def _gate_up(name: str, width: int) -> Parts:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.block import Block
 from dsa_runtime.models.parts import Build, Linear, Norm, SublayerInput
@@ -31,15 +31,17 @@ class Mtp(nn.Module):
         embedded = self.norm(self.communicator.all_reduce(self.embedding(tokens)), self.token_gain, self.eps)
         return self.projection(torch.cat([embedded, self.norm(states, self.state_gain, self.eps)], dim=1))
 
-    def write_keys(self, merged: Tensor, batch: Batch, pools: Pools) -> None:
+    def write_keys(self, merged: Tensor, batch: Batch, kv_cache: KvCache) -> None:
         """All that a row needs if nothing is drafted from it, since this is the only layer."""
         attention, entered = self.block.attention, self._enter(merged)
         assert isinstance(attention, Attention)
-        attention.write_keys(entered.hidden, entered.operand, batch, pools)
+        attention.write_keys(entered.hidden, entered.operand, batch, kv_cache)
 
-    def forward(self, merged: Tensor, batch: Batch, pools: Pools, selection: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, merged: Tensor, batch: Batch, kv_cache: KvCache, selection: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Normalized states, and the selection that they used. Without one, the layer's own indexer makes it."""
-        share, residual, selection = self.block(self._enter(merged), batch, pools, selection)
+        share, residual, selection = self.block(self._enter(merged), batch, kv_cache, selection)
         return self.residual.end(share, residual).hidden, selection
 
     def _enter(self, merged: Tensor) -> SublayerInput:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dsa_runtime.models.weights import Parts, Weights
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
 from dsa_runtime.parallel.communicator import Communicator
-from dsa_runtime.shapes import Shapes
+from dsa_runtime.weights.loader import Parts, Weights
 
 Operand = tuple[Tensor, Tensor | None]  # activations, and their scales if they are FP8
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.graphs.ranges import stage
-from dsa_runtime.memory.layout import RESERVED_SLOT
+from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, pooled_queries, select_pooled, store_pooled
@@ -28,9 +28,9 @@ class _Prologue(nn.Module):
         self.parts = [(f"{name}.{part}", s.index_dim) for part in ("wk.weight", "index_kpool_compress_gate")]
         self.parts.append((f"{name}.weights_proj.weight", s.index_heads))
 
-    def _key_side(self, batch: Batch, pools: Pools) -> tuple[Any, ...]:
-        rows = batch.requests, batch.positions, batch.slots, batch.window
-        rings, cache = pools.open_pools[self.layer].live, pools.index[self.layer]
+    def _key_side(self, batch: Batch, kv_cache: KvCache) -> tuple[Any, ...]:
+        rows = batch.requests, batch.positions, batch.slots, batch.max_query_len
+        rings, cache = kv_cache.open_pools[self.layer].live, kv_cache.index[self.layer]
         return self.gain, self.shift, self.places, rings, *rows, cache, RESERVED_SLOT, *self.form
 
 
@@ -43,11 +43,11 @@ class FusedPrologue(_Prologue):
         self.both_sides, self.key_side = build.pick(pooled_prologue), build.pick(pooled_keys)
         self.two_streams = variant.two_streams
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
-        self.key_side(x, self.weight, *self._key_side(batch, pools))
+    def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
+        self.key_side(x, self.weight, *self._key_side(batch, kv_cache))
 
-    def forward(self, x: Tensor, latent: Operand, batch: Batch, pools: Pools) -> tuple[Tensor, Tensor]:
-        rest: Any = *self._key_side(batch, pools), *latent, self.query.weight, self.query.scale, self.two_streams
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
+        rest: Any = *self._key_side(batch, kv_cache), *latent, self.query.weight, self.query.scale, self.two_streams
         return self.both_sides(x, self.weight, *rest)
 
 
@@ -59,17 +59,17 @@ class SplitPrologue(_Prologue):
         self.key, self.logits, self.gates = (build.weights.plain([part], build.shapes.hidden) for part in self.parts)
         self.linear, self.store, self.queries = build.pick(linear), build.pick(store_pooled), build.pick(pooled_queries)
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
+    def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
         with stage("prologue"):
             raw = torch.cat([self.linear(x, None, own, None, torch.float32) for own in (self.key, self.logits)], dim=1)
-            self.store(raw, *self._key_side(batch, pools))
+            self.store(raw, *self._key_side(batch, kv_cache))
 
-    def forward(self, x: Tensor, latent: Operand, batch: Batch, pools: Pools) -> tuple[Tensor, Tensor]:
-        self.write_keys(x, batch, pools)
+    def forward(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
+        self.write_keys(x, batch, kv_cache)
         with stage("prologue"):
             raw = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
             gates = self.linear(x, None, self.gates, None, torch.float32)
-            return self.queries(raw, gates, pools.index[self.layer], *self.form)
+            return self.queries(raw, gates, kv_cache.index[self.layer], *self.form)
 
 
 class PooledIndexer(nn.Module):
@@ -83,14 +83,14 @@ class PooledIndexer(nn.Module):
         self.unscored = self.width if variant.shortcut else 0  # the longest context that needs no scores
         self.select, self.select_all = build.pick(select_pooled), build.pick(select_all)
 
-    def write_keys(self, x: Tensor, batch: Batch, pools: Pools) -> None:
-        self.prologue.write_keys(x, batch, pools)
+    def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
+        self.prologue.write_keys(x, batch, kv_cache)
 
-    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, pools: Pools) -> Tensor:
-        sight = batch.page_table, batch.requests, batch.prefix
-        if batch.context <= self.unscored:
-            self.prologue.write_keys(x, batch, pools)
+    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
+        sight = batch.page_table, batch.requests, batch.prefix_lens
+        if batch.max_seq_len <= self.unscored:
+            self.prologue.write_keys(x, batch, kv_cache)
             return self.select_all(*sight, None, self.width)
-        queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, pools)
-        bounds = pools.scratch, batch.context, batch.window
-        return self.select(queries, gates, pools.index[self.layer], *sight, *bounds, self.k, self.size)
+        queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, kv_cache)
+        bounds = kv_cache.scratch, batch.max_seq_len, batch.max_query_len
+        return self.select(queries, gates, kv_cache.index[self.layer], *sight, *bounds, self.k, self.size)

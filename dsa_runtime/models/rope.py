@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.shapes import Shapes, Yarn
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.shapes import Shapes, Yarn
 
 
 def frequencies(width: int, theta: float, yarn: Yarn | None) -> Tensor:

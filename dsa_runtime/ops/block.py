@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import block as kernels
-from dsa_runtime.memory.layout import PAGE
+from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.registry import op
 
 

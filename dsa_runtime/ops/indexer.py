@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import prologue as kernels
-from dsa_runtime.memory.layout import FP8, PAGE, index_parts
+from dsa_runtime.memory.layout import FP8, index_parts
+from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import quantize, rope

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dsa_runtime.kernels import pooled as kernels
 from dsa_runtime.kernels import select as select_kernels
-from dsa_runtime.memory.layout import FP8, PAGE, cdiv, index_parts
+from dsa_runtime.memory.layout import FP8, index_parts
+from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.ops.exact_topk import best_positions
 from dsa_runtime.ops.indexer import KEY_NORM_EPS, encode_index
 from dsa_runtime.ops.linear import linear

@@ -13,7 +13,8 @@ from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.kernels.topk import MAX_K
-from dsa_runtime.memory.layout import FP8, GROUP, PAGE, RESERVED_SLOT, cdiv, index_page, latent_page
+from dsa_runtime.memory.layout import FP8, GROUP, index_page, latent_page
+from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT, cdiv
 from dsa_runtime.ops import attention, indexer, selection
 from dsa_runtime.ops.checks import Checker
 

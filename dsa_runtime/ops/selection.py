@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import select as kernels
-from dsa_runtime.memory.layout import PAGE, cdiv, index_parts
+from dsa_runtime.memory.layout import index_parts
+from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.ops.exact_topk import best_positions
 from dsa_runtime.ops.registry import op
 

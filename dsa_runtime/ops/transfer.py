@@ -5,7 +5,8 @@ from itertools import zip_longest
 from torch import Tensor
 
 from dsa_runtime.kernels import transfer as kernels
-from dsa_runtime.kernels.transfer import MIN_SCALE, Kind
+from dsa_runtime.kernels.transfer import MIN_SCALE
+from dsa_runtime.memory.paging import MoveKind
 from dsa_runtime.ops.registry import op
 
 _WRITTEN = "page_table", "full", "window", "states", "checkpoints", "scales"
@@ -26,16 +27,16 @@ def transfer(
     and have int8 checkpoints. `directory` holds the `directory_rows` of the five lists.
     """
     for kind, source, target in commands[commands[:, 0] < 0].tolist():
-        for plane in {Kind.COPY: full, Kind.COPY_WINDOW: window}.get(kind, ()) if target else ():
+        for plane in {MoveKind.COPY: full, MoveKind.COPY_SLIDING: window}.get(kind, ()) if target else ():
             plane[target] = plane[source]
         for state, saved, scale in zip_longest(states, checkpoints, scales):
-            if kind == Kind.RESET:
+            if kind == MoveKind.RESET:
                 state[target] = 0
-            elif kind == Kind.LOAD:
+            elif kind == MoveKind.LOAD:
                 state[target] = saved[source] if scale is None else saved[source] * scale[source]
-            elif kind == Kind.STORE and scale is None:
+            elif kind == MoveKind.STORE and scale is None:
                 saved[target] = state[source]
-            elif kind == Kind.STORE:
+            elif kind == MoveKind.STORE:
                 scale[target] = (state[source].abs().amax(-1, keepdim=True) / 127).clamp_min(MIN_SCALE.value)
                 saved[target] = (state[source] / scale[target] + 0.5).floor()
     entry, number, page = commands[commands[:, 0] > 0].unbind(1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import window as kernels
-from dsa_runtime.memory.layout import PAGE
+from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.registry import op
 
 

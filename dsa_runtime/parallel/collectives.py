@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from dsa_runtime.graphs.ranges import stage
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import sum_parts
 

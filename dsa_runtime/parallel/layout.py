@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dsa_runtime.config import ParallelSettings
+from dsa_runtime.config.settings import ParallelSettings
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError
-from dsa_runtime.memory.layout import GROUP, cdiv
-from dsa_runtime.shapes import Shapes
+from dsa_runtime.memory.layout import GROUP
+from dsa_runtime.memory.paging import cdiv
 
 
 class Cut(NamedTuple):

@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from dsa_runtime.engine.request import Delta, Request
-from dsa_runtime.engine.text import Tokenizer
+from dsa_runtime.scheduler.request import Delta, Request
 from dsa_runtime.serve.calls import Call
 from dsa_runtime.serve.reply import ReplyParser
+from dsa_runtime.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity

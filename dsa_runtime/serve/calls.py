@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
-from dsa_runtime.engine.request import Request
+from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
+from dsa_runtime.config.schema import Between, Count, check
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.schema import Between, Count, check
+from dsa_runtime.scheduler.request import Request
 from dsa_runtime.serve.reply import THINK
-from dsa_runtime.step.params import MAX_TOP_LOGPROBS, SamplingParams
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_PROMPTS = 16, 256, 256  # each stop string is searched for at every token
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"

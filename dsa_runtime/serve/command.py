@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from dsa_runtime.config import ServeSettings
+from dsa_runtime.config.settings import ServeSettings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.serve.pump import Pump

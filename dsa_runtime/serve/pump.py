@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Sequence
 
-from dsa_runtime.engine.request import Delta, Request
+from dsa_runtime.scheduler.request import Delta, Request
 from dsa_runtime.tools.stepper import Stepper
 
 log = logging.getLogger(__name__)

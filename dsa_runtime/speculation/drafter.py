@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.step.table import RequestTable
+from dsa_runtime.sampling.request_table import RequestTable
 
 
 class Drafter(Protocol):

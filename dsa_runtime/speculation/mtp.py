@@ -9,17 +9,25 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.speculative import SpeculativeConfig
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build
 from dsa_runtime.ops.exact_topk import exact_topk
-from dsa_runtime.step.sampler import Sampler
-from dsa_runtime.window import Window
+from dsa_runtime.sampling.sampler import Sampler
 
 
 class _MtpDrafter:
-    def __init__(self, build: Build, layer: Mtp, pools: Pools, sampler: Sampler, window: Window) -> None:
-        self.layer, self.pools, self.sampler, self.table, self.window = layer, pools, sampler, sampler.table, window
+    def __init__(
+        self, build: Build, layer: Mtp, kv_cache: KvCache, sampler: Sampler, window: SpeculativeConfig
+    ) -> None:
+        self.layer, self.kv_cache, self.sampler, self.table, self.window = (
+            layer,
+            kv_cache,
+            sampler,
+            sampler.table,
+            window,
+        )
         s, ledger, entries = build.shapes, build.weights.ledger, len(sampler.table.lengths)
         # For each request, the layer's output and selection at its last accepted row.
         self.states = ledger.zeros("drafter state", (entries, s.hidden), build.weights.dtype)
@@ -30,11 +38,11 @@ class _MtpDrafter:
 
     def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
         merged = self.layer.merge(following, states)
-        self.layer.write_keys(merged, batch, self.pools)
+        self.layer.write_keys(merged, batch, self.kv_cache)
         if len(last_rows):
             last = batch.take(last_rows)
             written = replace(last, slots=torch.full_like(last.slots, -1))
-            self.states[last.requests], selection = self.layer(merged[last_rows], written, self.pools, None)
+            self.states[last.requests], selection = self.layer(merged[last_rows], written, self.kv_cache, None)
             if self.selections is not None:
                 self.selections[last.requests] = selection
 
@@ -44,7 +52,7 @@ class _MtpDrafter:
         """Run the layer on drafts [requests, count]. Returns its states, and what `propose` makes of them."""
         batch = self.table.new_rows(entries, tokens, context, first, ancestors)
         shared = None if self.selections is None else self.selections[batch.requests]
-        states, _ = self.layer(self.layer.merge(batch.tokens, states), batch, self.pools, shared)
+        states, _ = self.layer(self.layer.merge(batch.tokens, states), batch, self.kv_cache, shared)
         return states, *self.sampler.propose(states, batch.requests, batch.positions + 2, self.window.branching)
 
     def _start(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:

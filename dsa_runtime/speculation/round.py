@@ -12,8 +12,8 @@ from torch import Tensor
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.mover import Mover
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.sampling.sampler import Sampler
 from dsa_runtime.speculation.drafter import Drafter
-from dsa_runtime.step.sampler import Sampler
 
 
 class Round:

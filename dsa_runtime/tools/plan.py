@@ -5,17 +5,17 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from dsa_runtime.config import Settings, parse
-from dsa_runtime.engine.capacity import Budget, draw_budget, inventory
-from dsa_runtime.engine.execution import resolve
-from dsa_runtime.engine.machine import GPU_MEBIBYTES, find_machine
+from dsa_runtime.config.settings import Settings, parse
 from dsa_runtime.engine.setup import describe, with_likely_drafter
 from dsa_runtime.errors import DsaError
-from dsa_runtime.memory.layout import PAGE, cdiv
 from dsa_runtime.memory.ledger import format_bytes
-from dsa_runtime.models.checkpoint import SCALE
-from dsa_runtime.models.source import Source, find_source
+from dsa_runtime.memory.paging import PAGE, cdiv
+from dsa_runtime.runner.capacity import Budget, draw_budget, inventory
+from dsa_runtime.runner.execution import resolve
+from dsa_runtime.runner.machine import GPU_MEBIBYTES, find_machine
 from dsa_runtime.tools.output import Result, table
+from dsa_runtime.weights.checkpoint import SCALE
+from dsa_runtime.weights.source import Source, find_source
 
 CONTEXT = 32768
 FLOAT32 = SCALE, "e_score_correction_bias"

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.engine.engine import Engine
 from dsa_runtime.engine.intake import Prompt
-from dsa_runtime.engine.request import Request
-from dsa_runtime.engine.runner import Runner
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.parallel.all_reduce_choice import Choice
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.scheduler.request import Request
 
 
 class Stepper(Engine):
@@ -17,7 +17,7 @@ class Stepper(Engine):
         return self._setup
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         assert self._runner is not None
         return self._runner
 

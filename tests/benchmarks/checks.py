@@ -30,9 +30,9 @@ def checked_prologue(side):
 
 def checked_select(side, queries, gates):
     batch, rows, found = side.work.batch, some_rows(len(queries)), side.select(0, queries, gates)
-    sight = side.work.index_caches[0], batch.page_table, batch.requests[rows], batch.prefix[rows], None
+    sight = side.work.index_caches[0], batch.page_table, batch.requests[rows], batch.prefix_lens[rows], None
     expected = select.reference(
-        queries[rows], gates[rows], *sight, torch.empty(2**22), batch.context, 1, GLM.index_topk
+        queries[rows], gates[rows], *sight, torch.empty(2**22), batch.max_seq_len, 1, GLM.index_topk
     )
     for row, own, wanted in zip(rows, found[rows], expected, strict=True):
         assert torch.isin(wanted[wanted >= 0], own).float().mean() > (0.995 if isinstance(side, Ours) else 0.97)
@@ -43,7 +43,7 @@ def checked_select(side, queries, gates):
 
 def _check_order_and_cut(work, row, queries, gates, slots):
     """The tensor cores' rounding may move a score across the cut, but only one that is close to it."""
-    length, pages = int(work.batch.prefix[row]), work.batch.page_table[work.batch.requests[row]].long()
+    length, pages = int(work.batch.prefix_lens[row]), work.batch.page_table[work.batch.requests[row]].long()
     count, number = min(length, GLM.index_topk), torch.full((work.pages,), -(2**20))
     number[pages] = torch.arange(len(pages))
     positions = number[slots[:count] // 64] * 64 + slots[:count] % 64

@@ -33,7 +33,7 @@ class Peers:
 
     def __init__(self, work, group=1):
         batch = work.batch
-        self.work, self.group, self.prefill = work, group, batch.window > 64
+        self.work, self.group, self.prefill = work, group, batch.max_query_len > 64
         self.weights = [indexer.prologue for indexer in work.build_indexers()]
         self.side = torch.cuda.Stream()
         self.slots, self.positions = batch.slots.long(), batch.positions.long()
@@ -70,18 +70,18 @@ class Peers:
         batch = self.work.batch
         if self.prefill:
             keys, starts = self._gathered_keys
-            scores = deep_gemm("fp8_mqa_logits")(queries, keys[layer], gates, starts, batch.prefix)
+            scores = deep_gemm("fp8_mqa_logits")(queries, keys[layer], gates, starts, batch.prefix_lens)
         else:
             cache, grouped = self.work.index_caches[layer].view(-1, 64, 1, 132), queries.unflatten(0, (-1, self.group))
-            scores = deep_gemm("fp8_paged_mqa_logits")(grouped, cache, gates, *self._scoring_inputs, batch.context)
+            scores = deep_gemm("fp8_paged_mqa_logits")(grouped, cache, gates, *self._scoring_inputs, batch.max_seq_len)
         return self.topk(scores)
 
     def topk(self, scores):
         batch, (table, plan) = self.work.batch, self._topk_inputs
         if len(scores) == 1:  # its row stride is arbitrary, and the top-k kernel checks it
-            scores = scores.as_strided(scores.shape, (batch.context, 1))
+            scores = scores.as_strided(scores.shape, (batch.max_seq_len, 1))
         topk = sglang("attention.dsv4.topk:topk_transform_paged_v2", "attention.dsv4.topk:topk_transform_512_v2")
-        topk(scores, batch.prefix, table, self.selection, 64, plan)
+        topk(scores, batch.prefix_lens, table, self.selection, 64, plan)
         return self.selection
 
     def attend(self, cache, selection):
@@ -97,11 +97,11 @@ class Peers:
     @cached_property
     def _topk_inputs(self):
         batch = self.work.batch
-        return batch.page_table[batch.requests], sglang("attention.dsv4.topk:plan_topk_v2")(batch.prefix)
+        return batch.page_table[batch.requests], sglang("attention.dsv4.topk:plan_topk_v2")(batch.prefix_lens)
 
     @cached_property
     def _scoring_inputs(self):
-        lengths = self.work.batch.prefix.view(-1, self.group)
+        lengths = self.work.batch.prefix_lens.view(-1, self.group)
         schedule = deep_gemm("get_paged_mqa_logits_metadata")(lengths, 64, deep_gemm("get_num_sms")())
         return lengths, self._topk_inputs[0][:: self.group].contiguous(), schedule
 
@@ -109,7 +109,7 @@ class Peers:
     def _gathered_keys(self):
         [pages] = self.work.batch.page_table
         keys = [tuple(part[pages].flatten(0, 1) for part in index_parts(cache)) for cache in self.work.index_caches]
-        return keys, torch.zeros_like(self.work.batch.prefix)
+        return keys, torch.zeros_like(self.work.batch.prefix_lens)
 
     @cached_property
     def _attention_schedule(self):

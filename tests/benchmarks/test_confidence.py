@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.engine.flight import Flight
-from dsa_runtime.step.sampler import unpack
+from dsa_runtime.sampling.sampler import unpack
 from tests.demo import before_a_loop, held_out_prompts, mixed_requests, tokens_per_round
 
 BINS = 10

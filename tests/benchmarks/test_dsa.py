@@ -32,8 +32,8 @@ def in_release(request):
 def sides(arm, work):
     """The arm in each form that is worth timing."""
     if arm == "ours":
-        return [Ours(work, shortcut=work.batch.context <= GLM.index_topk)]
-    return [Peers(work, group) for group in ((1, 2) if work.batch.window == 6 else (1,))]
+        return [Ours(work, shortcut=work.batch.max_seq_len <= GLM.index_topk)]
+    return [Peers(work, group) for group in ((1, 2) if work.batch.max_query_len == 6 else (1,))]
 
 
 def label(requests, window, context):
@@ -174,7 +174,7 @@ SCORES = {
 def test_topk(timed, shape, kind, arm):
     """The scores are in L2, as they are after scoring."""
     work = Workload(*shape, indexers=0)
-    scores, lengths = SCORES[kind]((work.rows, shape[2])), work.batch.prefix
+    scores, lengths = SCORES[kind]((work.rows, shape[2])), work.batch.prefix_lens
     if arm == "ours":
         step = partial(ops.topk, lengths=lengths, k=GLM.index_topk)
         assert torch.equal(step(scores), exact_topk.reference(scores, lengths, GLM.index_topk))

@@ -5,17 +5,17 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_runtime import presets
-from dsa_runtime.cache.pools import PoolFormat, Pools
+from dsa_runtime.cache.kv_cache import KvCache, PoolFormat
 from dsa_runtime.cache.states import allocate_state
+from dsa_runtime.config import presets
+from dsa_runtime.config.shapes import parse_shapes
 from dsa_runtime.kernels import kda as kernels
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.models.checkpoint import RandomTensors
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.pooled import PooledIndexer
-from dsa_runtime.models.weights import Weights
 from dsa_runtime.ops.kda import kda, replay
-from dsa_runtime.shapes import parse_shapes
+from dsa_runtime.weights.checkpoint import RandomTensors
+from dsa_runtime.weights.loader import Weights
 from tests.benchmarks.timing import ceilings, median_seconds
 from tests.benchmarks.workload import Workload
 from tests.ops.test_kda import Layer, rows_of
@@ -98,7 +98,7 @@ def test_the_shortcut(tabulate, shape):
     rings = {layer: allocate_state(ledger, (8, 256), torch.float32, shape[0], 0) for layer in layers}
     for tensor in (*index.values(), *(ring.live for ring in rings.values())):
         tensor.zero_()
-    pools, times, selections = Pools({}, index, scratch, open_pools=rings), [], []
+    pools, times, selections = KvCache({}, index, scratch, open_pools=rings), [], []
     for shortcut in (False, True):
         weights = Weights(RandomTensors(FLASH, x.device), ledger, BF16)
         variant = Variant(tuned=True, fused=True, shortcut=shortcut, hadamard=False, ue8m0=False, two_streams=True)

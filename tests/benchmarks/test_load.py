@@ -12,13 +12,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from dsa_runtime import Engine, presets
-from dsa_runtime.engine.capacity import inventory
-from dsa_runtime.engine.runner import Runner
-from dsa_runtime.models.checkpoint import SCALE
+from dsa_runtime import Engine
+from dsa_runtime.config import presets
+from dsa_runtime.config.shapes import parse_shapes
 from dsa_runtime.models.parts import Variant
-from dsa_runtime.models.read_ahead import READ_BYTES
-from dsa_runtime.shapes import parse_shapes
+from dsa_runtime.runner.capacity import inventory
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.weights.checkpoint import SCALE
+from dsa_runtime.weights.read_ahead import READ_BYTES
 from tests.ranks import children
 from tests.tensors import BF16, FP8
 
@@ -82,7 +83,7 @@ def disk_bytes_and_faults(pids):
 
 def load(folder, shards, ranks, monkeypatch):
     """Seconds, bytes from the disk, and major faults, from the end of the capture to the engine's being ready."""
-    capture, marks = Runner.capture, []
+    capture, marks = ModelRunner.capture, []
 
     def mark():
         marks.append((time.perf_counter(), disk_bytes_and_faults([os.getpid(), *children(os.getpid())])))
@@ -98,7 +99,7 @@ def load(folder, shards, ranks, monkeypatch):
     small["kernels"] = "tuned"  # none runs, and the references would set gigabytes aside for each rank
     with monkeypatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        patch.setattr(Runner, "capture", capture_then_evict)
+        patch.setattr(ModelRunner, "capture", capture_then_evict)
         with Engine({"device": "cpu", "model": settings, "parallel": {"tp": ranks}, **small}):
             mark()
     (start, before), (end, after) = marks

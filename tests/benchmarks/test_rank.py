@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 import pytest
 
-from dsa_runtime.config import ProfileSettings, compose
+from dsa_runtime.config.settings import ProfileSettings, compose
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.memory.sizing import bytes_per_token
 from dsa_runtime.models.mlp import Moe

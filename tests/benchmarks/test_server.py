@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models
 
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.presets import CONFIGS
+from dsa_runtime.config.presets import CONFIGS
 from dsa_runtime.tools.ab.client import Server
 from tests.benchmarks.test_rank import LABEL
 from tests.checkpoints import random_prompts

@@ -4,19 +4,19 @@ from functools import cached_property
 
 import torch
 
-from dsa_runtime import presets
 from dsa_runtime.batch import Batch
+from dsa_runtime.config import presets
+from dsa_runtime.config.shapes import parse_shapes
 from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.models.checkpoint import RandomTensors
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.rope import rope_table
-from dsa_runtime.models.weights import Weights
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.rowwise import quantize
 from dsa_runtime.ops.selection import select, select_all
-from dsa_runtime.shapes import parse_shapes
+from dsa_runtime.weights.checkpoint import RandomTensors
+from dsa_runtime.weights.loader import Weights
 from tests.tensors import BF16, I32, index_cache, latent_cache
 
 GLM = parse_shapes(presets.CONFIGS["glm-5.2"])
@@ -81,10 +81,10 @@ class Ours:
 
     def select(self, layer, queries, gates):
         batch, cache, k = self.work.batch, self.work.index_caches[layer], GLM.index_topk
-        sight = batch.page_table, batch.requests, batch.prefix, batch.ancestors
+        sight = batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors
         if self.shortcut:
             return select_all.tuned(*sight, k)
-        return select.tuned(queries, gates, cache, *sight, self.scratch, batch.context, batch.window, k)
+        return select.tuned(queries, gates, cache, *sight, self.scratch, batch.max_seq_len, batch.max_query_len, k)
 
     def attend(self, cache, selection):
         return attend.tuned(*self.queries, cache, selection, GLM.softmax_scale)

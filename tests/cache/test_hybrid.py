@@ -10,8 +10,8 @@ from dsa_runtime.cache.components import Full, RecurrentState, SlidingWindow
 from dsa_runtime.cache.radix import RadixTree, keys_of
 from dsa_runtime.cache.states import allocate_state
 from dsa_runtime.cache.transfer import Transfer
-from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.paging import MoveKind
 
 WINDOW, CHUNK, DECODED, ENTRY = 127, 200, 20, 1
 
@@ -53,8 +53,10 @@ class Hybrid:
         held, page = hit.units, hit.length // 64
         for component, units in held.items():
             component.pool.hold(units.values())
-        moves = [(Kind.LOAD, held[self.recurrent][hit.length], ENTRY) if hit.length else (Kind.RESET, 0, ENTRY)]
-        for component, kind in ((self.full, Kind.COPY), (self.window, Kind.COPY_WINDOW)) if hit.length % 64 else ():
+        moves = [(MoveKind.LOAD, held[self.recurrent][hit.length], ENTRY) if hit.length else (MoveKind.RESET, 0, ENTRY)]
+        for component, kind in (
+            ((self.full, MoveKind.COPY), (self.window, MoveKind.COPY_SLIDING)) if hit.length % 64 else ()
+        ):
             source, [held[component][page]] = held[component][page], self.tree.take(component, 1)
             moves.append((kind, source, held[component][page]))
             component.pool.release([source])
@@ -85,7 +87,7 @@ class Hybrid:
                 output = self.output(read(self.full, 0), read(self.window, max(end - WINDOW - 1, 0)), state)
             if end == length or (end % CHUNK == 0 and not decodes):
                 [held[self.recurrent][end]] = self.tree.take(self.recurrent, 1)
-                self.transfer([(Kind.STORE, ENTRY, held[self.recurrent][end])])
+                self.transfer([(MoveKind.STORE, ENTRY, held[self.recurrent][end])])
                 self.tree.insert(None, keys[:end], held)
                 for component, units in held.items():
                     needed = () if end == length else component.needs(end)

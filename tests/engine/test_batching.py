@@ -51,7 +51,7 @@ def test_preemption_changes_no_text(model, alone, tokens, chunk):
 
 def test_padding_rows_and_unwritten_memory_are_never_read(model, alone):
     with model.engine("scheduler.max_requests=4") as engine:
-        pools = engine._runner.pools
+        pools = engine._runner.kv_cache
         tensors = [*pools.latent.values(), *pools.index.values()]
         for tensor in (*tensors, pools.scratch):
             tensor.fill_(torch.nan)

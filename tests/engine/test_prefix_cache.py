@@ -50,7 +50,7 @@ def test_hits_are_exact_to_the_token(model, spec, monkeypatch):
 
     monkeypatch.setattr(_MtpDrafter, "_start", record)
     with model.engine(f"spec={spec}") as warm, model.engine(f"spec={spec}", COLD) as cold:
-        pools = warm._runner.pools
+        pools = warm._runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values()):
             tensor.fill_(torch.nan)
         answer = check(BASE, 0)

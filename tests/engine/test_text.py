@@ -4,8 +4,9 @@ import pytest
 import transformers
 
 from dsa_runtime import DsaError, Engine
-from dsa_runtime.engine.text import TextStream, Tokenizer
-from dsa_runtime.models.source import DEMO, SMALL_FILES, download
+from dsa_runtime.text.detokenizer import Detokenizer
+from dsa_runtime.text.tokenizer import Tokenizer
+from dsa_runtime.weights.source import DEMO, SMALL_FILES, download
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "naïve = '日本語 🙂'  # ünïcode\nprint(naïve)\n"
@@ -25,7 +26,7 @@ def folder(request):
 
 
 def stream(tokenizer, tokens, stops=()):
-    text, pieces = TextStream(tokenizer, stops), []
+    text, pieces = Detokenizer(tokenizer, stops), []
     for token in tokens:
         pieces.append(text.push(token))
         if text.stopped:

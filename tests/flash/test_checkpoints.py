@@ -99,7 +99,7 @@ def test_a_long_prompt_does_not_push_out_a_conversation(flash):
 def test_no_request_disturbs_a_cached_prefix(flash):
     prefix, *endings = random_prompts(69, *range(1, 51))
     with flash.engine("spec=mtp", "scheduler.max_requests=8", "cache.checkpoints=200") as engine:
-        pools = engine._runner.pools
+        pools = engine._runner.kv_cache
         shared = prefix + engine.generate([prefix], replace(PARAMS, max_tokens=2))[0].token_ids
 
         def cached():

@@ -29,7 +29,7 @@ PARAMS = SamplingParams(max_tokens=30, temperature=1, seed=0, logprobs=True, pro
 def test_against_transformers(wide_flash, overrides, lengths, params):
     prompts = random_prompts(*lengths)
     with wide_flash.engine(*TUNED, *overrides.split()) as engine:
-        pools = engine._runner.pools
+        pools = engine._runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.view(torch.uint8).fill_(255)
         for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):

@@ -32,7 +32,7 @@ def test_against_transformers(flash, overrides):
     """Every length mod 4, below and well past index_topk."""
     prompts = random_prompts(57, 58, 59, 1, 88, 14)
     with flash.engine("device=cpu", *overrides.split()) as engine:
-        pools = engine._runner.pools
+        pools = engine._runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.fill_(torch.nan)
         for prompt, output in zip(prompts, engine.generate(prompts, SCORED), strict=True):

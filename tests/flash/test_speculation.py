@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime import SamplingParams
-from dsa_runtime.engine.runner import DRAFTERS
+from dsa_runtime.runner.model_runner import DRAFTERS
 from dsa_runtime.speculation.mtp import ChainDrafter
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import edited

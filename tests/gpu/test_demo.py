@@ -78,7 +78,7 @@ def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(sp
     with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
     with demo(spec) as engine:
-        pools, drafters = engine._runner.pools, [context.pool for context in engine._runner.contexts]
+        pools, drafters = engine._runner.kv_cache, [context.pool for context in engine._runner.contexts]
         for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch, *drafters):
             tensor.view(torch.uint8).fill_(255)
         assert engine.generate(PROMPTS, PARAMS) == expected

@@ -36,7 +36,7 @@ def test_the_index_cache(writer):
         queries, gates = peers.prologue(0)
     queries, gates, batch = queries[-6:], gates[-6:].contiguous(), verify.batch
     ours = ops.select(
-        queries, gates, cache.view(-1, 64, 1, 132), batch.page_table, batch.requests, batch.prefix, window=6
+        queries, gates, cache.view(-1, 64, 1, 132), batch.page_table, batch.requests, batch.prefix_lens, window=6
     )
     for mine, theirs in zip(ours, Peers(verify).select(0, queries, gates), strict=True):
         assert torch.isin(mine, theirs).float().mean() > 0.999

@@ -8,13 +8,14 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from dsa_runtime import DsaError, Engine, SamplingParams, presets
-from dsa_runtime.engine.runner import Runner
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.config import presets
+from dsa_runtime.config.shapes import parse_shapes
 from dsa_runtime.engine.setup import Setup
-from dsa_runtime.models import source
-from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.models.rope import frequencies
-from dsa_runtime.shapes import parse_shapes
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.weights import source
+from dsa_runtime.weights.checkpoint import Shards
 from tests.checkpoints import edit_json, random_prompts, read_tensors
 from tests.tensors import BF16, FP8
 
@@ -175,13 +176,13 @@ def test_a_matrix_is_the_same_when_it_is_converted_in_parts(checkpoint, monkeypa
     """Its 300 rows then make three parts, each with scales of its own."""
     folder = checkpoint("glm-wide", True).folder
     expected = run(folder)
-    monkeypatch.setattr("dsa_runtime.models.weights.CONVERTED_VALUES", 1)
+    monkeypatch.setattr("dsa_runtime.weights.loader.CONVERTED_VALUES", 1)
     assert run(folder) == expected
 
 
 def test_graphs_are_captured_before_any_weight_loads(folder, monkeypatch):
     """So a round that breaks the stream bound is refused at once."""
-    monkeypatch.setattr(Runner, "capture", Mock(side_effect=DsaError("Too many streams.")))
+    monkeypatch.setattr(ModelRunner, "capture", Mock(side_effect=DsaError("Too many streams.")))
     monkeypatch.setattr(Shards, "read", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(DsaError, match="Too many streams"):
         run(folder)

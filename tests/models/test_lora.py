@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dsa_runtime import DsaError, SamplingParams
-from dsa_runtime.models.lora import CONFIG, TENSORS
+from dsa_runtime.weights.lora import CONFIG, TENSORS
 from tests.adapters import write_adapter
 from tests.checkpoints import edit_json, random_prompts
 from tests.flash.checkpoint import write_flash
@@ -163,7 +163,7 @@ def adapter(checkpoint, tmp_path_factory):
 def test_what_would_have_no_effect_or_a_wrong_one_is_refused(
     checkpoint, adapter, tmp_path, monkeypatch, options, tensors, message
 ):
-    monkeypatch.setattr("dsa_runtime.models.weights.Weights.load", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr("dsa_runtime.weights.loader.Weights.load", lambda *_: pytest.fail("the weights were loaded"))
     edit_json((folder := shutil.copytree(adapter, tmp_path / "copy")) / CONFIG, **options)
     rewrite(folder, tensors)
     with pytest.raises(DsaError, match=message):

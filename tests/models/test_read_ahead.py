@@ -9,9 +9,9 @@ import pytest
 import torch.distributed as dist
 
 from dsa_runtime import DsaError
-from dsa_runtime.models import read_ahead as module
-from dsa_runtime.models.read_ahead import SHARDS_AHEAD, read_ahead
 from dsa_runtime.parallel.store_group import StoreGroup
+from dsa_runtime.weights import read_ahead as module
+from dsa_runtime.weights.read_ahead import SHARDS_AHEAD, read_ahead
 
 READ_BYTES = 64
 SIZES = 5000, 1, 64 * 24, 0, 64 * 9 + 1, 777

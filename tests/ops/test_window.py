@@ -4,7 +4,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from dsa_runtime.cache.pools import Pools
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.kernels.window import plane_directory
 from dsa_runtime.ops.window import accept, lay_out, move_rows
 from tests.tensors import I32, both_paths, index_cache, ints, latent_cache
@@ -106,7 +106,7 @@ def test_accepted_rows_move_in_every_cache(tuned, fp8):
         keys, scales = index[:, :8192].reshape(256, -1), index[:, 8192:].reshape(256, -1)
         return torch.cat([latent.view(256, -1), keys, scales], dim=1)
 
-    before, views = by_slot(), Pools({0: latent}, {0: index}, torch.empty(0)).planes([0])
+    before, views = by_slot(), KvCache({0: latent}, {0: index}, torch.empty(0)).planes([0])
     slots, homes = ints([190, 191, 64, 65, 66, 200, 201, -1]), ints([190, -1, 191, -1, 64, 200, 201, -1])
     move_rows.pick(tuned)(views, torch.tensor(plane_directory(views)), ints([0, 5, 8]), slots, homes)
     before[[191, 64]] = before[[64, 66]]

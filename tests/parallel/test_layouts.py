@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from dsa_runtime import SamplingParams
-from dsa_runtime.models.checkpoint import Shards
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.groups import gloo_backend
+from dsa_runtime.weights.checkpoint import Shards
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.models.test_against_transformers import distances
@@ -131,9 +131,11 @@ def test_the_plan_is_what_a_rank_allocates(checkpoint, engine_on, run_json):
     with engine_on(model, layout) as engine:
         booked, runner = engine.stats()["memory"], engine._runner
         pools = [
-            pool for own in (runner.pools, runner.split.packed) for pool in (*own.latent.values(), *own.index.values())
+            pool
+            for own in (runner.kv_cache, runner.split.packed)
+            for pool in (*own.latent.values(), *own.index.values())
         ]
-        assert sorted(runner.pools.latent) == [0, 1, 2, 5]  # the last is the MTP layer
+        assert sorted(runner.kv_cache.latent) == [0, 1, 2, 5]  # the last is the MTP layer
     allocated = sum({pool.data_ptr(): pool.nbytes for pool in pools}.values())
     assert planned["bytes_per_token"] * (1024 + 64) == allocated
     exact = planned["bytes_per_rank"].keys() - planned["estimates"]

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from dsa_runtime import DsaError, Engine, SamplingParams
-from dsa_runtime.models.source import DEMO
+from dsa_runtime.weights.source import DEMO
 from tests.checkpoints import edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dsa_runtime.speculation.budget import Cell, RowBudget
+from dsa_runtime.speculation.dspark.budget import Cell, RowBudget
 
 REQUESTS, CONTEXTS, WIDTHS = [1, 8, 64], [2048, 8192, 32768], [2, 3, 4, 6, 8]
 SURVIVAL = np.float32(0.7) ** np.arange(1, 8, dtype=np.float32)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.sampling.sampler import Sampler
 from dsa_runtime.speculation.mtp import _MtpDrafter
-from dsa_runtime.step.sampler import Sampler
 from tests.checkpoints import load_oracle, mtp_config, random_prompts
 from tests.demo import tokens_per_round
 
@@ -98,7 +98,7 @@ def observe(model, spec, monkeypatch, params=PARAMS):
 
     def on_accept(self, states, batch, depth):
         for row in (batch.slots >= 0).nonzero().flatten().tolist() if depth else ():
-            first, entry = row - row % batch.window, int(batch.requests[row])
+            first, entry = row - row % batch.max_query_len, int(batch.requests[row])
             seen = [at for at in range(1, row - first + 1) if batch.ancestors is None or batch.ancestors[row] >> at & 1]
             note(verified, self.table, entry, (int(batch.tokens[first + at]) for at in seen), self.logits(states)[row])
         verdict = accept(self, states, batch, depth)

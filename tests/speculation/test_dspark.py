@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
-from dsa_runtime.models.dspark_config import parse_drafter
-from dsa_runtime.shapes import parse_shapes
+from dsa_runtime.config.dspark import parse_drafter
+from dsa_runtime.config.shapes import parse_shapes
 from tests.checkpoints import edit_json, random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.speculation.dspark import write_drafter
@@ -38,7 +38,11 @@ def plain(model):
 
 def poison(engine):
     runner = engine._runner
-    for tensor in (*runner.pools.latent.values(), *runner.pools.index.values(), *(c.pool for c in runner.contexts)):
+    for tensor in (
+        *runner.kv_cache.latent.values(),
+        *runner.kv_cache.index.values(),
+        *(c.pool for c in runner.contexts),
+    ):
         tensor.fill_(torch.nan)
 
 
@@ -51,8 +55,8 @@ def spy(engine, monkeypatch):
         logits.clear()
         batch = draft(entries, context)
         for n, first in enumerate(batch.row_starts[:-1].tolist()):
-            if batch.slots[first + batch.window - 1] >= 0:
-                own = batch.tokens[first + 1 : first + batch.window].tolist(), torch.stack(logits)[:, n]
+            if batch.slots[first + batch.max_query_len - 1] >= 0:
+                own = batch.tokens[first + 1 : first + batch.max_query_len].tolist(), torch.stack(logits)[:, n]
                 rounds.append((int(entries[n]), int(batch.positions[first]), *own, drafter.survival[n].clone()))
         return batch
 

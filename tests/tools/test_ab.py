@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dsa_runtime import DsaError
-from dsa_runtime.config import compose, parse
+from dsa_runtime.config.settings import compose, parse
 from dsa_runtime.tools.ab import command
 from dsa_runtime.tools.ab.arms import compose_arms, rollback
 from dsa_runtime.tools.ab.outputs import judge_outputs, repeats_itself

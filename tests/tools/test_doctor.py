@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dsa_runtime.models import attention, indexer
-from dsa_runtime.models.source import DEMO
 from dsa_runtime.ops import rowwise, selection
 from dsa_runtime.tools.doctor import kernels, writers
 from dsa_runtime.tools.doctor.check import run_check
+from dsa_runtime.weights.source import DEMO
 
 CPU = torch.device("cpu")
 

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from dsa_runtime.engine.runner import Runner
 from dsa_runtime.ops import attention
+from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.tools.profile.timeline import STAGES, Range, Span, Timeline, open_at
 
 
@@ -78,8 +78,8 @@ def test_a_mistake(run_command, arguments, cause):
 
 
 def test_a_calibrated_budget_is_held_still(run_json, monkeypatch):
-    widths, launch = [], Runner.launch
-    monkeypatch.setattr(Runner, "launch", lambda self, orders: widths.append(orders.width) or launch(self, orders))
+    widths, launch = [], ModelRunner.launch
+    monkeypatch.setattr(ModelRunner, "launch", lambda self, orders: widths.append(orders.width) or launch(self, orders))
     drafter = "spec=dspark", "spec.windows=confidence", "spec.calibration_s=0"
     _, found = run_json("profile", *drafter, "profile.context=200", "profile.steps=4")
     [width] = set(widths[-8:])

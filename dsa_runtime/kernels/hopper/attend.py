@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two_below
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 MAX_K = 8192  # a block keeps its slots in shared memory
 

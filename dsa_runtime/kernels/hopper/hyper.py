@@ -4,7 +4,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.kernels.launch import multiprocessors
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 COLUMNS, SUMS = 128, 32
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
-from dsa_runtime.memory.layout import cdiv
+from dsa_runtime.memory.paging import cdiv
 
 DIM, VECTORS = 128, 8
 WARPS, SPLIT = 16, 512

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, is_hopper, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
-from dsa_runtime.memory.layout import FP8, PAGE, cdiv
+from dsa_runtime.memory.layout import FP8
+from dsa_runtime.memory.paging import PAGE, cdiv
 
 TILE_HEADS = 192  # rows times heads that one read of a page serves; more would spill
 BALANCED_TILES = 128  # up to here the kernel deals out one wave of blocks by real lengths

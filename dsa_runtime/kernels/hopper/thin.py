@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
-from dsa_runtime.memory.layout import GROUP, cdiv
+from dsa_runtime.memory.layout import GROUP
+from dsa_runtime.memory.paging import cdiv
 
 MAX_STEPS, MAX_CHOICES = 32, 16
 WARPS, LINEAR_STAGES, GATE_UP_STAGES, DOWN_STAGES = 4, 8, 6, 3

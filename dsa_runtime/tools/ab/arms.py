@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from dsa_runtime.config import Settings, compose, parse
+from dsa_runtime.config.settings import Settings, compose, parse
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dsa_runtime.config import Settings
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.rendezvous import launched_rank
 from dsa_runtime.prompt_file import Line

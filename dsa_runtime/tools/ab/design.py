@@ -6,11 +6,11 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dsa_runtime.config import AbSettings
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.settings import AbSettings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import Line, read_prompts
-from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.ab.arms import resolved
 from dsa_runtime.tools.corpus import source_tokens
 

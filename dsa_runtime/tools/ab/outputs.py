@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, Final, Literal, NamedTuple
 
-from dsa_runtime.config import Thresholds
+from dsa_runtime.config.settings import Thresholds
 
 Output = Mapping[str, Any]
 NOT_MEASURED: Final = "not measured"

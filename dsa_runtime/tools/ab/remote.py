@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dsa_runtime.config import AbSettings
+from dsa_runtime.config.settings import AbSettings
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import Line, read_prompts
 from dsa_runtime.tools.ab import validity

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from dsa_runtime.engine.setup import Setup
-from dsa_runtime.step.params import MAX_TOP_LOGPROBS, SamplingParams
 from dsa_runtime.tools.ab.design import Case, Cell, Design
 from dsa_runtime.tools.stepper import Stepper
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dsa_runtime.config import Thresholds
+from dsa_runtime.config.settings import Thresholds
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.tools.ab.arms import ARMS
 from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate, gate, judge_outputs
@@ -75,7 +75,7 @@ def _resource_gates(pairs: Sequence[Pair], limits: Thresholds) -> list[Gate]:
     def memory(trial: Trial) -> float:
         """With pools of the same size, or a larger pool would count against an arm."""
         steady = trial["memory_phases"]["steady"]
-        pools = sum(size for owner, size in steady["owners"].items() if owner.endswith(" cache"))
+        kv_cache = sum(size for owner, size in steady["owners"].items() if owner.endswith(" cache"))
         used = (
             steady["ledger"]
             if steady["driver"] is None
@@ -83,7 +83,7 @@ def _resource_gates(pairs: Sequence[Pair], limits: Thresholds) -> list[Gate]:
         )
         if tokens[0] != tokens[1]:
             used -= sum(steady["owners"].get(owner, 0) for owner in SIZED_BY_CONTEXT)
-        return used - pools * (1 - min(tokens) / trial["capacity_tokens"])
+        return used - kv_cache * (1 - min(tokens) / trial["capacity_tokens"])
 
     used, streams = [median(map(memory, arm)) for arm in arms], [arm[0]["streams"]["round"] for arm in arms]
     warnings = [warning for warning in arms[1][0]["memory_warnings"] if warning not in arms[0][0]["memory_warnings"]]

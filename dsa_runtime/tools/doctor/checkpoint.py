@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from tqdm import tqdm
 
-from dsa_runtime.engine.capacity import dry_run, inventory
 from dsa_runtime.memory.layout import FP8
-from dsa_runtime.models.checkpoint import joined, open_folders
-from dsa_runtime.models.lora import Update, refuse_unfit
 from dsa_runtime.models.parts import Variant
-from dsa_runtime.models.source import Source
+from dsa_runtime.runner.capacity import dry_run, inventory
 from dsa_runtime.tools.doctor.check import Failed
+from dsa_runtime.weights.checkpoint import joined, open_folders
+from dsa_runtime.weights.lora import Update, refuse_unfit
+from dsa_runtime.weights.source import Source
 
 
 def tensors(source: Source, variant: Variant) -> str:

@@ -7,22 +7,22 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from dsa_runtime.config import Settings, parse
-from dsa_runtime.engine.execution import resolve
-from dsa_runtime.engine.machine import find_machine
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.settings import Settings, parse
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.engine.setup import Setup, describe, with_likely_drafter
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.graphs.region import TooManyStreams
-from dsa_runtime.models.lora import read_adapter
-from dsa_runtime.models.source import Source, find_source
 from dsa_runtime.parallel.all_reduce_choice import WrongSum
 from dsa_runtime.parallel.layout import resolve_layout
-from dsa_runtime.shapes import Shapes
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.runner.execution import resolve
+from dsa_runtime.runner.machine import find_machine
 from dsa_runtime.tools.doctor import checkpoint, kernels, rope, running, writers
 from dsa_runtime.tools.doctor.check import Check, NotRun, run_check
 from dsa_runtime.tools.output import EXIT_CODES, Result, decide, memory_table, table, versions
 from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.weights.lora import read_adapter
+from dsa_runtime.weights.source import Source, find_source
 
 ENGINE_CHECKS: dict[str, Callable[[Stepper], str]] = {
     "stream bound": running.stream_bound,

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.ops import topk
-from dsa_runtime.shapes import Shapes
-from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import index_keys, latents
@@ -85,8 +85,12 @@ def against_references(engine: Stepper) -> str:
     setup, runner = engine.setup, engine.runner
     if not setup.execution.variant.tuned:
         raise NotRun(f"the kernels in use are the {setup.execution.summary['kernels']}")
-    pools = runner.pools
-    for tensor in (*pools.latent.values(), *pools.index.values(), *(own.records for own in pools.recurrent.values())):
+    kv_cache = runner.kv_cache
+    for tensor in (
+        *kv_cache.latent.values(),
+        *kv_cache.index.values(),
+        *(own.records for own in kv_cache.recurrent.values()),
+    ):
         tensor.zero_()
     for context in runner.contexts:
         context.pool.zero_()

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.ops.indexer import hadamard_matrix
-from dsa_runtime.shapes import Shapes
-from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import attentions, index_keys, latents, rows_for, small_pools
@@ -65,17 +65,17 @@ def pairing_in_use(engine: Stepper) -> str:
         return vectors @ hadamard_matrix(shapes.index_dim, device) if execution.variant.hadamard else vectors
 
     for attention in attentions(engine):
-        name, pools = f"layer {attention.layer}'s", small_pools(engine, attention.layer)
-        attention.write_keys(x, None, batch, pools)
+        name, kv_cache = f"layer {attention.layer}'s", small_pools(engine, attention.layer)
+        attention.write_keys(x, None, batch, kv_cache)
         judge(
             f"{name} attention keys",
-            latents(pools.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
+            latents(kv_cache.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
             shapes.interleaved,
         )
         vectors = torch.randn(shapes.nope + shapes.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
         judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.interleaved)
         if isinstance(attention.indexer, Indexer):
-            own, cache = attention.indexer.prologue, pools.index[attention.layer]
+            own, cache = attention.indexer.prologue, kv_cache.index[attention.layer]
             judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.index_interleaved)
             queries, gates = own(x, own.query.operand(latent), batch, cache)
             judge(f"{name} index queries", plain(queries.float() * gates[..., None]), shapes.index_interleaved)

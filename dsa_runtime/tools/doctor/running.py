@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.memory.layout import PAGE
+from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.memory.ledger import format_bytes
+from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.parallel.all_reduce_choice import Choice
-from dsa_runtime.step.params import SamplingParams
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import attentions
@@ -52,7 +52,7 @@ def generation(engine: Stepper) -> str:
     def note(indexer: Indexer | PooledIndexer, arguments: tuple, selection: Tensor) -> None:
         """The prompt's last row, of those that this rank computes."""
         [batch] = (argument for argument in arguments if isinstance(argument, Batch))
-        seen = int(batch.prefix[row := batch.prefix.argmax()])
+        seen = int(batch.prefix_lens[row := batch.prefix_lens.argmax()])
         if indexer.layer not in picked and seen > max(length - engine.setup.layout.cp, k):
             positions = torch.arange(seen, device=selection.device)
             slots = batch.page_table[batch.requests[row], positions // PAGE] * PAGE + positions % PAGE

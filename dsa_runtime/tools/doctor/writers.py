@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.pools import PoolFormat, Pools
+from dsa_runtime.cache.kv_cache import KvCache, PoolFormat
 from dsa_runtime.cache.states import StateFormat
 from dsa_runtime.cache.transfer import Transfer
-from dsa_runtime.kernels.transfer import Kind
 from dsa_runtime.kernels.window import plane_directory
-from dsa_runtime.memory.layout import FP8, PAGE, RESERVED_SLOT, index_page, index_parts, latent_page, latent_parts
+from dsa_runtime.memory.layout import FP8, index_page, index_parts, latent_page, latent_parts
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT, MoveKind
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.ops.attention import store_latent
@@ -47,17 +47,17 @@ def index_keys(cache: Tensor, pool: int = 1) -> Tensor:
     return (keys.float() if scales is None else keys.float() * scales[..., None]).flatten(0, 1)
 
 
-def small_pools(engine: Stepper, layer: int) -> Pools:
+def small_pools(engine: Stepper, layer: int) -> KvCache:
     """One layer's, in zeros."""
     shapes, execution = engine.setup.source.shapes, engine.setup.execution
     form = PoolFormat(shapes, PAGES - 1, execution.latent_dtype, execution.index_dtype)
-    pools = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.pools.scratch)
+    kv_cache = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.kv_cache.scratch)
     alone = replace(engine.setup.layout.share(shapes), owns_indexer=shapes.owns_indexer[: layer + 1])
     recurrent, open_pools = StateFormat(alone, execution.dtype, 1, 1, 0, False).allocate(Ledger(execution.device))
-    pools = replace(pools, recurrent=recurrent, open_pools=open_pools)
-    for pool in (pools.latent[layer], pools.index[layer], *(state.live for state in pools.states())):
+    kv_cache = replace(kv_cache, recurrent=recurrent, open_pools=open_pools)
+    for pool in (kv_cache.latent[layer], kv_cache.index[layer], *(state.live for state in kv_cache.states())):
         pool.zero_()
-    return pools
+    return kv_cache
 
 
 def rows_for(positions: list[int], slots: list[int], device: torch.device) -> Batch:
@@ -142,7 +142,9 @@ class _Probe:
     def transfer(self) -> None:
         """It copies whole pages: one whose first slot is NaN to page 0, and a finite one to page 1."""
         planes = self._sources(nan=PAGE, finite=2 * PAGE + CONTROL_SLOT)
-        Transfer(Ledger(self.device), self.batch.page_table, self.tuned, planes)([(Kind.COPY, 1, 0), (Kind.COPY, 2, 1)])
+        Transfer(Ledger(self.device), self.batch.page_table, self.tuned, planes)(
+            [(MoveKind.COPY, 1, 0), (MoveKind.COPY, 2, 1)]
+        )
         for found in (latents(self.latent, 64), index_keys(self.index)):
             _judge(f"transfer {self.label}", found[: 2 * PAGE], range(PAGE + CONTROL_SLOT, PAGE + CONTROL_SLOT + 1))
 
@@ -164,7 +166,7 @@ class _Probe:
         return self.x, self._random(128 + 32, 1024), *norm, self.table, *where, RESERVED_SLOT, True, False, False
 
     def _sources(self, nan: int, finite: int) -> list[Tensor]:
-        planes = Pools({0: self.latent}, {0: self.index}, self.table).planes([0])
+        planes = KvCache({0: self.latent}, {0: self.index}, self.table).planes([0])
         for plane, (slot, byte) in product(planes, ((nan, 0xFF), (finite, 0x3C))):
             plane[slot // PAGE, slot % PAGE] = byte
         return planes
@@ -196,18 +198,18 @@ def every_layer(engine: Stepper) -> str:
     x[0] = torch.nan
     for attention in attentions(engine):
         layer = attention.layer
-        attention.write_keys(x, None, batch, pools := small_pools(engine, layer))
-        _judge(f"layer {layer}'s latent writer", latents(pools.latent[layer], shapes.rope))
+        attention.write_keys(x, None, batch, kv_cache := small_pools(engine, layer))
+        _judge(f"layer {layer}'s latent writer", latents(kv_cache.latent[layer], shapes.rope))
         if isinstance(attention.indexer, Indexer):
-            _judge(f"layer {layer}'s index writer", index_keys(pools.index[layer]))
+            _judge(f"layer {layer}'s index writer", index_keys(kv_cache.index[layer]))
             own = attention.indexer.prologue
-            own(x, own.query.operand(latent), batch, pools.index[layer].zero_())
-            _judge(f"layer {layer}'s prologue", index_keys(pools.index[layer]))
+            own(x, own.query.operand(latent), batch, kv_cache.index[layer].zero_())
+            _judge(f"layer {layer}'s prologue", index_keys(kv_cache.index[layer]))
         elif attention.indexer is not None:  # the row that is aimed at slot 0 must stay out of the open pool too
-            _judge(f"layer {layer}'s open pool", pools.open_pools[layer].live[0], range(1))
+            _judge(f"layer {layer}'s open pool", kv_cache.open_pools[layer].live[0], range(1))
     for recurrence in engine.runner.model.recurrences:
-        pools = small_pools(engine, recurrence.layer)
-        recurrence(x, None, replace(batch, slots=torch.full_like(batch.slots, -1)), pools, None)
-        if any(state.live.any() for state in pools.states()):
+        kv_cache = small_pools(engine, recurrence.layer)
+        recurrence(x, None, replace(batch, slots=torch.full_like(batch.slots, -1)), kv_cache, None)
+        if any(state.live.any() for state in kv_cache.states()):
             raise Failed(f"padding rows change layer {recurrence.layer}'s recurrent state")
     return f"in all {len(shapes.cached_layers) + len(shapes.recurrent_layers)} layers"

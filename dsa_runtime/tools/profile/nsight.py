@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dsa_runtime.config import Settings
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.ranges import stage

@@ -4,10 +4,10 @@ import random
 import time
 from typing import Any
 
+from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
-from dsa_runtime.memory.layout import PAGE, cdiv
-from dsa_runtime.step.params import SamplingParams
+from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.tools.stepper import Stepper
 
 CONTEXT_IN_TOP_KS = 16  # the default context: 32K for the published models

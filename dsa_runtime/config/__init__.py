@@ -1,0 +1,1 @@
+"""Our settings, and what a model's config.json says."""

@@ -1,0 +1,1 @@
+"""The running requests' state on the device, and the sampler that advances it."""

@@ -1,0 +1,1 @@
+"""DSpark: drafting a block in one pass, and sizing verify windows by confidence."""

@@ -1,1 +1,0 @@
-"""What a step needs on the device: request state, sampling and prefill."""

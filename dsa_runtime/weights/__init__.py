@@ -1,0 +1,1 @@
+"""A checkpoint's files, and how its tensors become one rank's weights."""
