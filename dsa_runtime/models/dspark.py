@@ -46,7 +46,7 @@ class Layer(nn.Module):
         self.out = Linear(build, matrices(o=hidden), self.queries)
         self.mlp_entry = Norm(build, f"{name}.post_attention_layernorm", hidden)
         self.mlp = Mlp(build, f"{name}.mlp", own.width)
-        self.rotation = own.eps, turns, own.yarn.amplitude if own.yarn else 1.0
+        self.rotation = own.eps, turns, own.rotary.amplitude
         self.window, self.causal = own.window if own.slides[number] else 2**30, own.causal[number]
         self.attend, self.store = build.pick(attend_block), build.pick(store_context)
 
@@ -68,11 +68,12 @@ class DSpark(nn.Module):
 
     def __init__(self, build: Build, own: DrafterShapes, embedding: nn.Module) -> None:
         super().__init__()
-        build = replace(build, shapes=replace(build.shapes, fp8=False, eps=own.eps))
+        storage = replace(build.shapes.storage, quantization=None)
+        build = replace(build, shapes=replace(build.shapes, storage=storage, eps=own.eps))
         self.hidden, weights = build.shapes.hidden, build.weights
         self.embedding, self.mask_token, self.logprob_weight = embedding, own.mask_token, own.logprob_weight
         turns = weights.ledger.empty("weights", (own.dim // 2,), torch.float32)
-        turns.copy_(frequencies(own.dim, own.theta, own.yarn))
+        turns.copy_(frequencies(own.dim, own.rotary.theta, own.rotary.yarn))
         self.projection = Linear(build, [(f"{DRAFTER}fc.weight", self.hidden)], len(own.taps) * self.hidden)
         self.feature_norm = Norm(build, f"{DRAFTER}hidden_norm", self.hidden)
         self.layers = nn.ModuleList(Layer(build, own, number, turns) for number in range(len(own.slides)))

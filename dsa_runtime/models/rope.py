@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dsa_runtime.config.shapes import Shapes, Yarn
+from dsa_runtime.config.layers import Yarn
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.ledger import Ledger
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from dsa_runtime.config.dspark import DrafterShapes
+from dsa_runtime.config.layers import DenseMlpSpec, LayerSpec, MlpSpec
 from dsa_runtime.config.settings import ParallelSettings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError
@@ -44,20 +46,35 @@ class Layout:
     def context_ranks(self) -> range:
         return range(self.rank % self.tp, self.ranks, self.tp)
 
-    def share(self, s: Shapes) -> Shapes:
-        """What this rank computes. It has the whole of the indexers, the routers and the down projections."""
-        count, d = s.experts // self.ranks, s.drafter
+    def share(self, shapes: Shapes) -> Shapes:
+        """What this rank computes. It has the whole of the indexers, the routers and MLA's down projections."""
         return replace(
-            s,
-            drafter=d
-            and replace(d, heads=d.heads // self.tp, key_heads=cdiv(d.key_heads, self.tp), width=d.width // self.tp),
-            heads=s.heads // self.tp,
-            kda=s.kda and replace(s.kda, heads=s.kda.heads // self.tp),
-            vocab=cdiv(s.vocab, self.tp),
-            dense_width=s.dense_width // self.tp,
-            shared_width=s.shared_width // self.ranks,
-            expert_width=s.expert_width if self.whole_experts else s.expert_width // self.ranks,
-            held_experts=range(self.rank * count, (self.rank + 1) * count) if self.whole_experts else s.held_experts,
+            shapes,
+            vocab=cdiv(shapes.vocab, self.tp),
+            stored_layers=tuple(self._layer_share(layer) for layer in shapes.stored_layers),
+            mtp=replace(shapes.mtp, layer=self._layer_share(shapes.mtp.layer)),
+            drafter=None if shapes.drafter is None else self._drafter_share(shapes.drafter),
+        )
+
+    def _layer_share(self, layer: LayerSpec) -> LayerSpec:
+        attention = replace(layer.attention, heads=layer.attention.heads // self.tp)
+        return replace(layer, attention=attention, mlp=self._mlp_share(layer.mlp))
+
+    def _mlp_share(self, mlp: MlpSpec) -> MlpSpec:
+        if isinstance(mlp, DenseMlpSpec):
+            return replace(mlp, width=mlp.width // self.tp)
+        mlp = replace(mlp, shared_width=mlp.shared_width // self.ranks)
+        if not self.whole_experts:
+            return replace(mlp, expert_width=mlp.expert_width // self.ranks)
+        count = mlp.experts // self.ranks
+        return replace(mlp, held_experts=range(self.rank * count, (self.rank + 1) * count))
+
+    def _drafter_share(self, drafter: DrafterShapes) -> DrafterShapes:
+        return replace(
+            drafter,
+            heads=drafter.heads // self.tp,
+            key_heads=cdiv(drafter.key_heads, self.tp),
+            width=drafter.width // self.tp,
         )
 
     def cuts(self, s: Shapes) -> dict[tuple[str, str], Cut]:

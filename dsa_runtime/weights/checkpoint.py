@@ -197,9 +197,7 @@ class RandomTensors:
     def __init__(self, shapes: Shapes, device: torch.device) -> None:
         self.fp8, self.device = shapes.fp8, device
         self.required: dict[str, tuple[int, ...]] = {}
-        plain = [r"(weights|eh)_proj", re.escape(DRAFTER)]
-        if shapes.kda is not None:
-            plain += ["indexer", "kv_b_proj", rf"layers\.({'|'.join(map(str, shapes.kda.layers))})\.self_attn"]
+        plain = map(re.escape, (DRAFTER, *shapes.storage.unquantized_modules))
         self._plain = re.compile("|".join(plain))
 
     def is_fp8(self, name: str) -> bool:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from dsa_runtime.config import presets
-from dsa_runtime.config.dspark import parse_drafter, random_drafter
+from dsa_runtime.config.architectures import parse_shapes
+from dsa_runtime.config.architectures.dspark import parse_drafter, random_drafter
+from dsa_runtime.config.architectures.reader import token_ids
 from dsa_runtime.config.settings import ModelSettings
-from dsa_runtime.config.shapes import Shapes, parse_shapes, token_ids
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError, blame
 
 DEMO = Path(__file__).parents[1] / "demo"

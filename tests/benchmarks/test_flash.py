@@ -8,7 +8,7 @@ import torch
 from dsa_runtime.cache.kv_cache import KvCache, PoolFormat
 from dsa_runtime.cache.states import allocate_state
 from dsa_runtime.config import presets
-from dsa_runtime.config.shapes import parse_shapes
+from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.kernels import kda as kernels
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.parts import Build, Variant

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from dsa_runtime import Engine
 from dsa_runtime.config import presets
-from dsa_runtime.config.shapes import parse_shapes
+from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.models.parts import Variant
 from dsa_runtime.runner.capacity import inventory
 from dsa_runtime.runner.model_runner import ModelRunner

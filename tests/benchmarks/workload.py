@@ -6,7 +6,7 @@ import torch
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.config import presets
-from dsa_runtime.config.shapes import parse_shapes
+from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.indexer import Indexer

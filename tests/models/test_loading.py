@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.config import presets
-from dsa_runtime.config.shapes import parse_shapes
+from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.runner.model_runner import ModelRunner

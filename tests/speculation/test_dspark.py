@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
-from dsa_runtime.config.dspark import parse_drafter
-from dsa_runtime.config.shapes import parse_shapes
+from dsa_runtime.config.architectures import parse_shapes
+from dsa_runtime.config.architectures.dspark import parse_drafter
 from tests.checkpoints import edit_json, random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.speculation.dspark import write_drafter

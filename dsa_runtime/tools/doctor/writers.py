@@ -52,7 +52,7 @@ def small_pools(engine: Stepper, layer: int) -> KvCache:
     shapes, execution = engine.setup.source.shapes, engine.setup.execution
     form = PoolFormat(shapes, PAGES - 1, execution.latent_dtype, execution.index_dtype)
     kv_cache = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.kv_cache.scratch)
-    alone = replace(engine.setup.layout.share(shapes), owns_indexer=shapes.owns_indexer[: layer + 1])
+    alone = replace(engine.setup.layout.share(shapes), layers=min(layer + 1, shapes.layers))
     recurrent, open_pools = StateFormat(alone, execution.dtype, 1, 1, 0, False).allocate(Ledger(execution.device))
     kv_cache = replace(kv_cache, recurrent=recurrent, open_pools=open_pools)
     for pool in (kv_cache.latent[layer], kv_cache.index[layer], *(state.live for state in kv_cache.states())):
