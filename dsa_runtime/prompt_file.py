@@ -18,10 +18,13 @@ OTHER_SPELLINGS = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
 }
+SAMPLING_KEYS = {field.name for field in fields(SamplingParams)} | OTHER_SPELLINGS.keys()
 
 
-class Line(NamedTuple):
-    place: str  # for use in errors
+class PromptLine(NamedTuple):
+    """One prompt of the command: text, token ids or messages."""
+
+    place: str  # where it was given, for use in errors
     prompt: Any
     namespace: str | None = None
 
@@ -39,7 +42,7 @@ def read_text(path: str) -> str:
     return io.StringIO(text, newline=None).read()
 
 
-def read_prompts(path: str) -> list[Line]:
+def read_prompts(path: str) -> list[PromptLine]:
     """The prompts of a JSON Lines file."""
     prompts = []
     # Not splitlines, which also breaks at separators that JSON allows inside strings.
@@ -47,7 +50,7 @@ def read_prompts(path: str) -> list[Line]:
         if line := line.removeprefix("\ufeff").strip():  # files joined end to end have a mark for each
             place = f"{_name(path)}, line {number}"
             with blame(place):
-                prompts.append(Line(place, *_parse(line)))
+                prompts.append(_parse(line, place))
     if not prompts:
         raise DsaError(f"{_name(path)} is empty. Give it a JSON object on each line.")
     return prompts
@@ -57,7 +60,7 @@ def _name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def _parse(line: str) -> tuple[Any, str | None]:
+def _parse(line: str, place: str) -> PromptLine:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -66,7 +69,11 @@ def _parse(line: str) -> tuple[Any, str | None]:
     if len(given) != 1:
         raise DsaError(f"expected an object with exactly one of {', '.join(KINDS)}.")
     # Other keys are the user's own notes, except those that look as if they would take effect.
-    for key in record.keys() & {*(field.name for field in fields(SamplingParams)), *OTHER_SPELLINGS}:
-        setting = OTHER_SPELLINGS.get(key, key)
-        raise DsaError(f"{key} cannot be set for one line. Use sampling.{setting} for all of them.")
-    return check(given[0], record[given[0]], KINDS[given[0]]), check("namespace", record.get("namespace"), str | None)
+    for key in record:
+        if key in SAMPLING_KEYS:
+            setting = OTHER_SPELLINGS.get(key, key)
+            raise DsaError(f"{key} cannot be set for one line. Use sampling.{setting} for all of them.")
+    [kind] = given
+    prompt = check(kind, record[kind], KINDS[kind])
+    namespace = check("namespace", record.get("namespace"), str | None)
+    return PromptLine(place, prompt, namespace)

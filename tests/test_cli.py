@@ -1,5 +1,8 @@
 import json
+import tomllib
 from functools import partial
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -94,3 +97,45 @@ def test_hydras_options(command, tmp_path):
     (tmp_path / "site" / "small.yaml").write_text("cache: [")
     code, _, err = command("--cfg", "job", "--config-dir", tmp_path, "+site=small")
     assert code == 2 and "not valid YAML" in err and "small.yaml" in err
+
+
+def test_the_version_is_the_projects(run_command):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    if not list(metadata.distributions(name=project["name"])):
+        pytest.skip("the package is not installed")
+    assert run_command("--version")[:2] == (0, f"dsa-runtime {project['version']}\n")
+
+
+def test_a_sweep_that_changes_folder_keeps_its_results(run_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, _, _ = run_command("plan", "-m", "gpu=h100,h200", "hydra.job.chdir=true", "--out", "results")
+    saved = [json.loads((tmp_path / "results" / job / "plan.json").read_text()) for job in "01"]
+    assert (code, [result["overrides"] for result in saved]) == (0, [["gpu=h100"], ["gpu=h200"]])
+
+
+@pytest.mark.parametrize("mode", ["--multirun", "hydra.run.dir=elsewhere"])
+@pytest.mark.parametrize(
+    ("arguments", "sign_of_reading"),
+    [
+        ("plan --out saved", "would overwrite saved"),
+        ("generate --input broken/config.json", "line 1: not valid JSON"),
+        ("ab --input broken/config.json", "line 1: not valid JSON"),
+        ("ab --config-dir . --b +site=bad", "--b: cache.tokens must be an integer"),
+        ("plan model.path=./broken", "config.json is not valid JSON"),
+        ("plan spec=dspark spec.path=./broken", "config.json is not valid JSON"),
+        ("generate --prompt x lora.path=./broken", "adapter_config.json is not valid JSON"),
+    ],
+)
+def test_relative_paths_start_where_the_command_was_run(
+    run_command, tmp_path, monkeypatch, mode, arguments, sign_of_reading
+):
+    """Each path leads to a file with a mistake, which the command can name only if it finds the file."""
+    files = dict.fromkeys(["saved/plan.json", "saved/0/plan.json"], "{}")
+    files |= dict.fromkeys(["broken/config.json", "broken/adapter_config.json"], "{")
+    files["site/bad.yaml"] = "# @package _global_\ncache:\n  tokens: many\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    code, _, err = run_command(*arguments.split(), mode, "hydra.job.chdir=true")
+    assert code == 2 and sign_of_reading in err

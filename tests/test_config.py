@@ -1,12 +1,16 @@
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
 import hydra
+import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
 from dsa_runtime import DsaError, Engine, SamplingParams
-from dsa_runtime.config.settings import FUSION_SWITCH, _keys, compose, parse
+from dsa_runtime.config.compose import FUSION_SWITCH, compose, dotted_keys, parse
+from dsa_runtime.config.schema import Between, Count, check
+from dsa_runtime.config.settings import GraphSettings
 
 
 @pytest.mark.parametrize(
@@ -80,9 +84,49 @@ def test_engines_live_inside_a_users_hydra_application(tmp_path):
 
 def test_the_docs_list_every_setting():
     docs = Path(__file__).parents[1] / "docs"
-    keys = set(_keys(OmegaConf.to_object(compose([])))) - {"model.name", "spec.method"}
+    keys = set(dotted_keys(OmegaConf.to_object(compose([])))) - {"model.name", "spec.method"}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     settings, serving, interface = ((docs / f"{page}.md").read_text() for page in ("settings", "serving", "interface"))
     settings += serving
     assert [key for key in leaves if f"`{key}`" not in settings and not key.startswith("sampling.")] == []
     assert [key for key in asdict(SamplingParams()) if f"`{key}`" not in interface] == []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "expected"),
+    [
+        (int, np.int64(3), 3),
+        (float, 3, 3.0),
+        (float, np.float32(0.5), 0.5),
+        (str, Path("a/b"), "a/b"),
+        (Count | None, None, None),
+        (tuple[int, ...], np.arange(2), (0, 1)),
+        (tuple[dict, ...] | None, [{"a": [1]}], ({"a": [1]},)),
+    ],
+)
+def test_values_become_plain_python(annotation, given, expected):
+    assert repr(check("key", given, annotation)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "message"),
+    [
+        (int, True, "key must be an integer, not True."),
+        (int, 1.0, "key must be an integer, not 1.0."),
+        (Count | None, "1", "key must be an integer, not '1'."),
+        (float, False, "key must be a finite number, not False."),
+        (Annotated[float, Between(0)], float("nan"), "key must be a finite number, not nan."),
+        (Annotated[float, Between(0)], -1, "key must be at least 0, not -1."),
+        (bool, 1, "key must be true or false, not 1."),
+        (str, b"a", "key must be text, not b'a'."),
+        (tuple[str, ...], "ab", "key must be a list, not 'ab'."),
+        (tuple[Annotated[int, Between(0, 2)], ...], [1, 3], "key[1] must be between 0 and 2, not 3."),
+        (GraphSettings, 5, "key must be a mapping, not 5."),
+        (GraphSettings, {"enabled": True}, "The setting key.max_streams is missing."),
+        (GraphSettings, {"enable": True}, "key.enable is not a setting. Did you mean key.enabled?"),
+    ],
+)
+def test_a_refused_value_is_named(annotation, given, message):
+    with pytest.raises(DsaError) as refusal:
+        check("key", given, annotation)
+    assert str(refusal.value) == message

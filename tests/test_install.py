@@ -46,4 +46,6 @@ def test_generate_runs_from_an_empty_folder(origin, tmp_path):
         home / "bin/python", "-c", "import dsa_runtime.conf as conf; print(conf.__file__)", cwd=empty
     )
     assert run(home / "bin/dsa-runtime", "generate", "--prompt", "import", "sampling.max_tokens=8", cwd=empty).strip()
+    read_corpus = "from dsa_runtime.tools.corpus import documents; print(len(documents()))"
+    assert run(home / "bin/python", "-c", read_corpus, cwd=empty) == "45\n"
     assert list(empty.iterdir()) == []

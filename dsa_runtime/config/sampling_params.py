@@ -44,14 +44,18 @@ class SamplingParams:
     prompt_logprobs: bool = False
 
     def __new__(cls, **given: object) -> "SamplingParams":
-        for key in given.keys() - _RULES.keys():
-            raise DsaError(f"{key} is not a sampling setting.{suggestion(key, _RULES)}")
+        for key in given:
+            if key not in _RULES:
+                raise DsaError(f"{key} is not a sampling setting.{suggestion(key, _RULES)}")
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         values = dict(vars(self))
-        values["stop"] = [self.stop] if isinstance(self.stop, str) else () if self.stop is None else self.stop
-        values["stop_token_ids"] = () if self.stop_token_ids is None else self.stop_token_ids
+        if isinstance(self.stop, str):
+            values["stop"] = [self.stop]
+        for key in ("stop", "stop_token_ids"):
+            if values[key] is None:
+                values[key] = ()
         for key, rule in _RULES.items():
             object.__setattr__(self, key, check(key, values[key], rule))
         if self.top_p == 0:

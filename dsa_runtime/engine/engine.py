@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from dsa_runtime.config.compose import compose, parse
 from dsa_runtime.config.sampling_params import SamplingParams
-from dsa_runtime.config.settings import compose, parse
 from dsa_runtime.engine.calibration import calibrate
 from dsa_runtime.engine.flight import Flight
 from dsa_runtime.engine.intake import Prompt

@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from dsa_runtime.config.compose import parse
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.config.schema import check
-from dsa_runtime.config.settings import Settings, parse
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.speculative import SpeculativeConfig, resolve_block, resolve_window
 from dsa_runtime.engine.intake import Intake, Prompt
 from dsa_runtime.errors import DsaError, blame

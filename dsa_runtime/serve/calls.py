@@ -129,7 +129,7 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parameters(tools: tuple[dict[str, Any], ...]) -> dict[str, Mapping[str, Any]]:
-    found = {}
+    found: dict[str, Mapping[str, Any]] = {}
     for number, tool in enumerate(tools):
         with blame(f"tools[{number}]"):
             check("type", tool.get("type"), Literal["function"])

@@ -1,25 +1,31 @@
-"""Long prompts for any model, without shipping any: this package's own source serves as the text."""
+"""A fixed text from which `ab` and `doctor` cut long prompts for any model.
 
+corpus.txt.gz holds 45 Python files of this project's first release, separated by form feeds. The embedded model, which
+was trained on Python, predicts them well. They never change, so that results stay comparable between releases, and
+they are compressed so that a search of the source does not find them.
+"""
+
+import gzip
 import random
 from itertools import cycle, islice
 from pathlib import Path
 
 from dsa_runtime.engine.intake import Intake
 
-PACKAGE = Path(__file__).parents[1]
+CORPUS = Path(__file__).with_name("corpus.txt.gz")
 
 
-def source_files() -> list[Path]:
-    return sorted(PACKAGE.glob("[em]*/*.py"))
+def documents() -> list[str]:
+    return gzip.decompress(CORPUS.read_bytes()).decode("utf-8").split("\f")
 
 
 def source_tokens(intake: Intake, count: int) -> list[int]:
-    """The text repeats if it must. A model without a tokenizer gets seeded random ids."""
+    """The first `count` tokens of the text, repeated if need be. Without a tokenizer they are seeded random ids."""
     if intake.tokenizer is None:
         return random.Random(0).choices(range(intake.shapes.vocab), k=count)
     tokens: list[int] = []
-    for path in source_files():
+    for document in documents():
         if len(tokens) < count:
-            ids = intake.tokenizer.encode(path.read_text(encoding="utf-8"), special_tokens=not tokens)
+            ids = intake.tokenizer.encode(document, special_tokens=not tokens)
             tokens += [token for token in ids if token < intake.shapes.vocab]
     return list(islice(cycle(tokens), count))

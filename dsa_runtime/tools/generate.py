@@ -10,10 +10,10 @@ from typing import Any
 from dsa_runtime.engine.engine import Engine, Generation
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import blame
-from dsa_runtime.prompt_file import Line
+from dsa_runtime.prompt_file import PromptLine
 
 
-def generate(config: Mapping[Any, Any], prompts: Sequence[Line], stops: Sequence[str], as_json: bool) -> None:
+def generate(config: Mapping[Any, Any], prompts: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> None:
     setup = Setup(config)
     params = replace(setup.sampling, stop=[*(setup.sampling.stop or ()), *stops])
     for place, prompt, namespace in prompts:

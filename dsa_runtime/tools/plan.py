@@ -5,7 +5,8 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from dsa_runtime.config.settings import Settings, parse
+from dsa_runtime.config.compose import parse
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.engine.setup import describe, with_likely_drafter
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.ledger import format_bytes

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dsa_runtime import SamplingParams
-from dsa_runtime.config.settings import compose
+from dsa_runtime.config.compose import compose
 from dsa_runtime.tools.stepper import Stepper
 from tests.checkpoints import random_prompts
 from tests.demo import before_a_loop, held_out_prompts

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsa_runtime.config.settings import compose
+from dsa_runtime.config.compose import compose
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.tools.stepper import Stepper
 from tests.benchmarks.test_rank import LABEL, RANK, measure

@@ -5,7 +5,8 @@ from statistics import fmean, median
 
 import pytest
 
-from dsa_runtime.config.settings import ProfileSettings, compose
+from dsa_runtime.config.compose import compose
+from dsa_runtime.config.settings import ProfileSettings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.memory.sizing import bytes_per_token
 from dsa_runtime.models.mlp import Moe

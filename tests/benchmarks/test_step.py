@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_runtime.config.settings import compose
+from dsa_runtime.config.compose import compose
 from dsa_runtime.kernels.hopper import norm, thin
 from dsa_runtime.tools.profile.record import record_gpu
 from dsa_runtime.tools.stepper import Stepper

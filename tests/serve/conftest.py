@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from dsa_runtime.config.settings import compose
+from dsa_runtime.config.compose import compose
 from dsa_runtime.serve.pump import Pump
 from dsa_runtime.serve.server import Server
 

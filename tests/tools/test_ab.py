@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 from html.parser import HTMLParser
@@ -6,13 +7,14 @@ import numpy as np
 import pytest
 
 from dsa_runtime import DsaError
-from dsa_runtime.config.settings import compose, parse
+from dsa_runtime.config.compose import compose, parse
 from dsa_runtime.tools.ab import command
 from dsa_runtime.tools.ab.arms import compose_arms, rollback
 from dsa_runtime.tools.ab.outputs import judge_outputs, repeats_itself
 from dsa_runtime.tools.ab.process import in_fresh_process
 from dsa_runtime.tools.ab.statistics import at_equal_acceptance, compare
 from dsa_runtime.tools.ab.trial import run_trial
+from dsa_runtime.tools.corpus import documents
 
 HOSTILE = "<script>alert(1)</script></pre> & {{ 7 * 7 }}\n" + "x = 1\n" * 40
 
@@ -197,3 +199,9 @@ def test_throughput_at_equal_acceptance():
     accepted = np.random.default_rng(0).uniform(2, 3, (2, 8)) * [[1], [1.2]]
     a, b = at_equal_acceptance(100 * accepted**0.8 * [[1], [1.05]], accepted)
     np.testing.assert_allclose(b / a, 1.05)
+
+
+def test_the_text_for_long_prompts_never_changes():
+    """Results of different releases are comparable only on the same prompts."""
+    digest = hashlib.sha256("".join(documents()).encode()).hexdigest()
+    assert digest == "2209366d802bbbf080d209af9fa3413f03048612ee6a8b7aa03803e415896771"

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from dsa_runtime.config.settings import Settings, compose, parse
+from dsa_runtime.config.compose import compose, parse
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 

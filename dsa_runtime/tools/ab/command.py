@@ -12,7 +12,7 @@ from typing import Any
 from dsa_runtime.config.settings import Settings
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.rendezvous import launched_rank
-from dsa_runtime.prompt_file import Line
+from dsa_runtime.prompt_file import PromptLine
 from dsa_runtime.tools.ab import remote, report
 from dsa_runtime.tools.ab.arms import ARMS, difference, rollback
 from dsa_runtime.tools.ab.client import Server
@@ -76,7 +76,7 @@ def _coverage(longest: int, index_topk: int, setting: str) -> Iterator[Gate]:
         yield Gate("sparse prompts", "open", f"{blind}; give one of {least} tokens, or raise {setting}")
 
 
-def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) -> Result:
+def ab(arms: Mapping[str, Settings], lines: Sequence[PromptLine], out: Path | None) -> Result:
     if any(launched_rank(settings.parallel.processes, exclusive=True) is not None for settings in arms.values()):
         raise DsaError("ab starts each trial's ranks itself, on one host. Run it without torchrun.")
     surveys = {}
@@ -101,7 +101,7 @@ def ab(arms: Mapping[str, Settings], lines: Sequence[Line], out: Path | None) ->
     return _conduct(experiment, arms["a"], out)
 
 
-def ab_servers(urls: Mapping[str, str], settings: Settings, lines: Sequence[Line], out: Path | None) -> Result:
+def ab_servers(urls: Mapping[str, str], settings: Settings, lines: Sequence[PromptLine], out: Path | None) -> Result:
     servers, surveys = {}, {}
     for arm, url in urls.items():
         with blame(f"--{arm}-url"):

@@ -10,7 +10,7 @@ from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.config.settings import AbSettings
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.prompt_file import Line, read_prompts
+from dsa_runtime.prompt_file import PromptLine, read_prompts
 from dsa_runtime.tools.ab.arms import resolved
 from dsa_runtime.tools.corpus import source_tokens
 
@@ -64,7 +64,7 @@ def _shipped_cases(setup: Setup, stream: list[int]) -> list[Case]:
     return cases
 
 
-def survey(settings: dict[str, Any], lines: Sequence[Line]) -> Survey:
+def survey(settings: dict[str, Any], lines: Sequence[PromptLine]) -> Survey:
     setup, cases = Setup(settings), []
     for line in lines:
         with blame(line.place):

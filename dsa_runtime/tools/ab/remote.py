@@ -12,12 +12,12 @@ import numpy as np
 
 from dsa_runtime.config.settings import AbSettings
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.prompt_file import Line, read_prompts
+from dsa_runtime.prompt_file import PromptLine, read_prompts
 from dsa_runtime.tools.ab import validity
 from dsa_runtime.tools.ab.client import Json, Refused, Server, Session
 from dsa_runtime.tools.ab.design import CORPUS, Cell
 from dsa_runtime.tools.ab.outputs import NOT_MEASURED
-from dsa_runtime.tools.corpus import source_files
+from dsa_runtime.tools.corpus import documents
 
 ALTERNATIVES = 5  # the most that OpenAI's completions give
 PROBE_CHARACTERS, SHORT, MODERATE = 400, 1024, 4096
@@ -34,7 +34,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class Design:
-    cases: list[Line]
+    cases: list[PromptLine]
     new_tokens: int
     cells: list[Cell]
     text: str
@@ -46,7 +46,7 @@ class Design:
         start %= len(self.text)
         return "".join(islice(cycle(self.text), start, start + max(int(tokens * self.characters), 1)))
 
-    def tokens(self, case: Line) -> int:
+    def tokens(self, case: PromptLine) -> int:
         """An estimate, for text."""
         return int(len(case.prompt) / (self.characters if isinstance(case.prompt, str) else 1))
 
@@ -56,7 +56,7 @@ class Design:
 
 
 def _corpus() -> str:
-    return "".join(path.read_text(encoding="utf-8") for path in source_files())
+    return "".join(documents())
 
 
 async def survey(server: Server) -> Survey:
@@ -76,7 +76,7 @@ async def survey(server: Server) -> Survey:
         return Survey({"url": server.url, "model": session.model}, session.context, characters, options)
 
 
-def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[Line]) -> Design:
+def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[PromptLine]) -> Design:
     context, new = min(filter(None, (a.context, b.context)), default=2**31), own.new_tokens
     if context <= 4 * new:
         raise DsaError(f"ab.new_tokens={new} is too many for requests of at most {context} tokens. Lower it.")
@@ -97,7 +97,7 @@ def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[Line]) -> Des
     for number in range(0 if lines else own.prompts):
         length = cells[1].prompt_tokens >> number // 2 % 4
         prompt = short.pop(0) if number % 2 and short else design.cut(997 * number, length)
-        design.cases.append(Line(f"prompt {number + 1}", prompt))
+        design.cases.append(PromptLine(f"prompt {number + 1}", prompt))
     return design
 
 
@@ -115,7 +115,7 @@ def _scores(choice: Json) -> Json:
     }
 
 
-async def _output(session: Session, case: Line, body: Json, streamed: bool) -> Json:
+async def _output(session: Session, case: PromptLine, body: Json, streamed: bool) -> Json:
     body = body | {"prompt": case.prompt, "temperature": 0}
     with blame(case.place):
         choice = (await session.stream(body)).choice if streamed else await session.complete("completions", body)

@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+from dsa_runtime.config.compose import parse
 from dsa_runtime.config.sampling_params import SamplingParams
-from dsa_runtime.config.settings import Settings, parse
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.engine.setup import Setup, describe, with_likely_drafter
 from dsa_runtime.errors import DsaError, blame

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsa_runtime.config.settings import parse
+from dsa_runtime.config.compose import parse
 from dsa_runtime.engine.setup import Setup
 from dsa_runtime.errors import DsaError
 from dsa_runtime.tools import charts
