@@ -16,7 +16,7 @@ from dsa_runtime.models.pooled import PooledIndexer
 
 
 def _pieces(engine):
-    modules = engine._runner.model.blocks.named_modules()
+    modules = engine._runner.model.layers.named_modules()
     return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | PooledIndexer | Moe)]
 
 

@@ -90,7 +90,7 @@ class FlatShapes:
 
     @property
     def fp8(self: Any) -> bool:
-        return self.storage.quantization == "fp8"
+        return self.storage.quantization is not None and self.storage.quantization.name == "fp8"
 
     @property
     def dense_width(self: Any) -> int:
@@ -103,43 +103,3 @@ class FlatShapes:
     @property
     def has_experts(self: Any) -> tuple[bool, ...]:
         return tuple(isinstance(layer.mlp, MoeSpec) for layer in self.layer_specs)
-
-    @property
-    def prefix(self: Any) -> str:
-        return self.storage.prefix
-
-    @property
-    def tied_head(self: Any) -> bool:
-        return self.storage.tied_head
-
-    @property
-    def interleaved(self: Any) -> bool:
-        return self.mla.interleaved
-
-    @property
-    def index_interleaved(self: Any) -> bool:
-        return self.indexer.interleaved
-
-    @property
-    def held_experts(self: Any) -> range:
-        return self.moe.held_experts
-
-    @property
-    def expert_groups(self: Any) -> int:
-        return self.moe.groups
-
-    @property
-    def top_groups(self: Any) -> int:
-        return self.moe.top_groups
-
-    @property
-    def normalize_routes(self: Any) -> bool:
-        return self.moe.normalize_routes
-
-    @property
-    def route_scale(self: Any) -> float:
-        return self.moe.route_scale
-
-    @property
-    def swiglu_limit(self: Any) -> float:
-        return self.moe.swiglu_limit

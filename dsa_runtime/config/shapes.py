@@ -1,7 +1,6 @@
 """A parsed config.json: a model's layer specs, and the few sizes that belong to no layer."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from dsa_runtime.config.caches import CacheSpec, KdaStateSpec, OpenPoolSpec
 from dsa_runtime.config.dspark import DrafterShapes
@@ -18,7 +17,13 @@ from dsa_runtime.config.layers import (
 )
 from dsa_runtime.errors import DsaError
 
-Quantization = Literal["fp8"]
+
+@dataclass(frozen=True)
+class Quantization:
+    """The weight format that a config.json declares."""
+
+    name: str  # its key in weights/formats
+    alignment: int  # a rank's slice of a matrix keeps the format only if it is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Storage:
     @property
     def embedding_name(self) -> str:
         return f"{self.prefix}.embed_tokens.weight"
+
+    @property
+    def alignment(self) -> int:
+        return 1 if self.quantization is None else self.quantization.alignment
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,11 @@ class Shapes(FlatShapes):
     def running_layers(self) -> tuple[LayerSpec, ...]:
         """`layer_specs`, and then the MTP layer if it runs."""
         return self.layer_specs if self.mtp_spec is None else (*self.layer_specs, self.mtp_spec)
+
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        """The layers whose outputs a drafter reads."""
+        return () if self.drafter is None else self.drafter.taps
 
     @property
     def mtp_layers(self) -> range:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
@@ -15,64 +16,93 @@ from dsa_runtime.ops.linear import absorb, per_head
 
 
 class Attention(nn.Module):
-    """In absorbed form: `kv_b_proj` is applied to queries and outputs, so keys and values stay latent."""
+    """MLA over the keys that an indexer selects.
 
-    def __init__(self, build: Build, layer: int, table: Tensor) -> None:
+    It has the absorbed form: `kv_b_proj` is applied to queries and outputs, so keys and values stay latent.
+    """
+
+    def __init__(self, build: Build, spec: MlaSpec, layer: int, rope_table: Tensor) -> None:
         super().__init__()
-        s, weights = build.shapes, build.weights
-        name = build.layer(layer, "self_attn")
-        self.shapes, self.layer, self.table, self.scale = s, layer, table, s.softmax_scale
-        self.interleaved = s.interleaved
-        down = [(f"{name}.q_a_proj.weight", s.query_rank), (f"{name}.kv_a_proj_with_mqa.weight", s.latent + s.rope)]
-        self.down = Linear(build, down, s.hidden)
-        self.query_norm = Norm(build, f"{name}.q_a_layernorm", s.query_rank)
-        self.latent_gain = weights.vector(f"{name}.kv_a_layernorm.weight", s.latent)
-        self.query = Linear(build, [(f"{name}.q_b_proj.weight", s.heads * (s.nope + s.rope))], s.query_rank)
-        # A head's rows straddle the FP8 blocks, so this matrix is dequantized before it is split.
-        up = weights.plain([(f"{name}.kv_b_proj.weight", s.heads * (s.nope + s.value))], s.latent)
-        self.up = up.view(s.heads, s.nope + s.value, s.latent)
-        self.out = Linear(build, [(f"{name}.o_proj.weight", s.hidden)], s.heads * s.value)
-        self.indexer: Indexer | PooledIndexer | None = None
-        if s.cached_layers[layer]:
-            self.indexer = Indexer(build, layer, table) if s.kda is None else PooledIndexer(build, layer)
-        self.absorb, self.per_head = build.pick(absorb), build.pick(per_head)
-        self.store, self.attend = build.pick(store_latent), build.pick(attend)
+        hidden = build.shapes.hidden
+        name = f"{build.layer_name(layer)}.self_attn"
+        self.spec = spec
+        self.layer = layer
+        self.table = rope_table
+        self.interleaved = spec.interleaved
+        self.scale = spec.softmax_scale
+        self.eps = build.shapes.eps
 
-    def write_keys(self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> None:
-        """The cache writes of `forward` alone."""
-        self._write_latent(x, made, batch, kv_cache)
-        if self.indexer is not None:
-            self.indexer.write_keys(x, batch, kv_cache)
+        query_down = f"{name}.q_a_proj.weight", spec.query_rank
+        key_value_down = f"{name}.kv_a_proj_with_mqa.weight", spec.latent + spec.rope
+        self.down = Linear(build, [query_down, key_value_down], hidden)
+        self.query_norm = Norm(build, f"{name}.q_a_layernorm", spec.query_rank, self.eps, build.input_format)
+        self.latent_gain = build.weights.vector(f"{name}.kv_a_layernorm.weight", spec.latent)
+        self.query = Linear(build, [(f"{name}.q_b_proj.weight", spec.heads * (spec.nope + spec.rope))], spec.query_rank)
+        # A head's rows straddle the FP8 blocks, so this matrix is dequantized before it is split.
+        up = build.weights.plain([(f"{name}.kv_b_proj.weight", spec.heads * (spec.nope + spec.value))], spec.latent)
+        self.up = up.view(spec.heads, spec.nope + spec.value, spec.latent)
+        self.out = Linear(build, [(f"{name}.o_proj.weight", hidden)], spec.heads * spec.value)
+        self.indexer = _build_indexer(build, spec, layer, rope_table)
+
+        self.absorb = build.pick(absorb)
+        self.per_head = build.pick(per_head)
+        self.store = build.pick(store_latent)
+        self.attend = build.pick(attend)
 
     def forward(
-        self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
+        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Returns the output and the selection that it used. Without one, the layer's own indexer makes it."""
-        query_latent, operand = self.query_norm(self._write_latent(x, made, batch, kv_cache))
+        """Returns a share of the output, and the selection that it used. Without one, the layer's indexer makes it."""
+        query_latent, quantized_latent = self.query_norm(self._write_latent(x, quantized, batch, kv_cache))
         kv_cache.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
-            selection = self.indexer(x, query_latent, operand, batch, kv_cache)
-        attend = partial(self._attend, query_latent, operand, batch, kv_cache.latent[self.layer], selection)
+            selection = self.indexer(x, query_latent, quantized_latent, batch, kv_cache)
+        attend = partial(self._attend, query_latent, quantized_latent, batch, kv_cache.latent[self.layer], selection)
         return kv_cache.during(self.layer, attend), selection
 
+    def write_keys(self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache) -> None:
+        """The cache writes of `forward` alone."""
+        self._write_latent(x, quantized, batch, kv_cache)
+        if self.indexer is not None:
+            self.indexer.write_keys(x, batch, kv_cache)
+
     def absorbed(self, queries: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.absorb(queries, self.up[:, : self.shapes.nope], self.table, batch.positions, self.interleaved)
+        """From queries [rows, heads, nope + rope], their parts in the latent space and under RoPE."""
+        key_up = self.up[:, : self.spec.nope]
+        return self.absorb(queries, key_up, self.table, batch.positions, self.interleaved)
 
     def _attend(
-        self, query_latent: Tensor, operand: Operand | None, batch: Batch, cache: Tensor, selection: Tensor
+        self, query_latent: Tensor, quantized: Operand | None, batch: Batch, cache: Tensor, selection: Tensor
     ) -> Tensor:
-        s = self.shapes
-        absorbed, rotated = self.absorbed(self.query(query_latent, operand).view(-1, s.heads, s.nope + s.rope), batch)
-        mixed = self.attend(absorbed, rotated, cache, selection, self.scale)
-        return self.out(self.per_head(mixed, self.up[:, s.nope :].mT).flatten(1))
+        spec = self.spec
+        queries = self.query(query_latent, quantized).view(-1, spec.heads, spec.nope + spec.rope)
+        absorbed, rotated = self.absorbed(queries, batch)
+        latents = self.attend(absorbed, rotated, cache, selection, self.scale)
+        value_up = self.up[:, spec.nope :].mT
+        return self.out(self.per_head(latents, value_up).flatten(1))
 
-    def _write_latent(self, x: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
-        """Returns the query latent, which comes out of the same GEMM."""
-        s = self.shapes
-        query_latent, key_value = self.down(x, made).split([s.query_rank, s.latent + s.rope], dim=1)
+    def _write_latent(self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
+        """Store the rows in the latent cache. Returns the query latent, which comes out of the same GEMM."""
+        spec = self.spec
+        query_latent, key_value = self.down(x, quantized).split([spec.query_rank, spec.latent + spec.rope], dim=1)
         self.store(
-            key_value, self.latent_gain, s.eps, self.table, batch.positions, batch.slots, kv_cache.latent[self.layer],
-            RESERVED_SLOT, self.interleaved,
-        )  # fmt: skip
+            key_value,
+            self.latent_gain,
+            self.eps,
+            self.table,
+            batch.positions,
+            batch.slots,
+            kv_cache.latent[self.layer],
+            RESERVED_SLOT,
+            self.interleaved,
+        )
         return query_latent
+
+
+def _build_indexer(build: Build, spec: MlaSpec, layer: int, rope_table: Tensor) -> Indexer | PooledIndexer | None:
+    if spec.indexer is None:
+        return None
+    if isinstance(spec.indexer, PooledIndexerSpec):
+        return PooledIndexer(build, spec.indexer, spec.query_rank, layer)
+    return Indexer(build, spec.indexer, spec.query_rank, layer, rope_table)

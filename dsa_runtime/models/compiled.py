@@ -15,8 +15,10 @@ def compile_model(model: nn.Module, kv_cache: KvCache) -> Callable[[Batch], Tens
     declare_to_inductor()
     # Left symbolic, the weights' sizes would take most of the compiler's time.
     attributes = tree_leaves([vars(module) for module in model.modules()])
-    states = [*(state.live for state in kv_cache.states()), *(own.records for own in kv_cache.recurrent.values())]
-    for value in (*attributes, *kv_cache.latent.values(), *kv_cache.index.values(), kv_cache.scratch, *states):
+    caches = [*kv_cache.latent.values(), *kv_cache.index.values(), kv_cache.scratch]
+    caches += [state.live for state in kv_cache.states()]
+    caches += [recurrence.records for recurrence in kv_cache.recurrent.values()]
+    for value in (*attributes, *caches):
         if isinstance(value, Tensor):
             torch._dynamo.mark_static(value)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)

@@ -1,6 +1,4 @@
-"""The decoder. The models differ only in their `Shapes`."""
-
-from typing import Any
+"""The decoder, which is the same for every architecture: they differ only in their layer specs."""
 
 import torch
 from torch import Tensor, nn
@@ -8,53 +6,66 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.errors import blame
-from dsa_runtime.models.block import Block
 from dsa_runtime.models.dspark import DSpark
 from dsa_runtime.models.kda import Kda
+from dsa_runtime.models.layer import DecoderLayer
 from dsa_runtime.models.mtp import Mtp
 from dsa_runtime.models.parts import Build, Embedding, Head
-from dsa_runtime.models.residual import HyperEnds, Sum
+from dsa_runtime.models.residual import residual_ends
 from dsa_runtime.models.rope import rope_table
-from dsa_runtime.weights.checkpoint import MTP_PLACE
+from dsa_runtime.weights.shards import HEAD, MTP_PLACE
 
 
 class Decoder(nn.Module):
+    """One rank's share of a model, for contexts of up to `positions` tokens.
+
+    It also holds the drafter's module, so that all weights are built, sized and audited together. It never runs that.
+    """
+
     def __init__(self, build: Build, positions: int) -> None:
         super().__init__()
-        s, weights = build.shapes, build.weights
-        table = rope_table(weights.ledger, s, positions)
-        embedding = weights.plain([(f"{s.prefix}.embed_tokens.weight", s.vocab)], s.hidden)
+        shapes = build.shapes
+        weights = build.weights
+        self.hidden = shapes.hidden
+        self.taps = shapes.tapped_layers
         self.communicator = build.communicator
+
+        table = rope_table(weights.ledger, shapes, positions)
+        embedding = weights.plain([(shapes.storage.embedding_name, shapes.vocab)], shapes.hidden)
         self.embedding = Embedding(build, embedding)
-        self.blocks = nn.ModuleList(Block(build, layer, table) for layer in range(s.layers))
-        norm = f"{s.prefix}.norm"
-        self.residual: Any = Sum(build, norm) if s.hyper is None else HyperEnds(build, norm, s.hyper.streams)
-        self.head = Head(build, embedding if s.tied_head else weights.plain([("lm_head.weight", s.vocab)], s.hidden))
+        self.layers = nn.ModuleList(DecoderLayer(build, spec, table) for spec in shapes.layer_specs)
+        self.recurrences = [module for module in self.layers.modules() if isinstance(module, Kda)]
+        self.residual = residual_ends(build, shapes.residual, f"{shapes.storage.prefix}.norm")
+        head = embedding if shapes.storage.tied_head else weights.plain([(HEAD, shapes.vocab)], shapes.hidden)
+        self.head = Head(build, head)
+
+        drafting = build.for_drafter()
         with blame(MTP_PLACE):
-            self.mtp = Mtp(build.for_drafter(), table, self.embedding) if s.uses_mtp else None
-        self.dspark = None if s.drafter is None else DSpark(build.for_drafter(), s.drafter, self.embedding)
-        self.hidden, self.owns_indexer, self.taps = s.hidden, s.owns_indexer, s.drafter.taps if s.drafter else ()
-        self.recurrences = [module for module in self.blocks.modules() if isinstance(module, Kda)]
+            self.mtp = None if shapes.mtp_spec is None else Mtp(drafting, shapes.mtp_spec, table, self.embedding)
+        self.dspark = None if shapes.drafter is None else DSpark(drafting, shapes.drafter, self.embedding)
 
     def forward(self, batch: Batch, kv_cache: KvCache) -> Tensor:
         """Write the rows' keys to the caches, and return their normalized final states [rows, hidden].
 
-        The outputs of any layers that a drafter taps follow as further columns.
+        The outputs of the layers in `taps` follow as further columns.
         """
         share = self.embedding(batch.tokens)
-        residual, selection, tapped = self.residual.begin(share), None, []
-        for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            entered = block.attention_entry.of_sum(share, residual)
-            if layer - 1 in self.taps:  # a layer's output is whole only after the next one's entry
-                tapped.append(entered.residual)
-            share, residual, selection = block(
-                entered, batch, kv_cache, None if self.owns_indexer[layer] else selection
-            )
-        states, _, residual = self.residual.end(share, residual)
-        if len(self.blocks) - 1 in self.taps:
-            tapped.append(residual)
-        return torch.cat([states, *tapped], dim=1) if tapped else states
+        residual = self.residual.begin(share)
+        selection = None
+        tapped = []
+        for number, layer in enumerate(self.layers):
+            assert isinstance(layer, DecoderLayer)
+            normed = layer.attention_norm.of_sum(share, residual)
+            if number - 1 in self.taps:  # a layer's output is whole only after the next one's norm
+                tapped.append(normed.residual)
+            if layer.has_indexer:
+                selection = None
+            share, residual, selection = layer(normed, batch, kv_cache, selection)
+        final = self.residual.end(share, residual)
+        if len(self.layers) - 1 in self.taps:
+            tapped.append(final.residual)
+        return torch.cat([final.hidden, *tapped], dim=1) if tapped else final.hidden
 
     def logits(self, states: Tensor) -> Tensor:
+        """Float32 [rows, vocab], from what `forward` returned."""
         return self.communicator.gather_logits(self.head(states[:, : self.hidden].contiguous()))

@@ -1,121 +1,160 @@
-"""The indexer, which writes each token's index key and picks the keys that a row attends to."""
+"""The indexer of GLM-5.2 and DeepSeek-V3.2, which has a key for each token, under RoPE."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.paging import RESERVED_SLOT
+from dsa_runtime.models.indexer_base import BaseIndexer, BasePrologue
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.indexer import hadamard_matrix, key_norm, prologue, prologue_keys, store_index, transform
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.rowwise import quantize, rope
-from dsa_runtime.ops.selection import select, select_all
+from dsa_runtime.ops.selection import select
 
 
-class _Prologue(nn.Module):
-    """What the fused and the split prologue have in common."""
+class _KeyArguments(NamedTuple):
+    """All arguments of the op `prologue_keys`, with which those of `prologue` begin."""
 
-    def __init__(self, build: Build, name: str) -> None:
-        super().__init__()
-        s = build.shapes
-        self.query = Linear(build, [(f"{name}.wq_b.weight", s.index_heads * s.index_dim)], s.query_rank)
-        self.gain = build.weights.vector(f"{name}.k_norm.weight", s.index_dim)
-        self.shift = build.weights.vector(f"{name}.k_norm.bias", s.index_dim)
-        self.interleaved = s.index_interleaved
-        self.key_rows = f"{name}.wk.weight", s.index_dim
-        self.gate_rows = f"{name}.weights_proj.weight", s.index_heads
+    x: Tensor
+    key_gate_weight: Tensor
+    gain: Tensor
+    bias: Tensor
+    table: Tensor
+    positions: Tensor
+    slots: Tensor
+    cache: Tensor
+    reserved: int
+    interleaved: bool
+    hadamard: bool
+    ue8m0: bool
 
 
-class FusedPrologue(_Prologue):
-    """Two kernels for a few rows. More take up to four, on two streams."""
+class Prologue(BasePrologue, ABC):
+    """Calling it writes the keys to the layer's index `cache`, and returns the queries and the gates."""
 
-    def __init__(self, build: Build, name: str, table: Tensor) -> None:
-        super().__init__(build, name)
-        variant = build.variant
-        self.key_gates = build.weights.plain([self.key_rows, self.gate_rows], build.shapes.hidden)
-        self.table, self.two_streams = table, variant.two_streams
-        self.form = variant.hadamard, variant.ue8m0
-        self.both_sides, self.key_side = build.pick(prologue), build.pick(prologue_keys)
+    def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
+        super().__init__(build, spec, query_rank, layer)
+        self.table = rope_table
+        self.interleaved = spec.interleaved
+
+    @abstractmethod
+    def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None: ...
+
+
+class FusedPrologue(Prologue):
+    """The prologue as one op. That is two kernels for a few rows, and for more up to four, on two streams."""
+
+    def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
+        super().__init__(build, spec, query_rank, layer, rope_table)
+        self.key_gates = build.weights.plain([self.key_part, self.gate_part], build.shapes.hidden)
+        self.keys_and_queries = build.pick(prologue)
+        self.keys_alone = build.pick(prologue_keys)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
-        self.key_side(
-            x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
-            self.interleaved, *self.form,
-        )  # fmt: skip
+        self.keys_alone(*self._key_arguments(x, batch, cache))
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
-        return self.both_sides(
-            x, self.key_gates, self.gain, self.shift, self.table, batch.positions, batch.slots, cache, RESERVED_SLOT,
-            self.interleaved, *self.form, *latent, self.query.weight, self.query.scale, self.two_streams,
-        )  # fmt: skip
+        key_arguments = self._key_arguments(x, batch, cache)
+        return self.keys_and_queries(*key_arguments, *latent, self.query.weight, self.query.scale, self.two_streams)
+
+    def _key_arguments(self, x: Tensor, batch: Batch, cache: Tensor) -> _KeyArguments:
+        return _KeyArguments(
+            x=x,
+            key_gate_weight=self.key_gates,
+            gain=self.gain,
+            bias=self.shift,
+            table=self.table,
+            positions=batch.positions,
+            slots=batch.slots,
+            cache=cache,
+            reserved=RESERVED_SLOT,
+            interleaved=self.interleaved,
+            hadamard=self.hadamard,
+            ue8m0=self.ue8m0,
+        )
 
 
-class SplitPrologue(_Prologue):
-    """The control: the same arithmetic and roundings, a kernel for each step, on one stream."""
+class SplitPrologue(Prologue):
+    """The control: the same arithmetic and roundings, with a kernel for each operation, on one stream."""
 
-    def __init__(self, build: Build, name: str, table: Tensor) -> None:
-        super().__init__(build, name)
-        s = build.shapes
-        self.key = Linear(build, [self.key_rows], s.hidden)
-        self.gates = build.weights.plain([self.gate_rows], s.hidden)
-        self.table, self.ue8m0 = table, build.variant.ue8m0
-        self.hadamard = None
-        if build.variant.hadamard:
-            self.hadamard = build.weights.ledger.empty("weights", (s.index_dim, s.index_dim), torch.float32)
-            self.hadamard.copy_(hadamard_matrix(s.index_dim, torch.device("cpu")))
-        self.linear, self.rope = build.pick(linear), build.pick(rope)
-        self.norm, self.transform = build.pick(key_norm), build.pick(transform)
-        self.quantize, self.store = build.pick(quantize), build.pick(store_index)
-
-    def _encode(self, x: Tensor, batch: Batch, cache: Tensor) -> Operand:
-        x = self.rope(x, self.table, batch.positions, self.interleaved).flatten(0, 1)
-        if self.hadamard is not None:
-            x = self.transform(x, self.hadamard)
-        return self.quantize(x, self.ue8m0) if cache.dtype == torch.uint8 else (x.to(cache.dtype), None)
+    def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
+        super().__init__(build, spec, query_rank, layer, rope_table)
+        self.key = Linear(build, [self.key_part], build.shapes.hidden)
+        self.gates = build.weights.plain([self.gate_part], build.shapes.hidden)
+        self.hadamard_matrix = None
+        if self.hadamard:
+            self.hadamard_matrix = build.weights.ledger.empty("weights", (spec.dim, spec.dim), torch.float32)
+            self.hadamard_matrix.copy_(hadamard_matrix(spec.dim, torch.device("cpu")))
+        self.linear = build.pick(linear)
+        self.rope = build.pick(rope)
+        self.norm = build.pick(key_norm)
+        self.transform = build.pick(transform)
+        self.quantize = build.pick(quantize)
+        self.store = build.pick(store_index)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         with stage("prologue"):
             # x stays unquantized, as it does in the fused GEMM.
             keys = self.linear(x, None, self.key.weight, self.key.scale, torch.float32)
             keys = self.norm(keys, self.gain, self.shift)
-            self.store(*self._encode(keys[:, None], batch, cache), batch.slots, cache, RESERVED_SLOT)
+            keys, scales = self._encode(keys[:, None], batch, cache)
+            self.store(keys, scales, batch.slots, cache, RESERVED_SLOT)
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
         self.write_keys(x, batch, cache)
         with stage("prologue"):
-            shape = x.shape[0], self.gates.shape[0], self.gain.shape[0]
-            raw = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
-            queries, scales = self._encode(raw.float().view(shape), batch, cache)
-            gates = self.linear(x, None, self.gates, None, torch.float32) * raw.shape[1] ** -0.5
-            return queries.view(shape), gates if scales is None else gates * scales.view_as(gates)
+            shape = x.shape[0], self.gates.shape[0], self.gain.shape[0]  # rows, heads, dim
+            projected = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
+            queries, scales = self._encode(projected.float().view(shape), batch, cache)
+            gates = self.linear(x, None, self.gates, None, torch.float32) * projected.shape[1] ** -0.5
+            if scales is not None:
+                gates = gates * scales.view_as(gates)
+            return queries.view(shape), gates
+
+    def _encode(self, vectors: Tensor, batch: Batch, cache: Tensor) -> Operand:
+        """Rotate keys or queries [rows, heads, dim], and give them the cache's type: [rows * heads, dim]."""
+        vectors = self.rope(vectors, self.table, batch.positions, self.interleaved).flatten(0, 1)
+        if self.hadamard_matrix is not None:
+            vectors = self.transform(vectors, self.hadamard_matrix)
+        if cache.dtype == torch.uint8:
+            return self.quantize(vectors, self.ue8m0)
+        return vectors.to(cache.dtype), None
 
 
-class Indexer(nn.Module):
-    def __init__(self, build: Build, layer: int, table: Tensor) -> None:
-        super().__init__()
-        self.layer, variant, name = layer, build.variant, build.layer(layer, "self_attn.indexer")
-        self.prologue = FusedPrologue(build, name, table) if variant.fused else SplitPrologue(build, name, table)
-        self.k = build.shapes.index_topk
-        self.unscored = self.k if variant.shortcut else 0  # the longest context that needs no scores
-        self.select, self.select_all = build.pick(select), build.pick(select_all)
+class Indexer(BaseIndexer):
+    """Selects each row's `top_k` best tokens."""
+
+    prologue: Prologue
+
+    def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
+        kind = FusedPrologue if build.variant.fused else SplitPrologue
+        super().__init__(build, spec, layer, kind(build, spec, query_rank, layer, rope_table))
+        self.select = build.pick(select)
 
     def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
         self.prologue.write_keys(x, batch, kv_cache.index[self.layer])
 
-    def forward(self, x: Tensor, latent: Tensor, made: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:
-        """Slots [rows, index_topk] from the layer's input and its query latent, of which `made` is an operand."""
-        cache, sight = (
-            kv_cache.index[self.layer],
-            (batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors),
-        )
-        if batch.max_seq_len <= self.unscored:
-            self.prologue.write_keys(x, batch, cache)
-            kv_cache.written("index", self.layer)
-            return self.select_all(*sight, self.k)
-        queries, gates = self.prologue(x, self.prologue.query.operand(latent, made), batch, cache)
-        kv_cache.written("index", self.layer)
+    def run_prologue(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
+        return self.prologue(x, latent, batch, kv_cache.index[self.layer])
+
+    def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
         return self.select(
-            queries, gates, cache, *sight, kv_cache.scratch, batch.max_seq_len, batch.max_query_len, self.k
+            queries,
+            gates,
+            kv_cache.index[self.layer],
+            batch.page_table,
+            batch.requests,
+            batch.prefix_lens,
+            batch.ancestors,
+            kv_cache.scratch,
+            batch.max_seq_len,
+            batch.max_query_len,
+            self.top_k,
         )

@@ -1,76 +1,128 @@
 """The dense MLP and the mixture of experts."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
-from dsa_runtime.models.parts import Build, Linear, Operand
-from dsa_runtime.ops.moe import adapted_experts, experts, route
-from dsa_runtime.ops.rowwise import quantize, swiglu
+from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
+from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
+from dsa_runtime.ops.moe import route
+from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
 from dsa_runtime.weights.loader import Parts
 
 
-def _gate_up(name: str, width: int) -> Parts:
-    return [(f"{name}.gate_proj.weight", width), (f"{name}.up_proj.weight", width)]
+class RoutingRule(NamedTuple):
+    """How the op `route` chooses a row's experts and weighs them."""
 
-
-def _is_adapted(build: Build, names: list[str]) -> bool:
-    updates = build.weights.updates
-    return bool(updates) and any(f"{n}.{part}_proj.weight" in updates for n in names for part in ("gate", "up", "down"))
+    experts_per_token: int
+    groups: int
+    top_groups: int
+    normalize: bool
+    scale: float
 
 
 class Mlp(nn.Module):
-    def __init__(self, build: Build, name: str, width: int) -> None:
-        super().__init__()
-        self.gate_up = Linear(build, _gate_up(name, width), build.shapes.hidden)
-        self.down = Linear(build, [(f"{name}.down_proj.weight", build.shapes.hidden)], width)
-        self.swiglu, self.limit = build.pick(swiglu), build.shapes.swiglu_limit
+    """A SwiGLU MLP, or this rank's slice of its width."""
 
-    def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
-        return self.down(self.swiglu(self.gate_up(x, made), self.limit))
+    def __init__(self, build: Build, spec: DenseMlpSpec, name: str) -> None:
+        super().__init__()
+        hidden = build.shapes.hidden
+        self.gate_up = Linear(build, _gate_up_parts(name, spec.width), hidden)
+        self.down = Linear(build, _down_parts(name, hidden), spec.width)
+        self.limit = spec.swiglu_limit
+        self.swiglu = build.pick(swiglu)
+
+    def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
+        return self.down(self.swiglu(self.gate_up(x, quantized), self.limit))
 
 
 class Moe(nn.Module):
-    """This rank's experts, or its slices of them all."""
+    """A mixture of experts: this rank's experts, or its slices of them all."""
 
-    def __init__(self, build: Build, name: str) -> None:
+    def __init__(self, build: Build, spec: MoeSpec, name: str) -> None:
         super().__init__()
-        s, weights = build.shapes, build.weights
-        self.gate = weights.plain([(f"{name}.gate.weight", s.experts)], s.hidden)
-        self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", s.experts)
-        names = [f"{name}.experts.{expert}" for expert in s.held_experts]
-        # A shared expert that looks like the others joins their stacks, which saves its own kernels.
-        shared = f"{name}.shared_experts"
-        alike = len({weights.checkpoint.is_fp8(f"{expert}.up_proj.weight") for expert in (names[0], shared)}) == 1
-        alike = alike and not _is_adapted(build, [shared])
-        joins = alike and s.shared_width == s.expert_width and len(names) == s.experts
-        names += [shared] if joins else []
-        self.shared = Mlp(build, shared, s.shared_width) if s.shared_width and not joins else None
-        self.rule = s.experts_per_token, s.expert_groups, s.top_groups, s.normalize_routes, s.route_scale
-        self.first, self.joins, self.limit = s.held_experts.start, joins, s.swiglu_limit
-        first = [_gate_up(n, s.expert_width) for n in names], s.hidden
-        second = [[(f"{n}.down_proj.weight", s.hidden)] for n in names], s.expert_width
-        # Merged, the experts could not stay FP8, and they are nearly all of the model's memory.
-        self.factors = [*weights.keep_apart(*first), *weights.keep_apart(*second)] if _is_adapted(build, names) else []
-        (self.gate_up, self.gate_up_scale), (self.down, self.down_scale) = weights.stack(*first), weights.stack(*second)
-        self.adapted_experts = build.pick(adapted_experts)
-        self.router, self.experts, self.quantize = build.pick(route), build.pick(experts), build.pick(quantize)
-        self.dispatcher = build.communicator.dispatcher(self.first)
+        weights = build.weights
+        hidden = build.shapes.hidden
+        self.gate = weights.plain([(f"{name}.gate.weight", spec.experts)], hidden)
+        self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", spec.experts)
+        self.rule = RoutingRule(
+            spec.experts_per_token, spec.groups, spec.top_groups, spec.normalize_routes, spec.route_scale
+        )
+        self.first_expert = spec.held_experts.start
+        self.limit = spec.swiglu_limit
 
-    def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
-        rows = self.dispatcher.dispatch(self.route(x, made))
+        stacked = [f"{name}.experts.{expert}" for expert in spec.held_experts]
+        shared = f"{name}.shared_experts"
+        self.stacks_shared = _can_stack_shared(build, spec, shared, routed=stacked[0])
+        self.shared: Mlp | None = None
+        if self.stacks_shared:
+            stacked.append(shared)
+        elif spec.shared_width:
+            self.shared = Mlp(build, DenseMlpSpec(spec.shared_width, spec.swiglu_limit), shared)
+
+        gate_ups = [_gate_up_parts(expert, spec.expert_width) for expert in stacked]
+        downs = [_down_parts(expert, hidden) for expert in stacked]
+        # With an adapter merged, the experts could not stay quantized, and they are nearly all of the model's memory.
+        self.factors: list[Tensor] = []
+        if _is_adapted(build, stacked):
+            self.factors += weights.adapter.take_factors(gate_ups, hidden)
+            self.factors += weights.adapter.take_factors(downs, spec.expert_width)
+        self.gate_up = weights.stack(gate_ups, hidden)
+        self.down = weights.stack(downs, spec.expert_width)
+
+        weight_format = self.gate_up.format
+        assert weight_format.experts is self.down.format.experts, "one op must take both stacks"
+        self.operand = InputQuantizer(build, weight_format)
+        self.router = build.pick(route)
+        self.experts = build.pick(weight_format.experts)
+        self.adapted_experts = build.pick(weight_format.adapted_experts)
+        self.dispatcher = build.communicator.dispatcher(self.first_expert)
+
+    def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
+        rows = self.dispatcher.dispatch(self.route(x, quantized))
         return self.dispatcher.combine(self.compute(rows))
 
-    def route(self, x: Tensor, operand: Operand | None) -> RoutedRows:
-        chosen, weights = self.router(x, self.gate, self.correction, *self.rule, self.first, self.joins)
-        return RoutedRows(x, operand, chosen, weights)
+    def route(self, x: Tensor, quantized: Operand | None) -> RoutedRows:
+        chosen, weights = self.router(x, self.gate, self.correction, *self.rule, self.first_expert, self.stacks_shared)
+        return RoutedRows(x, quantized, chosen, weights)
 
     def compute(self, rows: RoutedRows) -> Tensor:
         """For each row, the weighted sum of those of its experts that this rank holds, the shared one included."""
-        x, chosen, weights = rows.hidden, rows.experts, rows.weights
-        operand: Operand = (x, None) if self.gate_up_scale is None else rows.operand or self.quantize(x, False)
-        matrices = self.gate_up, self.gate_up_scale, self.down, self.down_scale
+        x = rows.hidden
+        values, scales = self.operand(x, rows.operand)
+        stacks = *self.gate_up.arguments, *self.down.arguments
         if self.factors:
-            routed = self.adapted_experts(x, self.factors, *operand, chosen, weights, *matrices, self.limit)
+            routed = self.adapted_experts(
+                x, self.factors, values, scales, rows.experts, rows.weights, *stacks, self.limit
+            )
         else:
-            routed = self.experts(*operand, chosen, weights, *matrices, self.limit, x.dtype)
-        return routed if self.shared is None else routed + self.shared(x, operand)
+            routed = self.experts(values, scales, rows.experts, rows.weights, *stacks, self.limit, x.dtype)
+        if self.shared is None:
+            return routed
+        quantized = None if scales is None else (values, scales)
+        return routed + self.shared(x, quantized)
+
+
+def _gate_up_parts(name: str, width: int) -> Parts:
+    return [(f"{name}.gate_proj.weight", width), (f"{name}.up_proj.weight", width)]
+
+
+def _down_parts(name: str, hidden: int) -> Parts:
+    return [(f"{name}.down_proj.weight", hidden)]
+
+
+def _is_adapted(build: Build, experts: list[str]) -> bool:
+    names = (f"{expert}.{part}_proj.weight" for expert in experts for part in ("gate", "up", "down"))
+    return build.weights.adapter.changes_any(names)
+
+
+def _can_stack_shared(build: Build, spec: MoeSpec, shared: str, routed: str) -> bool:
+    """Whether the shared expert looks like the routed ones. Then it joins their stacks, which saves its own kernels."""
+    format_of = build.weights.checkpoint.format_of
+    return (
+        spec.shared_width == spec.expert_width
+        and len(spec.held_experts) == spec.experts
+        and format_of(f"{shared}.up_proj.weight") is format_of(f"{routed}.up_proj.weight")
+        and not _is_adapted(build, [shared])
+    )

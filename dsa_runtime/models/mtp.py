@@ -5,48 +5,55 @@ from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.layers import LayerSpec
 from dsa_runtime.models.attention import Attention
-from dsa_runtime.models.block import Block
+from dsa_runtime.models.layer import DecoderLayer
 from dsa_runtime.models.parts import Build, Linear, Norm, SublayerInput
-from dsa_runtime.models.residual import Sum
+from dsa_runtime.models.residual import PlainEnds
 from dsa_runtime.ops.rowwise import rms_norm
 
 
 class Mtp(nn.Module):
-    """A MoE block with its own indexer and caches. It shares the model's embedding and head."""
+    """A decoder layer with its own indexer and caches. It shares the model's embedding and head."""
 
-    def __init__(self, build: Build, table: Tensor, embedding: nn.Module) -> None:
+    def __init__(self, build: Build, spec: LayerSpec, rope_table: Tensor, embedding: nn.Module) -> None:
         super().__init__()
-        s, weights, layer = build.shapes, build.weights, build.shapes.mtp_layers.start
-        name = build.layer(layer)
-        self.embedding, self.communicator, self.eps = embedding, build.communicator, s.eps
-        self.token_gain = weights.vector(f"{name}.enorm.weight", s.hidden)
-        self.state_gain = weights.vector(f"{name}.hnorm.weight", s.hidden)
-        self.projection = Linear(build, [(f"{name}.eh_proj.weight", s.hidden)], 2 * s.hidden)
-        self.block = Block(build, layer, table)
-        self.residual, self.norm = Sum(build, f"{name}.shared_head.norm"), build.pick(rms_norm)
+        hidden = build.shapes.hidden
+        name = build.layer_name(spec.number)
+        self.embedding = embedding
+        self.communicator = build.communicator
+        self.eps = build.shapes.eps
+        self.token_gain = build.weights.vector(f"{name}.enorm.weight", hidden)
+        self.state_gain = build.weights.vector(f"{name}.hnorm.weight", hidden)
+        self.projection = Linear(build, [(f"{name}.eh_proj.weight", hidden)], 2 * hidden)
+        self.layer = DecoderLayer(build, spec, rope_table)
+        self.residual = PlainEnds(build, f"{name}.shared_head.norm", self.eps)
+        self.norm = build.pick(rms_norm)
 
     def merge(self, tokens: Tensor, states: Tensor) -> Tensor:
-        """The block's input, from normalized states and the tokens that follow them."""
-        embedded = self.norm(self.communicator.all_reduce(self.embedding(tokens)), self.token_gain, self.eps)
-        return self.projection(torch.cat([embedded, self.norm(states, self.state_gain, self.eps)], dim=1))
+        """The layer's input, from normalized states and the tokens that follow them."""
+        embedded = self.communicator.all_reduce(self.embedding(tokens))
+        embedded = self.norm(embedded, self.token_gain, self.eps)
+        states = self.norm(states, self.state_gain, self.eps)
+        return self.projection(torch.cat([embedded, states], dim=1))
 
     def write_keys(self, merged: Tensor, batch: Batch, kv_cache: KvCache) -> None:
-        """All that a row needs if nothing is drafted from it, since this is the only layer."""
-        attention, entered = self.block.attention, self._enter(merged)
+        """Write the rows' keys alone. A row from which nothing is drafted needs no more, since no layer follows."""
+        attention = self.layer.attention
         assert isinstance(attention, Attention)
-        attention.write_keys(entered.hidden, entered.operand, batch, kv_cache)
+        normed = self._normalize(merged)
+        attention.write_keys(normed.hidden, normed.quantized, batch, kv_cache)
 
     def forward(
         self, merged: Tensor, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Normalized states, and the selection that they used. Without one, the layer's own indexer makes it."""
-        share, residual, selection = self.block(self._enter(merged), batch, kv_cache, selection)
+        share, residual, selection = self.layer(self._normalize(merged), batch, kv_cache, selection)
         return self.residual.end(share, residual).hidden, selection
 
-    def _enter(self, merged: Tensor) -> SublayerInput:
-        """Every rank has the whole of `merged`, so there is nothing to sum."""
-        norm = self.block.attention_entry
+    def _normalize(self, merged: Tensor) -> SublayerInput:
+        """The attention's input. Every rank has the whole of `merged`, so there is nothing to sum."""
+        norm = self.layer.attention_norm
         assert isinstance(norm, Norm)
-        hidden, operand = norm(merged)
-        return SublayerInput(hidden, operand, merged)
+        hidden, quantized = norm(merged)
+        return SublayerInput(hidden, quantized, merged)

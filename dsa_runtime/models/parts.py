@@ -12,27 +12,37 @@ from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
 from dsa_runtime.parallel.communicator import Communicator
+from dsa_runtime.weights.formats import declared_format
+from dsa_runtime.weights.formats.base import InputFormat, WeightFormat
 from dsa_runtime.weights.loader import Parts, Weights
 
-Operand = tuple[Tensor, Tensor | None]  # activations, and their scales if they are FP8
+Operand = tuple[Tensor, Tensor | None]  # activations as a product takes them: values, and scales if those are FP8
 
 
 class SublayerInput(NamedTuple):
+    """What the norm before an attention or an MLP returns."""
+
     hidden: Tensor  # normalized
-    operand: Operand | None  # its FP8 form, if the norm made one
+    quantized: Operand | None  # `hidden` in FP8, if the norm quantizes
     residual: Any  # which includes the sublayer before
+
+    @staticmethod
+    def of(hidden: Tensor, fp8_outputs: Sequence[Tensor], residual: Any) -> "SublayerInput":
+        """From a norm kernel's outputs, which end in FP8 values and scales only if it was asked to quantize."""
+        quantized = (fp8_outputs[0], fp8_outputs[1]) if fp8_outputs else None
+        return SublayerInput(hidden, quantized, residual)
 
 
 @dataclass(frozen=True)
 class Variant:
     """The choices among implementations. Layers make them once, when they are built."""
 
-    tuned: bool
-    fused: bool
-    shortcut: bool
-    hadamard: bool
-    ue8m0: bool
-    two_streams: bool
+    tuned: bool  # kernels, and not the ops' references
+    fused: bool  # the indexer's prologue
+    shortcut: bool  # the indexer scores nothing where it would select every key
+    hadamard: bool  # index keys and queries are rotated before they are quantized
+    ue8m0: bool  # and their scales are powers of two
+    two_streams: bool  # the fused prologue may use a second stream
     invariant: bool = False  # a row gets the same bits in any batch
 
     def for_drafter(self) -> "Variant":
@@ -42,6 +52,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Build:
+    """All that a module's constructor needs besides its spec. `shapes` are this rank's share."""
+
     shapes: Shapes
     weights: Weights
     variant: Variant
@@ -53,24 +65,39 @@ class Build:
     def for_drafter(self) -> "Build":
         return replace(self, variant=self.variant.for_drafter(), communicator=self.communicator.for_drafter())
 
-    def layer(self, number: int, *modules: str) -> str:
-        """The name of a layer, or of a module in it."""
-        return ".".join([self.shapes.prefix, "layers", str(number), *modules])
+    def layer_name(self, number: int) -> str:
+        return self.shapes.storage.layer_name(number)
+
+    @property
+    def input_format(self) -> InputFormat:
+        """What the model's norms produce: the input of the weight format that config.json declares.
+
+        A matrix in another format ignores it, and makes its own input if it must.
+        """
+        weight_format = declared_format(self.shapes.storage)
+        return weight_format.input_format if weight_format.runs_in(self.weights.dtype) else InputFormat.PLAIN
 
 
 class Norm(nn.Module):
-    """An RMS norm before GEMMs. Where those take FP8, the same kernel makes their operand."""
+    """An RMS norm. If its `output` is for products that take FP8, the same kernel also quantizes."""
 
-    def __init__(self, build: Build, name: str, width: int, quantize: bool = True) -> None:
+    def __init__(
+        self, build: Build, name: str, width: int, eps: float, output: InputFormat = InputFormat.PLAIN
+    ) -> None:
         super().__init__()
         self.communicator = build.communicator
-        self.gain, self.eps = build.weights.vector(f"{name}.weight", width), build.shapes.eps
-        self.quantized = quantize and build.shapes.fp8 and build.weights.dtype != torch.float32
-        self.norm, self.norm_fp8 = build.pick(rms_norm), build.pick(rms_norm_fp8)
-        self.add_norm, self.add_norm_fp8 = build.pick(add_rms_norm), build.pick(add_rms_norm_fp8)
+        self.gain = build.weights.vector(f"{name}.weight", width)
+        self.eps = eps
+        self.quantizes = output is InputFormat.FP8
+        self.norm = build.pick(rms_norm)
+        self.norm_fp8 = build.pick(rms_norm_fp8)
+        self.add_norm: Callable[..., Sequence[Tensor]] = (
+            build.pick(add_rms_norm_fp8) if self.quantizes else build.pick(add_rms_norm)
+        )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Operand | None]:
-        if not self.quantized:
+        """The normalized x, and its FP8 form if the norm quantizes."""
+        if not self.quantizes:
             return self.norm(x, self.gain, self.eps), None
         x, values, scales = self.norm_fp8(x, self.gain, self.eps)
         return x, (values, scales)
@@ -79,32 +106,49 @@ class Norm(nn.Module):
         """The norm of the sum of the residual and all ranks' shares."""
         outputs: Sequence[Tensor]
         if (fused := self.communicator.fused_for(share)) is not None:
-            outputs = fused.sum_and_norm(share, residual, self.gain, self.eps, self.quantized)
+            outputs = fused.sum_and_norm(share, residual, self.gain, self.eps, self.quantizes)
         else:
-            add_norm = self.add_norm_fp8 if self.quantized else self.add_norm
-            outputs = add_norm(self.communicator.all_reduce(share), residual, self.gain, self.eps)
-        hidden, total, *operand = outputs
-        return SublayerInput(hidden, (operand[0], operand[1]) if operand else None, total)
+            outputs = self.add_norm(self.communicator.all_reduce(share), residual, self.gain, self.eps)
+        hidden, total, *fp8_outputs = outputs
+        return SublayerInput.of(hidden, fp8_outputs, total)
 
 
 class Embedding(nn.Module):
-    """Like a sublayer, it returns this rank's share."""
+    """The token embedding. Like a sublayer, it returns this rank's share."""
 
     def __init__(self, build: Build, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.communicator = weight, build.communicator
+        self.weight = weight
+        self.communicator = build.communicator
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.communicator.embed(self.weight, tokens)
 
 
 class Head(nn.Module):
+    """An unquantized projection to float32 logits."""
+
     def __init__(self, build: Build, weight: Tensor) -> None:
         super().__init__()
-        self.weight, self.linear = weight, build.pick(linear)
+        self.weight = weight
+        self.linear = build.pick(linear)
 
     def forward(self, states: Tensor) -> Tensor:
         return self.linear(states, None, self.weight, None, torch.float32)
+
+
+class InputQuantizer:
+    """Gives activations the form that a weight format's products take."""
+
+    def __init__(self, build: Build, weight_format: WeightFormat) -> None:
+        self.takes_fp8 = weight_format.input_format is InputFormat.FP8
+        self.quantize = build.pick(quantize)
+
+    def __call__(self, x: Tensor, quantized: Operand | None = None) -> Operand:
+        """`quantized` is x in FP8, if an earlier kernel has already made that."""
+        if not self.takes_fp8:
+            return x, None
+        return self.quantize(x, False) if quantized is None else quantized
 
 
 class Linear(nn.Module):
@@ -112,16 +156,18 @@ class Linear(nn.Module):
 
     def __init__(self, build: Build, parts: Parts, inputs: int) -> None:
         super().__init__()
-        weight, scale = build.weights.stack([parts], inputs)
-        self.weight, self.scale = weight[0], None if scale is None else scale[0]
+        self.format, self.matrix = build.weights.matrix(parts, inputs)
         self.dtype: torch.dtype = build.weights.dtype
-        self.linear, self.quantize = build.pick(linear), build.pick(quantize)
+        self.operand = InputQuantizer(build, self.format)
+        self.linear = build.pick(self.format.linear)
 
-    def operand(self, x: Tensor, made: Operand | None = None) -> Operand:
-        """x in the form that the weight takes. `made` is another layer's form of the same x, reused if it fits."""
-        if self.scale is None:
-            return x, None
-        return made if made is not None and made[1] is not None else self.quantize(x, False)
+    @property
+    def weight(self) -> Tensor:
+        return self.matrix[0]
 
-    def forward(self, x: Tensor, made: Operand | None = None) -> Tensor:
-        return self.linear(*self.operand(x, made), self.weight, self.scale, self.dtype)
+    @property
+    def scale(self) -> Tensor | None:
+        return self.matrix[1]
+
+    def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
+        return self.linear(*self.operand(x, quantized), *self.matrix, self.dtype)

@@ -1,7 +1,8 @@
 """How a sublayer's output joins the residual.
 
-A sublayer returns this rank's share of its output. Summing the ranks' shares and adding them is left to the next
-sublayer's entry, which can do both in the kernel of its norm.
+A sublayer returns this rank's share of its output. Summing the ranks' shares and adding them to the residual is left to
+the next sublayer's norm, which can do it all in one kernel. So each kind of residual has two modules: the norm before
+every sublayer, and the ends, which begin the residual and close it with the final norm.
 """
 
 from typing import Any, Protocol
@@ -9,24 +10,46 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from dsa_runtime.config.layers import HyperConnectionSpec, ResidualSpec
 from dsa_runtime.models.parts import Build, Norm, SublayerInput
 from dsa_runtime.ops.hyper import hyper_connect, remix
 from dsa_runtime.ops.rowwise import rms_norm
+from dsa_runtime.weights.formats.base import InputFormat
 
-Streams = tuple[Tensor, Tensor]  # and the mixing that awaits the next update
+Streams = tuple[Tensor, Tensor]  # the residual streams, and the mixing that awaits the next sublayer's output
 
 
-class Entry(Protocol):
+class SublayerNorm(Protocol):
     def of_sum(self, share: Tensor, residual: Any) -> SublayerInput:
         """A sublayer's input, from the output of the one before."""
 
 
-class Sum(nn.Module):
-    """The two ends of an ordinary residual."""
+class ResidualEnds(Protocol):
+    def begin(self, share: Tensor) -> Any:
+        """The residual to which the embedding's `share` will be added."""
 
-    def __init__(self, build: Build, norm: str) -> None:
+    def end(self, share: Tensor, residual: Any) -> SublayerInput:
+        """The final norm, after the last sublayer's `share`."""
+
+
+def sublayer_norm(build: Build, spec: ResidualSpec, norm_name: str, connection_name: str) -> SublayerNorm:
+    if isinstance(spec, HyperConnectionSpec):
+        return HyperConnection(build, spec, connection_name, norm_name)
+    return Norm(build, norm_name, build.shapes.hidden, build.shapes.eps, build.input_format)
+
+
+def residual_ends(build: Build, spec: ResidualSpec, norm_name: str) -> ResidualEnds:
+    if isinstance(spec, HyperConnectionSpec):
+        return HyperEnds(build, spec, norm_name)
+    return PlainEnds(build, norm_name, build.shapes.eps)
+
+
+class PlainEnds(nn.Module):
+    """The ends of an ordinary residual."""
+
+    def __init__(self, build: Build, norm_name: str, eps: float) -> None:
         super().__init__()
-        self.norm = Norm(build, norm, build.shapes.hidden, quantize=False)
+        self.norm = Norm(build, norm_name, build.shapes.hidden, eps)
 
     def begin(self, share: Tensor) -> Tensor:
         return torch.zeros_like(share)
@@ -36,13 +59,16 @@ class Sum(nn.Module):
 
 
 class HyperEnds(nn.Module):
-    """The first update is copied into every stream, and their mean is the result."""
+    """The ends of hyper-connections. The embedding is copied into every stream, and their mean is the result."""
 
-    def __init__(self, build: Build, norm: str, count: int) -> None:
+    def __init__(self, build: Build, spec: HyperConnectionSpec, norm_name: str) -> None:
         super().__init__()
-        self.gain, self.eps = build.weights.vector(f"{norm}.weight", build.shapes.hidden), build.shapes.eps
-        self.count, self.remix, self.norm = count, build.pick(remix), build.pick(rms_norm)
+        self.gain = build.weights.vector(f"{norm_name}.weight", build.shapes.hidden)
+        self.eps = build.shapes.eps
+        self.count = spec.streams
         self.communicator = build.communicator
+        self.remix = build.pick(remix)
+        self.norm = build.pick(rms_norm)
 
     def begin(self, share: Tensor) -> Streams:
         rows, hidden = share.shape
@@ -56,18 +82,37 @@ class HyperEnds(nn.Module):
 
 
 class HyperConnection(nn.Module):
-    def __init__(self, build: Build, name: str, norm: Norm) -> None:
+    """Mixes a sublayer's output into the streams, then reads and normalizes the next sublayer's input."""
+
+    def __init__(self, build: Build, spec: HyperConnectionSpec, name: str, norm_name: str) -> None:
         super().__init__()
-        s, weights = build.shapes, build.weights
-        assert s.hyper is not None
-        logits = (2 + s.hyper.streams) * s.hyper.streams
-        self.weight = weights.small([f"{name}_fn"], (logits, s.hyper.streams * s.hidden))
-        self.base, self.scales = weights.vector(f"{name}_base", logits), weights.vector(f"{name}_scale", 3)
-        self.rule, self.norm = (s.eps, s.hyper.eps, s.hyper.iterations, norm.quantized), norm
-        self.connect, self.communicator = build.pick(hyper_connect), build.communicator
+        shapes = build.shapes
+        weights = build.weights
+        logits = (2 + spec.streams) * spec.streams
+        self.gain = weights.vector(f"{norm_name}.weight", shapes.hidden)
+        self.weight = weights.small([f"{name}_fn"], (logits, spec.streams * shapes.hidden))
+        self.base = weights.vector(f"{name}_base", logits)
+        self.scales = weights.vector(f"{name}_scale", 3)
+        self.norm_eps = shapes.eps
+        self.eps = spec.eps
+        self.iterations = spec.iterations
+        self.quantizes = build.input_format is InputFormat.FP8
+        self.communicator = build.communicator
+        self.connect = build.pick(hyper_connect)
 
     def of_sum(self, share: Tensor, residual: Streams) -> SublayerInput:
-        update = self.communicator.all_reduce(share)
-        weights = self.weight, self.base, self.scales, self.norm.gain
-        streams, mixing, hidden, *operand = self.connect(update, residual[0], residual[1], *weights, *self.rule)
-        return SublayerInput(hidden, (operand[0], operand[1]) if operand else None, (streams, mixing))
+        streams, mixing = residual
+        streams, mixing, hidden, *fp8_outputs = self.connect(
+            self.communicator.all_reduce(share),
+            streams,
+            mixing,
+            self.weight,
+            self.base,
+            self.scales,
+            self.gain,
+            self.norm_eps,
+            self.eps,
+            self.iterations,
+            self.quantizes,
+        )
+        return SublayerInput.of(hidden, fp8_outputs, (streams, mixing))

@@ -21,7 +21,8 @@ def frequencies(width: int, theta: float, yarn: Yarn | None) -> Tensor:
         return width / 2 * math.log(yarn.original_positions / (2 * math.pi * times), theta)
 
     # Pairs that turn often within the original context keep their frequency, and slow ones are stretched.
-    first, last = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    first = pair_that_turns(yarn.beta_fast)
+    last = pair_that_turns(yarn.beta_slow)
     if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, width - 1)
@@ -30,11 +31,12 @@ def frequencies(width: int, theta: float, yarn: Yarn | None) -> Tensor:
 
 
 def rope_table(ledger: Ledger, shapes: Shapes, positions: int) -> Tensor:
-    """float32 [positions, rope]: each pair's cosine, then each pair's sine."""
-    table = ledger.empty("rope table", (positions, shapes.rope), torch.float32)
+    """The table, float32 [positions, rope]: each pair's cosine, then each pair's sine."""
+    mla = shapes.mla
+    table = ledger.empty("rope table", (positions, mla.rope), torch.float32)
     if table.is_meta:  # only being sized, and arithmetic there would import torch's compiler
         return table
-    turns = frequencies(shapes.rope, shapes.theta, shapes.yarn).to(ledger.device)
-    angles = torch.arange(positions, device=ledger.device).float()[:, None] * turns
+    per_position = frequencies(mla.rope, mla.rotary.theta, mla.rotary.yarn).to(ledger.device)
+    angles = torch.arange(positions, device=ledger.device).float()[:, None] * per_position
     torch.cat([angles.cos(), angles.sin()], dim=1, out=table)
-    return table.mul_(shapes.yarn.amplitude if shapes.yarn else 1.0)
+    return table.mul_(mla.rotary.amplitude)

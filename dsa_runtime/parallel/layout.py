@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dsa_runtime.config.dspark import DrafterShapes
-from dsa_runtime.config.layers import DenseMlpSpec, LayerSpec, MlpSpec
+from dsa_runtime.config.layers import DenseMlpSpec, LayerSpec, MlpSpec, MoeSpec
 from dsa_runtime.config.settings import ParallelSettings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError
-from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.memory.paging import cdiv
 
 
 class Cut(NamedTuple):
-    """A rank's slice of a matrix. It may reach past the end, where it holds zeros."""
+    """A rank's slice of a weight along one axis. It may reach past the end, where it holds zeros."""
 
     axis: int
     start: int
@@ -23,13 +22,16 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Neighbouring ranks form a tensor group, since those exchange the most."""
+    """How the ranks share a model, and which one this is.
+
+    Neighbouring ranks form a tensor-parallel group, since those exchange the most.
+    """
 
     tp: int = 1
     cp: int = 1
     layer_split: bool = False
-    whole_experts: bool = False
-    alone: bool = False
+    whole_experts: bool = False  # a rank holds some experts whole, and not a slice of each
+    alone: bool = False  # only rank 0 runs, and skips its collectives
     rank: int = 0
 
     @property
@@ -38,13 +40,19 @@ class Layout:
 
     @property
     def tensor_ranks(self) -> range:
-        """Those of this rank's tensor group."""
+        """The ranks of this rank's tensor-parallel group."""
         first = self.rank - self.rank % self.tp
         return range(first, first + self.tp)
 
     @property
     def context_ranks(self) -> range:
+        """The ranks of this rank's context-parallel group."""
         return range(self.rank % self.tp, self.ranks, self.tp)
+
+    def cut(self, axis: int, whole: int, ranks: int) -> Cut:
+        """This rank's slice, where so many neighbouring ranks split an axis evenly."""
+        size = cdiv(whole, ranks)
+        return Cut(axis, self.rank % ranks * size, size, whole)
 
     def share(self, shapes: Shapes) -> Shapes:
         """What this rank computes. It has the whole of the indexers, the routers and MLA's down projections."""
@@ -55,6 +63,33 @@ class Layout:
             mtp=replace(shapes.mtp, layer=self._layer_share(shapes.mtp.layer)),
             drafter=None if shapes.drafter is None else self._drafter_share(shapes.drafter),
         )
+
+    def owners(self, shapes: Shapes) -> list[int]:
+        """For each layer, the context-parallel rank that keeps its caches under the layer split."""
+        owners = []
+        for cp_rank in range(self.cp):
+            owners += [cp_rank] * cdiv(shapes.layers - cp_rank, self.cp)
+        return owners
+
+    def kept_layers(self, shapes: Shapes) -> dict[int, bool]:
+        """This rank's `cached_layers`. Every rank keeps the MTP layer's caches, which a round reads many times."""
+        if not self.layer_split:
+            return shapes.cached_layers
+        cp_rank = self.rank // self.tp
+        elsewhere = {layer for layer, owner in enumerate(self.owners(shapes)) if owner != cp_rank}
+        return {layer: has_indexer for layer, has_indexer in shapes.cached_layers.items() if layer not in elsewhere}
+
+    def describe(self) -> str:
+        parts = []
+        if self.tp > 1:
+            parts.append(f"tp {self.tp}")
+        if self.cp > 1:
+            parts.append(f"cp {self.cp}")
+        if self.layer_split:
+            parts.append("layer split")
+        parts.append("experts whole" if self.whole_experts else "experts by width")
+        count = f"rank 0 of {self.ranks} alone, collectives skipped" if self.alone else self.ranks
+        return f"{count} ({', '.join(parts)})"
 
     def _layer_share(self, layer: LayerSpec) -> LayerSpec:
         attention = replace(layer.attention, heads=layer.attention.heads // self.tp)
@@ -77,84 +112,71 @@ class Layout:
             width=drafter.width // self.tp,
         )
 
-    def cuts(self, s: Shapes) -> dict[tuple[str, str], Cut]:
-        """By a tensor's module and its own name. A recurrent layer's `self_attn` is called "kda" here."""
 
-        def cut(axis: int, whole: int, ranks: int) -> Cut:
-            return Cut(axis, self.rank % ranks * cdiv(whole, ranks), cdiv(whole, ranks), whole)
-
-        found = {
-            (s.prefix.rpartition(".")[2], "embed_tokens"): cut(0, s.vocab, self.tp),
-            ("", "lm_head"): cut(0, s.vocab, self.tp),
-            ("self_attn", "q_b_proj"): cut(0, s.heads * (s.nope + s.rope), self.tp),
-            ("self_attn", "kv_b_proj"): cut(0, s.heads * (s.nope + s.value), self.tp),
-            ("self_attn", "o_proj"): cut(1, s.heads * s.value, self.tp),
-        }
-        if s.kda is not None:
-            width = s.kda.heads * s.kda.dim
-            wide = [f"{part}_proj" for part in ("q", "k", "v", "f_b", "g_b")] + [f"{part}_conv1d" for part in "qkv"]
-            found |= {("kda", name): cut(0, width, self.tp) for name in (*wide, "dt_bias")}
-            found |= {("kda", name): cut(0, s.kda.heads, self.tp) for name in ("b_proj", "A_log")}
-            found["kda", "o_proj"] = cut(1, width, self.tp)
-        if (d := s.drafter) is not None:
-            copies = cdiv(self.tp, d.key_heads)  # with fewer key heads than ranks, neighbours have the same one
-            size = cdiv(d.key_heads, self.tp) * d.dim
-            keys = Cut(0, self.rank % self.tp // copies * size, size, d.key_heads * d.dim)
-            found |= {("drafter", "k_proj"): keys, ("drafter", "v_proj"): keys}
-            found["drafter", "q_proj"], found["drafter", "o_proj"] = (cut(n, d.heads * d.dim, self.tp) for n in (0, 1))
-        for module, width, ranks in (
-            ("drafter", d.width if d else 0, self.tp),
-            ("mlp", s.dense_width, self.tp),
-            ("shared_experts", s.shared_width, self.ranks),
-            ("experts", s.expert_width, 1 if self.whole_experts else self.ranks),
-        ):
-            for matrix, axis in (("gate_proj", 0), ("up_proj", 0), ("down_proj", 1)):
-                found[module, matrix] = cut(axis, width, ranks)
-        return {key: own for key, own in found.items() if own.size < own.whole}
-
-    def owners(self, s: Shapes) -> list[int]:
-        """Under the layer split, the context rank that keeps each layer's caches."""
-        return [rank for rank in range(self.cp) for _ in range(cdiv(s.layers - rank, self.cp))]
-
-    def kept_layers(self, s: Shapes) -> dict[int, bool]:
-        """This rank's `cached_layers`. Every rank keeps the MTP layer's, which a round reads many times."""
-        owners = dict(enumerate(self.owners(s))) if self.layer_split else {}
-        own = self.rank // self.tp
-        return {layer: indexes for layer, indexes in s.cached_layers.items() if owners.get(layer, own) == own}
-
-    def describe(self) -> str:
-        parts = [f"tp {self.tp}"] * (self.tp > 1) + [f"cp {self.cp}"] * (self.cp > 1)
-        parts += ["layer split"] * self.layer_split + ["experts whole" if self.whole_experts else "experts by width"]
-        count = f"rank 0 of {self.ranks} alone, collectives skipped" if self.alone else self.ranks
-        return f"{count} ({', '.join(parts)})"
-
-
-def resolve_layout(given: ParallelSettings, s: Shapes, rank: int = 0) -> Layout:
-    """Refuses one that does not divide the model."""
-    tp, ranks, has_experts = given.tp, given.tp * given.cp, any(s.has_experts) or s.uses_mtp
-    # By width every rank has the same work, but a slice that cuts the FP8 blocks takes twice the memory.
-    by_width = s.expert_width % (ranks * (GROUP if s.fp8 else 1)) == 0 or s.experts % ranks != 0
-    whole = ranks > 1 and has_experts and (not by_width if given.experts == "auto" else given.experts == "whole")
-    both = " x ".join(f"parallel.{key}={n}" for key, n in (("tp", tp), ("cp", given.cp)) if n > 1)
-    sizes = [(f"parallel.tp={tp}", tp, s.heads, "attention heads")]
-    sizes += [(f"parallel.tp={tp}", tp, s.dense_width, "dense MLP columns")] * (not all(s.has_experts))
-    if s.kda is not None:
-        sizes.append((f"parallel.tp={tp}", tp, s.kda.heads, "recurrent heads"))
-        if given.cp > 1:
-            raise DsaError(
-                "parallel.cp deals out a request's rows, which recurrent layers need in order. Use parallel.tp."
-            )
-    if (d := s.drafter) and (d.heads % tp or d.width % tp or (d.key_heads % tp and tp % d.key_heads)):
+def resolve_layout(settings: ParallelSettings, shapes: Shapes, rank: int = 0) -> Layout:
+    """The layout that the settings ask for. One that does not divide the model is refused."""
+    if settings.cp > 1 and shapes.has_state:
+        raise DsaError("parallel.cp deals out a request's rows, which recurrent layers need in order. Use parallel.tp.")
+    if shapes.drafter is not None:
+        _require_divided_drafter(settings.tp, shapes.drafter)
+    layout = Layout(
+        tp=settings.tp,
+        cp=settings.cp,
+        layer_split=settings.layer_split,
+        whole_experts=_keeps_experts_whole(settings, shapes),
+        alone=settings.alone,
+        rank=rank,
+    )
+    _require_divided_model(layout, shapes)
+    if layout.layer_split and layout.cp > shapes.layers:
         raise DsaError(
-            f"parallel.tp={tp} does not divide the drafter's {d.heads} heads, {d.key_heads} key heads and {d.width} "
-            "MLP columns. Choose a layout that does."
+            f"parallel.layer_split cannot share {shapes.layers} layers among parallel.cp={layout.cp}. Lower it."
         )
-    if has_experts:
-        sizes.append((both, ranks, s.experts, "experts") if whole else (both, ranks, s.expert_width, "expert columns"))
-        sizes.append((both, ranks, s.shared_width, "shared expert columns"))
-    for setting, count, size, name in sizes:
-        if size % count:
-            raise DsaError(f"{setting} does not divide the model's {size} {name}. Choose a layout that does.")
-    if given.layer_split and given.cp > s.layers:
-        raise DsaError(f"parallel.layer_split cannot share {s.layers} layers among parallel.cp={given.cp}. Lower it.")
-    return Layout(tp, given.cp, given.layer_split, whole, given.alone, rank)
+    return layout
+
+
+def _runs(shapes: Shapes, kind: type[MlpSpec]) -> bool:
+    return any(isinstance(layer.mlp, kind) for layer in shapes.running_layers)
+
+
+def _keeps_experts_whole(settings: ParallelSettings, shapes: Shapes) -> bool:
+    ranks = settings.tp * settings.cp
+    if ranks == 1 or not _runs(shapes, MoeSpec):
+        return False
+    if settings.experts != "auto":
+        return settings.experts == "whole"
+    # By width every rank has the same work, but a slice that is not aligned is dequantized, and takes more memory.
+    slices_are_aligned = shapes.moe.expert_width % (ranks * shapes.storage.alignment) == 0
+    return not slices_are_aligned and shapes.moe.experts % ranks == 0
+
+
+def _require_divided_model(layout: Layout, shapes: Shapes) -> None:
+    by_tp = f"parallel.tp={layout.tp}"
+    _require_divides(by_tp, layout.tp, shapes.mla.heads, "attention heads")
+    if shapes.dense_mlp is not None and _runs(shapes, DenseMlpSpec):
+        _require_divides(by_tp, layout.tp, shapes.dense_mlp.width, "dense MLP columns")
+    if shapes.kda is not None:
+        _require_divides(by_tp, layout.tp, shapes.kda.heads, "recurrent heads")
+    if not _runs(shapes, MoeSpec):
+        return
+    sizes = {"tp": layout.tp, "cp": layout.cp}
+    by_all = " x ".join(f"parallel.{key}={size}" for key, size in sizes.items() if size > 1)
+    if layout.whole_experts:
+        _require_divides(by_all, layout.ranks, shapes.moe.experts, "experts")
+    else:
+        _require_divides(by_all, layout.ranks, shapes.moe.expert_width, "expert columns")
+    _require_divides(by_all, layout.ranks, shapes.moe.shared_width, "shared expert columns")
+
+
+def _require_divides(setting: str, ranks: int, size: int, what: str) -> None:
+    if size % ranks:
+        raise DsaError(f"{setting} does not divide the model's {size} {what}. Choose a layout that does.")
+
+
+def _require_divided_drafter(tp: int, drafter: DrafterShapes) -> None:
+    splits_key_heads = drafter.key_heads % tp == 0 or tp % drafter.key_heads == 0
+    if drafter.heads % tp or drafter.width % tp or not splits_key_heads:
+        raise DsaError(
+            f"parallel.tp={tp} does not divide the drafter's {drafter.heads} heads, {drafter.key_heads} key heads and "
+            f"{drafter.width} MLP columns. Choose a layout that does."
+        )

@@ -1,44 +1,50 @@
 """A checkpoint as one rank sees it. The layers ask for their share's shapes, and get that rank's slices."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.config.shapes import Shapes
-from dsa_runtime.memory.layout import FP8, GROUP
-from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.parallel.layout import Cut, Layout
-from dsa_runtime.weights.checkpoint import DRAFTER, SCALE, Checkpoint, Part
+from dsa_runtime.weights.checkpoint import WholeCheckpoint
+from dsa_runtime.weights.cuts import ANY_EXPERT, model_cuts
+from dsa_runtime.weights.dspark import drafter_cuts
+from dsa_runtime.weights.formats import UNQUANTIZED
+from dsa_runtime.weights.formats.base import Shape, WeightFormat
 from dsa_runtime.weights.lora import Update
 
-
-def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    return *shape[:axis], size, *shape[axis + 1 :]
+ROUTED_EXPERT = re.compile(r"(?P<before>.*\.experts\.)(?P<number>\d+)(?P<after>\..*)")
 
 
 class Sliced:
-    """Slices that end at the FP8 blocks' edges stay FP8. Any others are dequantized, each value by its own block."""
+    """One rank's slices. Those that are aligned for their weight's format keep it, and the others are dequantized."""
 
-    def __init__(self, whole: Checkpoint, layout: Layout, shapes: Shapes) -> None:
-        self.whole, self.cuts, self.recurrent = whole, layout.cuts(shapes), set(shapes.recurrent_layers)
-        self.experts, self.held = shapes.experts, len(layout.share(shapes).held_experts)
+    def __init__(self, whole: WholeCheckpoint, layout: Layout, shapes: Shapes) -> None:
+        self.whole = whole
+        cuts = model_cuts(layout, shapes)
+        if shapes.drafter is not None:
+            cuts |= drafter_cuts(layout, shapes.drafter)
+        self._cuts = {name: cut for name, cut in cuts.items() if cut.size < cut.whole}
+        self._experts = shapes.moe.experts
+        self._held_experts = len(layout.share(shapes).moe.held_experts)
 
-    def is_fp8(self, name: str) -> bool:
-        return self.whole.is_fp8(name) and ((cut := self._cut(name)) is None or _keeps_blocks(cut))
-
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        """Every rank checks the whole checkpoint, so all of them refuse a bad one alike."""
-        if name.endswith(SCALE):  # required with its weight
-            return
+    def format_of(self, name: str) -> WeightFormat:
+        stored_format = self.whole.format_of(name)
         cut = self._cut(name)
-        shape = shape if cut is None else _with(shape, cut.axis, cut.whole)
+        if cut is None:
+            return stored_format
+        is_aligned = cut.size % stored_format.alignment(cut.axis) == 0 and cut.whole % cut.size == 0
+        return stored_format if is_aligned else UNQUANTIZED
+
+    def require(self, name: str, shape: Shape) -> None:
+        """Every rank checks the whole checkpoint, so all of them refuse a bad one alike."""
+        if (cut := self._cut(name)) is not None:
+            shape = _whole_shape(shape, cut)
         for each in self._on_all_ranks(name):
             self.whole.require(each, shape)
-            if self.whole.is_fp8(each):
-                self.whole.require(each + SCALE, tuple(cdiv(size, GROUP) for size in shape))
 
     def refuse_unused(self) -> None:
         self.whole.refuse_unused()
@@ -46,37 +52,44 @@ class Sliced:
     def shard(self, name: str) -> Path:
         return self.whole.shard(name)
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
-        if (cut := self._cut(name)) is None:
-            return self.whole.read(name, shape)
-        axis, start, size, whole = Cut(cut.axis, *(n // GROUP for n in cut[1:])) if name.endswith(SCALE) else cut
-        stored, start, end = _with(shape, axis, whole), min(start, whole), min(start + size, whole)
-        values = self.whole.read(name, stored, (*[slice(None)] * axis, slice(start, end)))
-        if values.dtype == FP8 and not _keeps_blocks(cut):
-            scales = self.whole.read(name + SCALE, tuple(cdiv(n, GROUP) for n in stored)).float()
-            rows, columns = (torch.arange(n) + start * (side == axis) for side, n in enumerate(values.shape))
-            values = values.float() * scales[rows // GROUP][:, columns // GROUP]
-        return values if end - start == size else F.pad(values, (0, 0, 0, size - len(values)))  # the vocabulary's end
+    def read_weight(self, name: str, shape: Shape) -> list[Tensor]:
+        cut = self._cut(name)
+        if cut is None:
+            return self.whole.read_weight(name, shape)
+        stored_format = self.whole.format_of(name)
+        start = min(cut.start, cut.whole)
+        stop = min(cut.start + cut.size, cut.whole)
+        aligned_start = start - start % stored_format.alignment(cut.axis)
+        region = (*(slice(0, size) for size in shape[: cut.axis]), slice(aligned_start, stop))
+        tensors = self.whole.read_weight(name, _whole_shape(shape, cut), region)
+        if self.format_of(name) is not UNQUANTIZED:
+            return tensors
+
+        values = stored_format.dequantize(tensors, tensors[0].device)
+        values = values.narrow(cut.axis, start - aligned_start, stop - start)
+        if stop - start < cut.size:  # the vocabulary ends within this rank's rows
+            values = F.pad(values, (0, 0, 0, cut.size - len(values)))
+        return [values]
 
     def shares(self, updates: Mapping[str, Update]) -> dict[str, Update]:
+        """An adapter's updates, sliced like their weights."""
         return {name: update.share(self._cut(name)) for name, update in updates.items()}
 
     def _cut(self, name: str) -> Cut | None:
-        *_, outer, module, tensor = "", "", *name.removesuffix(SCALE).removesuffix(".weight").split(".")
-        if name.startswith(DRAFTER):
-            return self.cuts.get(("drafter", tensor))
-        if module == "self_attn" and int(outer) in self.recurrent:
-            return self.cuts.get(("kda", tensor))
-        return self.cuts.get((outer if outer == "experts" else module, tensor))
+        if not self._cuts:
+            return None
+        if expert := ROUTED_EXPERT.match(name):
+            name = expert["before"] + ANY_EXPERT + expert["after"]
+        return self._cuts.get(name)
 
     def _on_all_ranks(self, name: str) -> list[str]:
-        """An expert's tensor, and the one in its place on each other rank."""
-        if self.held == self.experts or ".experts." not in name:
+        """The weight, and if ranks hold different experts, the one in its place on each other rank."""
+        if self._held_experts == self._experts or not (expert := ROUTED_EXPERT.match(name)):
             return [name]
-        layer, rest = name.split(".experts.")
-        number, tensor = rest.split(".", 1)
-        return [f"{layer}.experts.{n}.{tensor}" for n in range(int(number) % self.held, self.experts, self.held)]
+        before, number, after = expert.groups()
+        numbers = range(int(number) % self._held_experts, self._experts, self._held_experts)
+        return [f"{before}{each}{after}" for each in numbers]
 
 
-def _keeps_blocks(cut: Cut) -> bool:
-    return cut.size % GROUP == 0 and cut.whole % cut.size == 0
+def _whole_shape(shape: Shape, cut: Cut) -> Shape:
+    return *shape[: cut.axis], cut.whole, *shape[cut.axis + 1 :]

@@ -102,7 +102,9 @@ def test_the_shortcut(tabulate, shape):
     for shortcut in (False, True):
         weights = Weights(RandomTensors(FLASH, x.device), ledger, BF16)
         variant = Variant(tuned=True, fused=True, shortcut=shortcut, hadamard=False, ue8m0=False, two_streams=True)
-        indexers = [PooledIndexer(Build(FLASH, weights, variant), layer) for layer in layers]
+        indexers = [
+            PooledIndexer(Build(FLASH, weights, variant), FLASH.indexer, FLASH.query_rank, layer) for layer in layers
+        ]
         weights.load()
         selections.append(indexers[0](x, latent, None, work.batch, pools))
         times.append(microseconds(lambda indexer: indexer(x, latent, None, work.batch, pools), indexers))

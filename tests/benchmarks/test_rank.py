@@ -50,7 +50,7 @@ def floor_bytes(workload, touched):
     shapes, dtypes = setup.source.shapes, (setup.execution.latent_dtype, setup.execution.index_dtype)
     idle = runner.model.head.weight.nbytes  # the embedding's
     for moe, count in touched.items():
-        expert = sum(stack[0].nbytes for stack in (moe.gate_up, moe.gate_up_scale, moe.down, moe.down_scale))
+        expert = sum(stack[0].nbytes for stack in (*moe.gate_up.arguments, *moe.down.arguments))
         idle += (shapes.experts - count) * expert
     token = bytes_per_token(shapes, shapes.cached_layers, *dtypes, fetches=False)
     keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)

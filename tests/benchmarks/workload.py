@@ -61,7 +61,8 @@ class Workload:
     def build_indexers(self, fused=True):
         weights = Weights(RandomTensors(GLM, self.x.device), Ledger(self.x.device), BF16)
         variant = Variant(tuned=True, fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True)
-        indexers = [Indexer(Build(GLM, weights, variant), i, self.rope) for i in range(self.indexers)]
+        build = Build(GLM, weights, variant)
+        indexers = [Indexer(build, GLM.indexer, GLM.query_rank, i, self.rope) for i in range(self.indexers)]
         weights.load()
         return indexers
 

@@ -6,7 +6,7 @@ import transformers
 from dsa_runtime import DsaError, Engine
 from dsa_runtime.text.detokenizer import Detokenizer
 from dsa_runtime.text.tokenizer import Tokenizer
-from dsa_runtime.weights.source import DEMO, SMALL_FILES, download
+from dsa_runtime.weights.files import DEMO, SMALL_FILES, download
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "naïve = '日本語 🙂'  # ünïcode\nprint(naïve)\n"

@@ -83,7 +83,7 @@ def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypat
         with flash.engine(
             f"indexer.shortcut={shortcut}", "indexer.quant=fp8", "spec=none", "cache.prefix=false"
         ) as engine:
-            indexer, scored = engine._runner.model.blocks[1].attention.indexer, []
+            indexer, scored = engine._runner.model.layers[1].attention.indexer, []
             select = indexer.select
             monkeypatch.setattr(indexer, "select", lambda *a, f=select, seen=scored: seen.append(len(a[0])) or f(*a))
             outputs.append([*(engine.generate([p], params) for p in prompts[:2]), engine.generate(prompts[2:], SCORED)])

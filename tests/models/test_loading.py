@@ -190,9 +190,9 @@ def test_graphs_are_captured_before_any_weight_loads(folder, monkeypatch):
 
 def test_fp8_weights_stay_fp8():
     with Engine.from_overrides(["model.dtype=bfloat16", "scheduler.max_requests=1"]) as engine:
-        block, booked = engine._runner.model.blocks[2], engine.stats()["memory"]["weights"]
-        attention = block.attention
-        kept = [attention.down.weight, attention.indexer.prologue.query.weight, block.mlp.gate_up, block.mlp.down]
+        layer, booked = engine._runner.model.layers[2], engine.stats()["memory"]["weights"]
+        attention = layer.attention
+        kept = [attention.down.weight, attention.indexer.prologue.query.weight, layer.mlp.gate_up, layer.mlp.down]
         assert {tensor.dtype for tensor in kept} == {FP8}
         assert attention.up.dtype == attention.indexer.prologue.key_gates.dtype == BF16
         assert booked < 1.2 * (source.DEMO / "model.safetensors").stat().st_size
@@ -201,7 +201,7 @@ def test_fp8_weights_stay_fp8():
 def test_the_presets_have_the_published_figures():
     glm, deepseek = (parse_shapes(presets.CONFIGS[name]) for name in ("glm-5.2", "deepseek-v3.2"))
     assert [layer for layer, owns in enumerate(glm.owns_indexer) if owns] == [0, 1, 2, *range(6, 78, 4)]
-    assert (glm.softmax_scale, glm.index_interleaved, deepseek.index_interleaved) == (1 / 16, True, False)
+    assert (glm.softmax_scale, glm.indexer.interleaved, deepseek.indexer.interleaved) == (1 / 16, True, False)
     assert deepseek.softmax_scale == pytest.approx(0.135234, abs=1e-6)
     pair = torch.arange(32)
     ramp = ((pair - 10) / 13).clamp(0, 1)

@@ -173,8 +173,8 @@ def test_a_rank_reads_only_its_slices(checkpoint, engine_on, monkeypatch, expert
 def test_fp8_slices_stay_fp8_only_between_blocks(checkpoint, engine_on):
     model, [prompt] = checkpoint("sharded", True, True), random_prompts(18)
     with engine_on(model, "tp=2 experts=width", "model.dtype=bfloat16") as engine:
-        blocks = engine._runner.model.blocks
-        assert blocks[0].mlp.down.weight.dtype == torch.float8_e4m3fn and blocks[1].mlp.down.dtype == torch.bfloat16
+        layers = engine._runner.model.layers
+        assert layers[0].mlp.down.weight.dtype == torch.float8_e4m3fn and layers[1].mlp.down.dtype == torch.bfloat16
         [output] = engine.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=True))
     error = torch.tensor(output.prompt_logprobs) - model.logprobs(prompt)[range(17), prompt[1:]]
     assert error.abs().median() < 0.15  # FP8 activations; another rank's scales give over 0.5

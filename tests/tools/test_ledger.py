@@ -1,7 +1,7 @@
 import pytest
 
 from dsa_runtime import SamplingParams
-from dsa_runtime.models.block import Block
+from dsa_runtime.models.layer import DecoderLayer
 from dsa_runtime.models.rope import rope_table
 
 
@@ -25,8 +25,8 @@ def test_the_phases(checkpoint):
     ids=["booked", "unbooked"],
 )
 def test_a_rope_table_for_each_layer_is_named(checkpoint, monkeypatch, capsys, own_table, warning):
-    init = Block.__init__
-    monkeypatch.setattr(Block, "__init__", lambda self, b, n, table: init(self, b, n, own_table(b, table)))
+    init = DecoderLayer.__init__
+    monkeypatch.setattr(DecoderLayer, "__init__", lambda self, b, n, table: init(self, b, n, own_table(b, table)))
     with checkpoint().engine("model.layers=2") as engine:
         [found] = engine.stats()["memory_warnings"]
     assert warning in found and found in capsys.readouterr().err

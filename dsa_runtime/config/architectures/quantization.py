@@ -20,4 +20,4 @@ def parse_quantization(config: ConfigReader) -> Quantization | None:
                 f"Unsupported quantization: quantization_config.{key} is {given.get(key)!r}, not {supported!r}. "
                 "Use a checkpoint in BF16, or in FP8 with 128 x 128 block scales."
             )
-    return "fp8"
+    return Quantization("fp8", alignment=128)

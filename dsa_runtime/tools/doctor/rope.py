@@ -70,16 +70,16 @@ def pairing_in_use(engine: Stepper) -> str:
         judge(
             f"{name} attention keys",
             latents(kv_cache.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
-            shapes.interleaved,
+            shapes.mla.interleaved,
         )
         vectors = torch.randn(shapes.nope + shapes.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
-        judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.interleaved)
+        judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.mla.interleaved)
         if isinstance(attention.indexer, Indexer):
             own, cache = attention.indexer.prologue, kv_cache.index[attention.layer]
-            judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.index_interleaved)
+            judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.indexer.interleaved)
             queries, gates = own(x, own.query.operand(latent), batch, cache)
-            judge(f"{name} index queries", plain(queries.float() * gates[..., None]), shapes.index_interleaved)
-    return f"attention pairs {_pairing(shapes.interleaved)}, and the indexer {_pairing(shapes.index_interleaved)}"
+            judge(f"{name} index queries", plain(queries.float() * gates[..., None]), shapes.indexer.interleaved)
+    return f"attention pairs {_pairing(shapes.mla.interleaved)}, and the indexer {_pairing(shapes.indexer.interleaved)}"
 
 
 @contextmanager

@@ -1,0 +1,70 @@
+"""What every indexer does. indexer.py and pooled.py have the two kinds.
+
+An indexer works in two stages. Its *prologue* writes the rows' index keys, and computes their index queries and a gate
+for each head. Then it scores the cached keys, and selects the best. A prologue is either fused, or split into a kernel
+for each operation, as a control with the same arithmetic.
+"""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from dsa_runtime.batch import Batch
+from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.layers import IndexerSpec
+from dsa_runtime.models.parts import Build, Linear, Operand
+from dsa_runtime.ops.selection import select_all
+
+
+class BasePrologue(nn.Module):
+    """The weights that all prologues hold alike, and the names of those that they arrange differently."""
+
+    def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int) -> None:
+        super().__init__()
+        self.name = f"{build.layer_name(layer)}.self_attn.indexer"
+        self.query = Linear(build, [(f"{self.name}.wq_b.weight", spec.heads * spec.dim)], query_rank)
+        self.gain = build.weights.vector(f"{self.name}.k_norm.weight", spec.dim)
+        self.shift = build.weights.vector(f"{self.name}.k_norm.bias", spec.dim)
+        self.key_part = f"{self.name}.wk.weight", spec.dim
+        self.gate_part = f"{self.name}.weights_proj.weight", spec.heads
+        self.hadamard = build.variant.hadamard
+        self.ue8m0 = build.variant.ue8m0
+        self.two_streams = build.variant.two_streams
+
+
+class BaseIndexer(nn.Module, ABC):
+    """Picks the keys that each row attends to. Where no row sees more than it may pick, it takes all without scores."""
+
+    def __init__(self, build: Build, spec: IndexerSpec, layer: int, prologue: BasePrologue) -> None:
+        super().__init__()
+        self.layer = layer
+        self.prologue = prologue
+        self.top_k = spec.top_k
+        self.width = spec.selection_width
+        self.max_unscored_len = self.width if build.variant.shortcut else 0
+        self.select_all = build.pick(select_all)
+
+    def forward(
+        self, x: Tensor, query_latent: Tensor, quantized_latent: Operand | None, batch: Batch, kv_cache: KvCache
+    ) -> Tensor:
+        """The selected slots [rows, selection_width], from the layer's input and its query latent."""
+        if batch.max_seq_len <= self.max_unscored_len:
+            self.write_keys(x, batch, kv_cache)
+            kv_cache.written("index", self.layer)
+            return self.select_all(batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors, self.width)
+        latent = self.prologue.query.operand(query_latent, quantized_latent)
+        queries, gates = self.run_prologue(x, latent, batch, kv_cache)
+        kv_cache.written("index", self.layer)
+        return self.select_best(queries, gates, batch, kv_cache)
+
+    @abstractmethod
+    def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
+        """The prologue's cache writes alone."""
+
+    @abstractmethod
+    def run_prologue(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
+        """Write the keys, and return the queries [rows, heads, dim] and the gates [rows, heads]."""
+
+    @abstractmethod
+    def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+        """Score the keys that each row sees, and return the slots of the best."""

@@ -1,0 +1,168 @@
+"""A checkpoint in safetensors files."""
+
+import re
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.weights.files import Source
+from dsa_runtime.weights.formats import ADVICE, detect_format
+from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
+
+HEAD = "lm_head.weight"
+ROPE_FREQUENCIES = "rotary_emb.inv_freq"  # which we derive
+SHARED_WITH_MTP = "embed_tokens.weight", "shared_head.head.weight"  # DeepSeek-V3.2 stores copies in that layer
+MTP_PLACE = "In the MTP layer, which spec=none does without"
+
+
+class BadShard(DsaError):
+    """A file is missing or cannot be read."""
+
+
+class Header(NamedTuple):
+    """Where a tensor is, and its shape."""
+
+    path: Path
+    shape: Shape
+
+
+class Shards:
+    """A folder's safetensors files. All headers are read at once, so a bad checkpoint is refused before it loads."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.stored: dict[str, Header] = {}  # the wanted tensors
+        self.skipped: set[str] = set()
+        self._file_types: dict[str, str] = {}
+        self._mapped: tuple[Path, Any] | None = None
+        self._in_layer = re.compile(rf"{re.escape(source.shapes.storage.prefix)}\.layers\.(\d+)\.(.*)")
+        self._read_headers()
+        self._unused = set(self.stored)
+        if source.shapes.storage.tied_head:
+            self._skip_tied_head()
+
+    def wants(self, name: str) -> bool:
+        """False for what is knowingly skipped: vision, layers that do not run, and what we derive or share."""
+        shapes = self.source.shapes
+        if match := self._in_layer.match(name):
+            number = int(match[1])
+            if shapes.leaves_out(number):
+                return False
+            if number in shapes.mtp_layers:
+                return match[2] not in SHARED_WITH_MTP
+        return not name.endswith(ROPE_FREQUENCIES) and not name.startswith(shapes.storage.skipped_prefixes)
+
+    def format_of(self, name: str) -> WeightFormat:
+        return detect_format(name, self._file_types)
+
+    def require(self, name: str, shape: Shape) -> None:
+        weight_format = self.format_of(name)
+        values, *scales = weight_format.stored
+        if name + values.suffix not in self.stored:
+            raise DsaError(f"The tensor {name} is missing from {self.source.name}. Check config.json and the shards.")
+        for scale in scales:
+            if name + scale.suffix not in self.stored:
+                raise DsaError(
+                    f"The tensor {name + scale.suffix} is missing, "
+                    f"and the {weight_format.name} weight means nothing without it."
+                )
+        for tensor in weight_format.stored:
+            full_name = name + tensor.suffix
+            if (file_type := self._file_types[full_name]) not in tensor.file_types:
+                with_scales = " with scales" if tensor is values and scales else ""
+                raise DsaError(f"Unsupported quantization: {full_name} is {file_type}{with_scales}. {ADVICE}")
+            self._require_shape(full_name, tensor.shape(shape))
+            self._unused.discard(full_name)
+
+    def refuse_unused(self) -> None:
+        if self._unused:
+            raise DsaError(
+                f"{self.source.name} holds {_name_some(self._unused)}, for which config.json has no place. "
+                "Check that the two belong together."
+            )
+
+    def shard(self, name: str) -> Path:
+        return self.stored[name + self.format_of(name).stored[0].suffix].path
+
+    def read_weight(self, name: str, shape: Shape, region: Region = ()) -> list[Tensor]:
+        return [
+            self.read(name + tensor.suffix, tensor.shape(shape), tensor.region(region))
+            for tensor in self.format_of(name).stored
+        ]
+
+    def read(self, name: str, shape: Shape, region: Region = ()) -> Tensor:
+        """One tensor as it is stored. Only one shard is mapped at a time."""
+        path = self.stored[name].path
+        if self._mapped is None or self._mapped[0] != path:
+            self._mapped = path, _open(path)
+        file = self._mapped[1]
+        return file.get_slice(name)[region] if region else file.get_tensor(name)
+
+    def _read_headers(self) -> None:
+        weight_map = self.source.weight_map() or {}
+        self.skipped.update(name for name in weight_map if not self.wants(name))
+        mtp_prefix = _mtp_prefix(self.source)
+        model_files = {file for name, file in weight_map.items() if not name.startswith(mtp_prefix)}
+        mtp_files = set(weight_map.values()) - model_files
+        for path in self.source.shards(self.wants):
+            with blame(MTP_PLACE) if path.name in mtp_files else nullcontext():
+                file = _open(path)
+            names = file.keys()
+            for name in names:
+                if not self.wants(name):
+                    self.skipped.add(name)
+                    continue
+                if name in self.stored:
+                    raise DsaError(f"{name} is in both {self.stored[name].path} and {path}. Remove the stale shard.")
+                view = file.get_slice(name)
+                self.stored[name] = Header(path, tuple(view.get_shape()))
+                self._file_types[name] = view.get_dtype()
+
+    def _skip_tied_head(self) -> None:
+        """A checkpoint may store a tied head a second time."""
+        embedding = self.source.shapes.storage.embedding_name
+        if HEAD not in self.stored or embedding not in self.stored:
+            return
+        self._unused.remove(HEAD)
+        if not torch.equal(self.read(HEAD, ()), self.read(embedding, ())):
+            raise DsaError(f"config.json sets tie_word_embeddings, but {HEAD} differs from {embedding}. Unset it.")
+
+    def _require_shape(self, name: str, shape: Shape) -> None:
+        if (found := self.stored[name].shape) != shape:
+            raise DsaError(f"The tensor {name} has shape {list(found)}, but config.json implies {list(shape)}.")
+
+
+def stores_mtp(source: Source) -> bool:
+    """Whether the index or the headers have an MTP layer. A config.json can name one that the weights lack."""
+    prefix = _mtp_prefix(source)
+    if weight_map := source.weight_map():
+        return any(name.startswith(prefix) for name in weight_map)
+    for path in source.shards(lambda _: True):
+        names = _open(path).keys()
+        if any(name.startswith(prefix) for name in names):
+            return True
+    return False
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise BadShard(f"The shard {path} is missing. Download it again.")
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise BadShard(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
+
+
+def _mtp_prefix(source: Source) -> str:
+    return source.shapes.storage.layer_name(source.shapes.mtp.layer.number) + "."
+
+
+def _name_some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"the tensor {first} and {len(others)} more" if others else f"the tensor {first}"
