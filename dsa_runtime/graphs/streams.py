@@ -1,4 +1,4 @@
-"""The only code that touches streams."""
+"""The only code that touches CUDA streams: it picks them, forks work onto a second one, and counts them by tracing."""
 
 import json
 import os
@@ -19,6 +19,12 @@ Side = TypeVar("Side")
 
 # Nsight Systems, Nsight Compute and compute-sanitizer set these in the processes that they watch.
 TOOL_VARIABLES = ("CUDA_INJECTION64_PATH", "NSYS_PROFILING_SESSION_ID", "NV_NSIGHT_INJECTION", "NV_SANITIZER_INJECTION")
+
+# See `_recording` and `_detach_cupti`.
+WARM_UP_KERNELS = 512
+CLOCK_MARGIN_S = 0.05
+LEAST_DETACH_S = 0.1
+MOST_DETACH_S = 3.0
 
 _captured_on: dict[torch.cuda.Stream, WeakSet[torch.cuda.CUDAGraph]] = {}
 
@@ -63,29 +69,15 @@ def overlap(main: Callable[[], Main], side: Callable[[], Side], enabled: bool = 
     return first, second
 
 
-@contextmanager
-def _detaching() -> Iterator[None]:
-    """Make a profiler that ends inside this let go of CUPTI. Left attached, it slows every later graph launch."""
-    unset = "TEARDOWN_CUPTI" not in os.environ
-    os.environ.setdefault("TEARDOWN_CUPTI", "1")
-    try:
-        yield
-    finally:
-        # It lets go inside whichever CUDA call follows its own thread's request, and that should not be a capture's.
-        for _ in range(20):
-            time.sleep(0.005)
-            torch.cuda.synchronize()
-        if unset:
-            del os.environ["TEARDOWN_CUPTI"]
-
-
 def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]]:
     """Run `work` under CUPTI and return its events in Chrome's trace format. `host` adds torch's own."""
+    activities = [ProfilerActivity.CUDA]
+    if host:
+        activities.append(ProfilerActivity.CPU)
+    profiler = profile(activities=activities, acc_events=True)
     torch.cuda.synchronize()
-    activities = [ProfilerActivity.CUDA, *[ProfilerActivity.CPU] * host]
-    with _detaching(), profile(activities=activities, acc_events=True) as profiler:
+    with _teardown_requested(), _recording(profiler):
         work()
-        torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))
@@ -95,16 +87,83 @@ def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]
 def count_streams(*works: Callable[[], object]) -> int | None:
     """The most streams that the kernels of one graph launch in `works` ran on, or None where that cannot be seen.
 
-    The driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed. The works run
-    either way, since other ranks may be running theirs.
+    The driver chooses them. CUPTI serves one tool at a time, so another profiler is left undisturbed. Each work runs
+    exactly once, whatever is seen: it may hold collectives, so a rank that skipped or repeated it would hang.
     """
-    if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
+
+    def run_all() -> None:
         for work in works:
             work()
+
+    if torch.autograd.profiler._is_profiler_enabled or any(key.startswith(TOOL_VARIABLES) for key in os.environ):
+        run_all()
         return None
-    events = trace(lambda: [work() for work in works])  # of the whole process, other threads' work included
-    launches: dict[int, set[int]] = {e["args"]["correlation"]: set() for e in events if "GraphLaunch" in e["name"]}
+    events = trace(run_all)  # of the whole process, other threads' work included
+    streams_by_launch: dict[int, set[int]] = {
+        event["args"]["correlation"]: set() for event in events if "GraphLaunch" in event["name"]
+    }
     for event in events:
-        if event.get("cat") == "kernel" and event["args"]["correlation"] in launches:
-            launches[event["args"]["correlation"]].add(event["args"]["stream"])
-    return max(map(len, launches.values()), default=0) or None
+        if event.get("cat") == "kernel" and event["args"]["correlation"] in streams_by_launch:
+            streams_by_launch[event["args"]["correlation"]].add(event["args"]["stream"])
+    return max(map(len, streams_by_launch.values()), default=0) or None
+
+
+@contextmanager
+def _recording(profiler: profile) -> Iterator[None]:
+    """Record the body's kernels.
+
+    The profiler silently drops a kernel whose times lie outside the recording's, which can happen in two ways. CUPTI
+    may give its first few kernels times from another clock, so those are spent before the recording starts. And it
+    only estimates the offset between the GPU's clock and the host's, so idle time surrounds the body.
+    """
+    scratch = torch.empty(1, device="cuda")
+    profiler.prepare_trace()  # attaches CUPTI
+    for _ in range(WARM_UP_KERNELS):
+        scratch.fill_(1)
+    _idle()
+    profiler.start_trace()
+    try:
+        _idle()
+        yield
+        _idle()
+    finally:
+        _detach_cupti(profiler)
+
+
+def _idle() -> None:
+    torch.cuda.synchronize()
+    time.sleep(CLOCK_MARGIN_S)
+
+
+@contextmanager
+def _teardown_requested() -> Iterator[None]:
+    """Make a profiler that stops inside this let go of CUPTI. Left attached, it slows every later graph launch."""
+    was_unset = "TEARDOWN_CUPTI" not in os.environ
+    os.environ.setdefault("TEARDOWN_CUPTI", "1")
+    try:
+        yield
+    finally:
+        if was_unset:
+            del os.environ["TEARDOWN_CUPTI"]
+
+
+def _detach_cupti(profiler: profile) -> None:
+    """Stop the profiler, and wait until it has let go of CUPTI.
+
+    Stopping starts a native thread, which arranges that the next CUDA call detaches CUPTI, and ends after that call.
+    On a busy host the thread runs late. The call must not belong to a capture, nor to the next trace, which would then
+    be empty. So this makes harmless calls until the thread has gone.
+    """
+    earlier_threads = _thread_ids()
+    profiler.stop_trace()
+    new_threads = _thread_ids() - earlier_threads
+    started = time.monotonic()
+    while (waited := time.monotonic() - started) < MOST_DETACH_S:
+        time.sleep(0.005)
+        torch.cuda.synchronize()
+        if waited >= LEAST_DETACH_S and new_threads.isdisjoint(_thread_ids()):
+            return
+
+
+def _thread_ids() -> set[str]:
+    return set(os.listdir("/proc/self/task"))

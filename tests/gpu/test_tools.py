@@ -1,7 +1,9 @@
 """plan, profile and doctor on the GPU."""
 
 import gc
+import json
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -54,6 +56,18 @@ def test_the_plan_is_what_the_engine_admits(run_json, record_property):
         Engine.from_overrides([*overrides, f"cache.tokens={int(1.02 * planned)}"])
 
 
+def kernels_of_stage(folder, stage):
+    """A line for each name. Unequal counts mean a wrong attribution, and one long launch means a stall."""
+    durations = defaultdict(list)
+    for event in json.loads((folder / "profile.trace.json").read_text())["traceEvents"]:
+        if event["args"].get("stage") == stage:
+            durations[event["name"]].append(event["dur"])
+    return "\n".join(
+        f"{folder.name} {stage}: {len(us):4} launches, {sum(us):7.1f} us, longest {max(us):6.1f} us: {name[:90]}"
+        for name, us in sorted(durations.items())
+    )
+
+
 @pytest.mark.whole_gpu
 @pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
 def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
@@ -63,6 +77,8 @@ def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
         for name, flags in (("cupti", []), ("nsys", ["--nsys"]))
     )
     assert (tmp_path / "nsys/profile.nsys-rep").exists()
+    for name, found in (("cupti", ours), ("nsys", theirs)):
+        print(name, found["stages"], kernels_of_stage(tmp_path / name, "other"), sep="\n")
     for found in (ours, theirs):
         assert found["total_us"] == pytest.approx(ours["step_us"], rel=0.05)
         assert 1 <= found["graph_launches"] < 1.2 and found["other_launches"] == 0
