@@ -1,4 +1,7 @@
-"""OpenAI's choices, chunk by chunk. A whole answer is one chunk of all its tokens, so the two cannot differ."""
+"""Writes a request's output as one of OpenAI's `choices`, chunk by chunk.
+
+An answer that is not streamed is a single chunk of all its tokens, so the two forms cannot differ.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from typing import Any
 
 from dsa_runtime.scheduler.request import Delta, Request
 from dsa_runtime.serve.calls import Call
-from dsa_runtime.serve.reply import ReplyParser
+from dsa_runtime.serve.reply import Piece, ReplyParser
 from dsa_runtime.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -14,7 +17,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def _spelling(data: bytes) -> str:
-    """A part of a character is spelt out, which also keeps two such tokens apart."""
+    """A token's bytes as text. A part of a character is spelt in hex, which also keeps two such tokens apart."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -22,81 +25,111 @@ def _spelling(data: bytes) -> str:
 
 
 def _scored(request: Request, first: int, deltas: Sequence[Delta]) -> list[tuple[int, float, dict[int, float]]]:
+    """Each token of `deltas`, the first of which is the output's number `first`, with its logprob and top logprobs."""
     tokens = (token for delta in deltas for token in delta.token_ids)
     return [(token, request.logprobs[at], request.top_logprobs[at]) for at, token in enumerate(tokens, first)]
 
 
 class TextChoice:
-    NAMES = "cmpl", "text_completion", "text_completion"  # of the id, a whole answer and a chunk
+    """A choice of /v1/completions."""
+
+    NAMES = "cmpl", "text_completion", "text_completion"  # the id's prefix; `object` when whole, and in a chunk
 
     def __init__(self, call: Call, number: int, tokenizer: Tokenizer) -> None:
-        self.request, self.number, self.tokenizer, self.offset = call.requests[number], number, tokenizer, 0
+        self.request = call.requests[number]
+        self.number = number
+        self.tokenizer = tokenizer
+        self.text_offset = 0  # in characters, of the next token
 
     def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
-        """For the request's deltas from number `first` on. Each but an abort's has one token."""
+        """The chunk for the request's deltas from number `first` on. Each but an abort's has one token."""
         logprobs = self._logprobs(first, deltas) if self.request.params.logprobs else None
-        text, ending = "".join(delta.text for delta in deltas), deltas[-1].finish_reason
-        return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": ending}
+        text = "".join(delta.text for delta in deltas)
+        return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason}
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
-        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        spell = self.tokenizer.bytes_of
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, likeliest in _scored(self.request, first, deltas):
-            best = {
-                _spelling(spell(t)): max(value, LEAST_LOGPROB) for t, value in (likeliest | {token: logprob}).items()
+            data = self.tokenizer.bytes_of(token)
+            alternatives = {
+                _spelling(self.tokenizer.bytes_of(other)): max(value, LEAST_LOGPROB)
+                for other, value in (likeliest | {token: logprob}).items()
             }
-            for column, value in zip(
-                found.values(), (_spelling(spell(token)), logprob, best, self.offset), strict=True
-            ):
-                column.append(value)
-            self.offset += sum(byte & 0xC0 != 0x80 for byte in spell(token))  # the characters that begin in it
-        return found
+            columns["tokens"].append(_spelling(data))
+            columns["token_logprobs"].append(logprob)
+            columns["top_logprobs"].append(alternatives)
+            columns["text_offset"].append(self.text_offset)
+            self.text_offset += sum(byte & 0xC0 != 0x80 for byte in data)  # the UTF-8 characters that begin in it
+        return columns
 
 
 class ChatChoice:
+    """The one choice of /v1/chat/completions."""
+
     NAMES = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, call: Call, number: int, tokenizer: Tokenizer) -> None:
-        self.request, self.stream, self.tokenizer = call.requests[number], call.stream, tokenizer
-        self.parser, self.calls = ReplyParser(call.thinking, call.tools), 0
+        self.request = call.requests[number]
+        self.stream = call.stream
+        self.tokenizer = tokenizer
+        self.parser = ReplyParser(call.thinking, call.tools)
+        self.tool_calls = 0  # so far
 
     def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
-        ending: str | None = deltas[-1].finish_reason
-        pieces = self.parser.push("".join(delta.text for delta in deltas)) + (self.parser.finish() if ending else [])
-        message: Json = {} if first else {"role": "assistant"}
-        for kind, text, name in pieces:
-            if kind == "call":
-                call = {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                call_json = {**call, "function": {"name": name, "arguments": text}}
-                message.setdefault("tool_calls", []).append(call_json | ({"index": self.calls} if self.stream else {}))
-                self.calls += 1
-            else:
-                key = "content" if kind == "content" else "reasoning_content"
-                message[key] = message.get(key, "") + text
-        if not first:
-            message.setdefault("content", None if self.calls and not self.stream else "")
-        logprobs = None
-        if self.request.params.logprobs:
-            scored = _scored(self.request, first, deltas)
-            logprobs = {"content": [self._token(t, value, top_logprobs=best) for t, value, best in scored]}
-        ending = "tool_calls" if ending == "stop" and self.calls else ending
+        """The chunk for the request's deltas from number `first` on."""
+        finish_reason: str | None = deltas[-1].finish_reason
+        pieces = self.parser.push("".join(delta.text for delta in deltas))
+        if finish_reason:
+            pieces += self.parser.finish()
+        message = self._message(pieces, is_first=first == 0)
+        if finish_reason == "stop" and self.tool_calls:
+            finish_reason = "tool_calls"
         return {
             "index": 0,
             "delta" if self.stream else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": ending,
+            "logprobs": self._logprobs(first, deltas) if self.request.params.logprobs else None,
+            "finish_reason": finish_reason,
         }
 
-    def _token(self, token: int, logprob: float, top_logprobs: dict[int, float] | None = None) -> Json:
+    def _message(self, pieces: Sequence[Piece], is_first: bool) -> Json:
+        message: Json = {"role": "assistant"} if is_first else {}
+        for piece in pieces:
+            if piece.kind == "call":
+                message.setdefault("tool_calls", []).append(self._tool_call(piece))
+            else:
+                key = "content" if piece.kind == "content" else "reasoning_content"
+                message[key] = message.get(key, "") + piece.text
+        if is_first:
+            message.setdefault("content", None if self.tool_calls and not self.stream else "")
+        return message
+
+    def _tool_call(self, piece: Piece) -> Json:
+        call: Json = {
+            "id": f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": {"name": piece.name, "arguments": piece.text},
+        }
+        if self.stream:
+            call["index"] = self.tool_calls
+        self.tool_calls += 1
+        return call
+
+    def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
+        content = []
+        for token, logprob, likeliest in _scored(self.request, first, deltas):
+            alternatives = [self._token(other, value) for other, value in likeliest.items()]
+            content.append(self._token(token, logprob) | {"top_logprobs": alternatives})
+        return {"content": content}
+
+    def _token(self, token: int, logprob: float) -> Json:
         data = self.tokenizer.bytes_of(token)
-        found: Json = {"token": _spelling(data), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
-        return (
-            found if top_logprobs is None else found | {"top_logprobs": [self._token(*t) for t in top_logprobs.items()]}
-        )
+        return {"token": _spelling(data), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
 
 
 def usage(requests: Sequence[Request]) -> Json:
-    prompt, total = sum(request.prompt_length for request in requests), sum(len(request.tokens) for request in requests)
+    """OpenAI's counts of tokens, over all the requests of a call."""
+    prompt = sum(request.prompt_length for request in requests)
+    total = sum(len(request.tokens) for request in requests)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": total - prompt,

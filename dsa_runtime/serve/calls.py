@@ -1,4 +1,4 @@
-"""From the body of a call to the engine's requests."""
+"""Checks the JSON body of an HTTP call, and turns it into the engine's requests: one for each prompt."""
 
 import json
 from collections.abc import Mapping
@@ -12,30 +12,50 @@ from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.scheduler.request import Request
 from dsa_runtime.serve.reply import THINK
 
-MAX_STOPS, MAX_STOP_LENGTH, MAX_PROMPTS = 16, 256, 256  # each stop string is searched for at every token
+MAX_STOPS = 16  # each stop string is searched for at every token
+MAX_STOP_LENGTH = 256
+MAX_PROMPTS = 256
+# The parameters that the routes take.
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
 COMMON = *SAMPLING, "model", "max_tokens", "logprobs", "stream", "stream_options", "cache_salt"
 LABELS = "user", "safety_identifier", "prompt_cache_key"  # they change no answer
 CHAT = "messages", "max_completion_tokens", "top_logprobs", "tools", "tool_choice", "chat_template_kwargs"
 # Parameters that are not built, with the value that asks for nothing.
 NEUTRAL: dict[str, object] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
-    **dict.fromkeys(("echo", "store"), False),
-    **{"logit_bias": {}, "metadata": {}, "suffix": "", "modalities": ["text"], "service_tier": "auto"},
-    **{"response_format": {"type": "text"}, "parallel_tool_calls": True, "functions": [], "function_call": "none"},
+    "n": 1,
+    "best_of": 1,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "echo": False,
+    "store": False,
+    "logit_bias": {},
+    "metadata": {},
+    "suffix": "",
+    "modalities": ["text"],
+    "service_tier": "auto",
+    "response_format": {"type": "text"},
+    "parallel_tool_calls": True,
+    "functions": [],
+    "function_call": "none",
 }
 Alternatives = Annotated[int, Between(0, MAX_TOP_LOGPROBS)]
 
 
 class Refusal(Exception):
+    """An error answer: its HTTP status, and the `param` and `code` of OpenAI's error object."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
 
 @dataclass(frozen=True)
 class Call:
+    """One HTTP call: its requests, and how to answer."""
+
     requests: list[Request]
     stream: bool
     stream_usage: bool
@@ -43,8 +63,14 @@ class Call:
     tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's parameters, by name
 
 
+def _is_neutral(key: str, value: object) -> bool:
+    if key == "service_tier" and value == "default":
+        return True
+    return key in NEUTRAL and value == NEUTRAL[key]
+
+
 def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
-    """Null means absent."""
+    """The parameters in a body, without those that are null. Any that is not `known` must ask for nothing."""
     try:
         given = check("The body", json.loads(body), dict)
     except (ValueError, RecursionError) as error:
@@ -53,28 +79,24 @@ def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
     if not given.get("tools"):
         given.pop("parallel_tool_calls", None)
     for key, value in given.items():
-        if (
-            key not in known + LABELS
-            and (key, value) != ("service_tier", "default")
-            and (key not in NEUTRAL or value != NEUTRAL[key])
-        ):
-            allowed = f", or set it to {json.dumps(NEUTRAL[key])}" if key in NEUTRAL else ""
-            raise Refusal(
-                400, f"{key[:100]} is not supported. Leave it out{allowed}.", key[:100], "unsupported_parameter"
-            )
+        if key not in known + LABELS and not _is_neutral(key, value):
+            remedy = f"Leave it out, or set it to {json.dumps(NEUTRAL[key])}" if key in NEUTRAL else "Leave it out"
+            raise Refusal(400, f"{key[:100]} is not supported. {remedy}.", key[:100], "unsupported_parameter")
     if (name := check("model", given.get("model", model), str)) != model:
         raise Refusal(404, f"The model {name[:100]} is not served here; {model} is.", "model", "model_not_found")
     return given
 
 
 def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
+    """The sampling parameters that both routes share, with `more` from the route's own."""
     chosen: dict[str, Any] = {"temperature": 1.0} | {key: given[key] for key in SAMPLING if key in given}
     if chosen.get("stop") == "":
         del chosen["stop"]
     if chosen.get("top_p") == 0:  # OpenAI's way to ask for the likeliest token
         chosen |= {"top_p": 1.0, "temperature": 0.0}
     params = SamplingParams(**chosen, **more)
-    if len(stops := params.stop or ()) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+    stops = params.stop or ()
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
         raise Refusal(400, f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.", "stop")
     return params
 
@@ -82,67 +104,101 @@ def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
 def _call(given: Mapping[str, Any], requests: list[Request]) -> Call:
     options = check("stream_options", given.get("stream_options", {}), dict)
     usage = check("stream_options.include_usage", options.pop("include_usage", None) or False, bool)
-    for key in (key for key, value in options.items() if value):
-        raise Refusal(400, f"stream_options.{key[:100]} is not supported. Leave it out.", "stream_options")
+    for key, value in options.items():
+        if value:
+            raise Refusal(400, f"stream_options.{key[:100]} is not supported. Leave it out.", "stream_options")
     for request in requests:
         request.namespace = check("cache_salt", given.get("cache_salt"), str | None)
     return Call(requests, check("stream", given.get("stream", False), bool), usage)
 
 
-def completion(body: bytes, setup: Setup, model: str) -> Call:
-    given = _fields(body, (*COMMON, "prompt"), model)
-    if not isinstance(prompt := given.get("prompt"), str | list):
+def _prompts(prompt: object) -> dict[str, object]:
+    """The one or several prompts in the parameter `prompt`, under the names that errors give them."""
+    if not isinstance(prompt, str | list):
         raise Refusal(400, "prompt must be text, a list of token ids, or a list of either.", "prompt")
-    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-    if len(prompts) > MAX_PROMPTS:
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    if not is_batch:
+        return {"prompt": prompt}
+    if len(prompt) > MAX_PROMPTS:
         raise Refusal(400, f"prompt takes at most {MAX_PROMPTS} prompts.", "prompt")
+    return {f"prompt[{number}]": each for number, each in enumerate(prompt)}
+
+
+def completion(body: bytes, setup: Setup, model: str) -> Call:
+    """A call to /v1/completions."""
+    given = _fields(body, (*COMMON, "prompt"), model)
+    prompts = _prompts(given.get("prompt"))
     logprobs = given.get("logprobs")
     alternatives = None if logprobs is False else check("logprobs", logprobs, Alternatives | None)
-    wanted = {"logprobs": alternatives is not None, "top_logprobs": alternatives or 0}
-    params, requests = _params(given, max_tokens=given.get("max_tokens", 16), **wanted), []
-    for number, own in enumerate(prompts):
-        with blame(f"prompt[{number}]" if prompts is prompt else "prompt"):
-            requests.append(setup.request(own if isinstance(own, str) else check("ids", own, tuple[int, ...]), params))
+    params = _params(
+        given, max_tokens=given.get("max_tokens", 16), logprobs=alternatives is not None, top_logprobs=alternatives or 0
+    )
+    requests = []
+    for place, prompt in prompts.items():
+        with blame(place):
+            text_or_ids = prompt if isinstance(prompt, str) else check("ids", prompt, tuple[int, ...])
+            requests.append(setup.request(text_or_ids, params))
     return _call(given, requests)
 
 
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    """As templates want it: the content as text, and a call's arguments as a mapping."""
-    check("role", message.get("role"), Literal["system", "developer", "user", "assistant", "tool"])
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        parts = check("content", content, tuple[dict, ...])
-        for part in parts:
-            check("the type of a content part", part.get("type"), Literal["text"])
-        content = "".join(check("text", part.get("text"), str) for part in parts)
-    message = {key: value for key, value in message.items() if value is not None}
-    message |= {"content": check("content", content, str), "role": message["role"].replace("developer", "system")}
+def _content(content: object) -> str:
+    """A message's content, which may come in parts, as one text."""
+    if not isinstance(content, list):
+        return check("content", content, str)
+    parts = check("content", content, tuple[dict, ...])
+    for part in parts:
+        check("the type of a content part", part.get("type"), Literal["text"])
+    return "".join(check("text", part.get("text"), str) for part in parts)
+
+
+def _earlier_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    """A tool call in the conversation so far, with its arguments parsed from JSON."""
+    function = check("tool_calls.function", call.get("function"), dict)
+    try:
+        arguments = json.loads(check("arguments", function.get("arguments") or "{}", str))
+    except (ValueError, RecursionError) as error:
+        raise DsaError(f"a tool call's arguments are not valid JSON: {error}.") from error
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    """A message as chat templates want it: the content as text, and a tool call's arguments as a mapping."""
+    role = check("role", given.get("role"), Literal["system", "developer", "user", "assistant", "tool"])
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = "system" if role == "developer" else role
+    message["content"] = _content(given.get("content") or "")
     if "tool_calls" in message:
-        message["tool_calls"] = calls = check("tool_calls", message["tool_calls"], tuple[dict, ...])
-        for call in calls:
-            call["function"] = function = check("tool_calls.function", call.get("function"), dict)
-            try:
-                function["arguments"] = json.loads(check("arguments", function.get("arguments") or "{}", str))
-            except (ValueError, RecursionError) as error:
-                raise DsaError(f"a tool call's arguments are not valid JSON: {error}.") from error
+        calls = check("tool_calls", message["tool_calls"], tuple[dict, ...])
+        message["tool_calls"] = tuple(map(_earlier_tool_call, calls))
     return message
 
 
-def _parameters(tools: tuple[dict[str, Any], ...]) -> dict[str, Mapping[str, Any]]:
-    found: dict[str, Mapping[str, Any]] = {}
+def _tool_schemas(tools: tuple[dict[str, Any], ...]) -> dict[str, Mapping[str, Any]]:
+    """The schema of each tool's parameters, by name."""
+    schemas: dict[str, Mapping[str, Any]] = {}
     for number, tool in enumerate(tools):
         with blame(f"tools[{number}]"):
             check("type", tool.get("type"), Literal["function"])
-            if (function := check("function", tool.get("function"), dict)).get("strict"):
+            function = check("function", tool.get("function"), dict)
+            if function.get("strict"):
                 raise DsaError("strict is not supported, since nothing constrains decoding. Leave it out.")
             parameters = check("parameters", function.get("parameters") or {}, dict)
             check("properties", parameters.get("properties") or {}, dict)
-            found[check("function.name", function.get("name"), str)] = parameters
-    return found
+            schemas[check("function.name", function.get("name"), str)] = parameters
+    return schemas
+
+
+def _chat_max_tokens(given: Mapping[str, Any], default: int) -> int:
+    for key in ("max_completion_tokens", "max_tokens"):
+        if key in given:
+            return check(key, given[key], Count)
+    return default
 
 
 def chat(body: bytes, setup: Setup, model: str) -> Call:
-    given, messages = _fields(body, (*COMMON, *CHAT), model), []
+    """A call to /v1/chat/completions."""
+    given = _fields(body, (*COMMON, *CHAT), model)
+    messages = []
     for number, message in enumerate(check("messages", given.get("messages"), tuple[dict, ...])):
         with blame(f"messages[{number}]"):
             messages.append(_message(message))
@@ -151,19 +207,16 @@ def chat(body: bytes, setup: Setup, model: str) -> Call:
     tools = check("tools", given.get("tools", ()), tuple[dict, ...])
     if check("tool_choice", given.get("tool_choice", "auto"), Literal["auto", "none"]) == "none":
         tools = ()
-    parameters, tokenizer = _parameters(tools), setup.intake.tokenizer
+    schemas = _tool_schemas(tools)
+    tokenizer = setup.intake.tokenizer
     assert tokenizer is not None
     variables = check("chat_template_kwargs", given.get("chat_template_kwargs", {}), dict)
     tokens = tokenizer.encode_chat(messages, tools, variables, setup.source.shapes.max_positions)
 
     room = max(setup.capacity.max_context - len(tokens), 1)
-    limit = next(
-        (check(key, given[key], Count) for key in ("max_completion_tokens", "max_tokens") if key in given), room
-    )
-    params = _params(
-        given, max_tokens=limit, **{key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
-    )
+    logprobs = {key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
+    params = _params(given, max_tokens=_chat_max_tokens(given, room), **logprobs)
     if params.top_logprobs and not params.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs")
     thinking = tokenizer.backend.decode(tokens[-16:], skip_special_tokens=False).rstrip().endswith(THINK)
-    return replace(_call(given, [setup.request(tokens, params)]), thinking=thinking, tools=parameters)
+    return replace(_call(given, [setup.request(tokens, params)]), thinking=thinking, tools=schemas)

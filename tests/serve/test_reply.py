@@ -19,8 +19,10 @@ def parsed(parts, thinking, tools):
     parser, found = ReplyParser(thinking, tools), []
     for kind, group in groupby([p for part in parts for p in parser.push(part)] + parser.finish(), lambda p: p.kind):
         pieces = list(group)
-        own = [(p.name, json.loads(p.text)) for p in pieces] if kind == "call" else None
-        found += own or [(kind, "".join(piece.text for piece in pieces))]
+        if kind == "call":
+            found += [(piece.name, json.loads(piece.text)) for piece in pieces]
+        else:
+            found.append((kind, "".join(piece.text for piece in pieces)))
     return found
 
 
