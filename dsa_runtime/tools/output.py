@@ -21,9 +21,11 @@ EXIT_CODES = {"promote": 0, "hold": 3, "reject": 4}
 
 @dataclass(frozen=True)
 class Result:
-    data: dict[str, Any]
-    text: str
-    code: int = 0
+    """What a tool found."""
+
+    data: dict[str, Any]  # for --json and --out
+    text: str  # for a reader
+    code: int = 0  # the command's exit code
 
 
 def decide(statuses: Collection[str], unsettled: str) -> tuple[str, str | None]:
@@ -34,7 +36,7 @@ def decide(statuses: Collection[str], unsettled: str) -> tuple[str, str | None]:
 
 
 def to_json(data: Mapping[str, Any]) -> str:
-    """One line. A number that is not finite becomes null, which JSON can hold."""
+    """One line of JSON, marked with the format. A number that is not finite becomes null, which JSON can hold."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -47,14 +49,16 @@ def to_json(data: Mapping[str, Any]) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), left: int = 1) -> str:
-    """The first `left` columns are text, and the others figures."""
-    rows = [["" if cell is None else str(cell) for cell in row] for row in rows]
-    aligned = ["left" if column < left else "right" for column in range(len(rows[0]))] if rows else None
-    return tabulate(rows, headers, "simple" if headers else "plain", disable_numparse=True, colalign=aligned)
+    """A table as text. The first `left` columns are aligned to the left, and the others, of figures, to the right."""
+    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    alignments = None
+    if cells:
+        alignments = ["left" if column < left else "right" for column in range(len(cells[0]))]
+    return tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=alignments)
 
 
 def memory_table(phases: Mapping[str, Mapping[str, Any]]) -> str:
-    """Of the ledger's readings."""
+    """The memory ledger's readings in MiB, with a column for each phase and a line for each owner and total."""
 
     def row(name: str, counts: Iterable[int | None]) -> list[str | None]:
         return [name, *(None if count is None else f"{count / 2**20:,.1f}" for count in counts)]
@@ -77,8 +81,8 @@ def versions() -> dict[str, str]:
     return found | {"CUDA": torch.version.cuda or "none"}
 
 
-def prepare_folder(path: Path, files: Iterable[str]) -> Path:
-    """Refuses before any work what would fail, or destroy an earlier result, after it."""
+def prepare_folder(path: Path, files: Iterable[str]) -> None:
+    """Make the folder for --out. Refuse now, before any work, if `files` cannot be written or would replace others."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
@@ -88,4 +92,3 @@ def prepare_folder(path: Path, files: Iterable[str]) -> Path:
     for name in files:
         if (path / name).exists():
             raise DsaError(f"--out would overwrite {path / name}. Name another folder, or remove that file.")
-    return path

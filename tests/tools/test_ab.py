@@ -144,9 +144,10 @@ def test_a_mistake(run_command, monkeypatch, arguments, cause):
 
 @pytest.mark.parametrize("path", ["null", "/models/a-1.2", "'/a b/(c),d'", r"'it\'s'", r"'a\b\\'", "'1.10'", "'true'"])
 def test_the_rollback_undoes_the_candidate(path):
-    own = {"a": [f"model.path={path}", "spec=tree"], "b": ["model.path=x", "spec=mtp", "spec.steps=2", "model=glm-5.2"]}
-    arms = compose_arms([], own, None)
-    assert parse(compose([*own["b"], *rollback(arms)])) == arms["a"]
+    control = [f"model.path={path}", "spec=tree"]
+    candidate = ["model.path=x", "spec=mtp", "spec.steps=2", "model=glm-5.2"]
+    arms = compose_arms([], {"a": control, "b": candidate}, None)
+    assert parse(compose([*candidate, *rollback(arms)])) == arms["a"]
 
 
 def output(tokens, second=-9.0, shift=0.0, reason="length"):

@@ -27,18 +27,49 @@ class Refused(Unanswered):
 
 
 class Stream(NamedTuple):
-    arrivals: list[float]  # of the chunks with text
+    """A streamed answer that has ended."""
+
+    arrivals: list[float]  # the times at which chunks with text came
     tokens: int
     choice: Json  # its chunks, joined as in a whole answer
 
 
+@dataclass
+class _Chunks:
+    """What a stream has sent so far."""
+
+    arrivals: list[float] = field(default_factory=list)
+    text: str = ""
+    logprobs: dict[str, list[Any]] = field(default_factory=dict)
+    finish_reason: object = None
+    usage: Json | None = None
+
+    def add(self, chunk: Json) -> None:
+        self.usage = chunk.get("usage") or self.usage
+        for choice in chunk["choices"]:
+            if choice["text"]:
+                self.arrivals.append(time.perf_counter())
+            self.text += choice["text"]
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            for key, values in (choice.get("logprobs") or {}).items():
+                self.logprobs.setdefault(key, []).extend(values or ())
+
+    def joined(self) -> Stream:
+        tokens = self.usage["completion_tokens"] if self.usage else len(self.arrivals)
+        choice = {"text": self.text, "logprobs": self.logprobs, "finish_reason": self.finish_reason}
+        return Stream(self.arrivals or [time.perf_counter()], max(tokens, 1), choice)
+
+
 @dataclass(frozen=True)
 class Server:
+    """A server's base URL, and its API key."""
+
     url: str
     key: str | None = field(repr=False)
 
     @classmethod
     def at(cls, url: str, key_variable: str) -> Self:
+        """Check `url`, and take the key from the environment variable `key_variable`."""
         try:
             parts = httpx.URL(url)
         except httpx.InvalidURL as error:
@@ -54,29 +85,32 @@ class Server:
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator["Session"]:
-        headers, limits = (
-            {"Authorization": f"Bearer {self.key}"} if self.key else {},
-            httpx.Limits(max_connections=None),
-        )
+        """Connect, and ask for the server's first model."""
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        limits = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(base_url=self.url, headers=headers, timeout=TIMEOUT, limits=limits) as client:
             session = Session(self, client)
             answer = await session.call("GET", "models")
             with session.reading("models"):
-                session.model, session.context = (
-                    answer["data"][0]["id"],
-                    int(answer["data"][0].get("max_model_len") or 0),
-                )
+                model = answer["data"][0]
+                session.model = model["id"]
+                session.max_context = int(model.get("max_model_len") or 0)
             yield session
 
 
 class Session:
-    """An answer that cannot be read raises. One that can, but is wrong, goes into `faults`."""
+    """Calls to one server. An unreadable answer raises, and one that breaks the protocol is noted in `faults`."""
 
     def __init__(self, server: Server, client: httpx.AsyncClient) -> None:
-        self.server, self.client, self.model, self.context, self.faults = server, client, "", 0, list[str]()
+        self.server = server
+        self.client = client
+        self.model = ""
+        self.max_context = 0  # if the server does not tell
+        self.faults: list[str] = []
 
     @contextmanager
     def reading(self, route: str) -> Iterator[None]:
+        """Turn what goes wrong while an answer is received or taken apart into a DsaError."""
         try:
             yield
         except (httpx.HTTPError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -91,7 +125,7 @@ class Session:
             return dict(answer.json())
 
     async def complete(self, route: str, body: Json) -> Json:
-        """The one choice, with the answer's usage."""
+        """Ask for a whole answer. Returns its one choice, with the answer's `usage` added."""
         answer = await self.call("POST", route, body)
         with self.reading(route):
             [choice] = answer["choices"]
@@ -99,36 +133,38 @@ class Session:
             return dict(choice, usage=answer["usage"])
 
     async def stream(self, body: Json) -> Stream:
+        """Ask for a streamed completion, and read it to its end."""
         body = {"model": self.model, **body, "stream": True, "stream_options": {"include_usage": True}}
-        arrivals, text, scores, ending, usage, done = [], "", dict[str, list[Any]](), None, None, False
+        chunks = _Chunks()
+        done = False
         with self.reading("completions"):
             async with asyncio.timeout(DEADLINE), self.client.stream("POST", "completions", json=body) as answer:
                 await self._require_success("completions", answer)
                 async for line in answer.aiter_lines():
-                    if line.startswith("data:") and not (done := line[5:].strip() == "[DONE]"):
-                        chunk = json.loads(line[5:])
-                        if chunk.get("error"):
-                            raise DsaError(f"A stream from {self.server.url} fails: {self._quoted(chunk['error'])}")
-                        usage = chunk.get("usage") or usage
-                        for choice in chunk["choices"]:
-                            arrivals += [time.perf_counter()] * bool(choice["text"])
-                            text, ending = text + choice["text"], choice.get("finish_reason") or ending
-                            for key, values in (choice.get("logprobs") or {}).items():
-                                scores.setdefault(key, []).extend(values or ())
-            self.faults += ["a stream does not end with [DONE]"] * (not done)
-            self._check_end(ending, usage, body)
-            tokens = max(usage["completion_tokens"] if usage else len(arrivals), 1)
-            joined = {"text": text, "logprobs": scores, "finish_reason": ending}
-            return Stream(arrivals or [time.perf_counter()], tokens, joined)
+                    if not line.startswith("data:"):
+                        continue
+                    data = line.removeprefix("data:")
+                    done = data.strip() == "[DONE]"
+                    if done:
+                        continue
+                    chunk = json.loads(data)
+                    if chunk.get("error"):
+                        raise DsaError(f"A stream from {self.server.url} fails: {self._quoted(chunk['error'])}")
+                    chunks.add(chunk)
+            if not done:
+                self.faults.append("a stream does not end with [DONE]")
+            self._check_end(chunks.finish_reason, chunks.usage, body)
+            return chunks.joined()
 
-    def _check_end(self, ending: object, usage: Json | None, body: Json) -> None:
-        if ending not in ("stop", "length", "tool_calls"):
-            self.faults.append(f"an answer's finish_reason is {self._quoted(ending)}")
-        most = body["max_tokens"]
-        tokens = most if usage is None else usage["completion_tokens"]
-        if tokens > most or (tokens < most and ending == "length"):
-            self.faults.append(f"an answer ends by {self._quoted(ending)} after {tokens} of {most} tokens")
-        elif ending == "stop" and body.get("ignore_eos"):
+    def _check_end(self, finish_reason: object, usage: Json | None, body: Json) -> None:
+        """Note a fault if the finish reason is unknown, or does not fit the request and the count of tokens."""
+        if finish_reason not in ("stop", "length", "tool_calls"):
+            self.faults.append(f"an answer's finish_reason is {self._quoted(finish_reason)}")
+        max_tokens = body["max_tokens"]
+        tokens = max_tokens if usage is None else usage["completion_tokens"]
+        if tokens > max_tokens or (tokens < max_tokens and finish_reason == "length"):
+            self.faults.append(f"an answer ends by {self._quoted(finish_reason)} after {tokens} of {max_tokens} tokens")
+        elif finish_reason == "stop" and body.get("ignore_eos"):
             self.faults.append("an answer stops in spite of ignore_eos")
 
     def _quoted(self, sent: object) -> str:

@@ -1,6 +1,7 @@
-"""What both arms run: prompts for the output gates, and cells for speed."""
+"""What both engines run: *cases*, whose outputs are compared, and *cells*, which are timed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,19 +15,27 @@ from dsa_runtime.prompt_file import PromptLine, read_prompts
 from dsa_runtime.tools.ab.arms import resolved
 from dsa_runtime.tools.corpus import source_tokens
 
-CORPUS = Path(__file__).with_name("corpus.jsonl")
-CROWDED = "near capacity"
-FULL = 0.95  # of the control's pool, in the cell near capacity
-STREAM_TOKENS = 2**16
+SHORT_PROMPTS = Path(__file__).with_name("corpus.jsonl")
+NEAR_CAPACITY = "near capacity"
+FULL = 0.95  # the part of the control's KV cache that the cell near capacity fills
+CORPUS_TOKENS = 2**16
+# Tokens between the starts of prompts in the corpus. They are primes, so that prompts rarely share a prefix.
+CASE_STRIDE = 997
+REQUEST_STRIDE = 1009
+PAIR_STRIDE = 4099
 
 
 class Case(NamedTuple):
-    place: str
+    """A prompt on which the arms' outputs are compared."""
+
+    place: str  # its name in the report
     tokens: list[int]
-    text: str | None
+    text: str | None  # what the report shows, in place of the decoded tokens
 
 
 class Cell(NamedTuple):
+    """A workload that is timed: equal requests that arrive at once."""
+
     name: str
     requests: int
     prompt_tokens: int
@@ -35,7 +44,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """What an arm's set-up says, before its weights load."""
+    """What is known of an arm before its weights load."""
 
     resolved: dict[str, Any]
     capacity: int
@@ -44,92 +53,116 @@ class Survey:
     index_topk: int
     drafts: bool
     cases: list[Case]
-    stream: list[int]  # that the cells' prompts are cut from
+    corpus: list[int]  # the tokens from which the cells' prompts are cut
 
 
-def _shipped_cases(setup: Setup, stream: list[int]) -> list[Case]:
-    """Long ones around index_topk and short ones, in turn. The first long one crosses it as it is continued."""
-    k, own, tokenizer = setup.source.shapes.index_topk, setup.settings.ab, setup.intake.tokenizer
-    lengths = [max(k - own.new_tokens // 2, 1), 2 * k, k + 1, k, 4 * k, max(k - 1, 1)]
-    short, cases = [], []
-    for line in read_prompts(str(CORPUS)) if tokenizer is not None else ():
-        try:
-            short.append(setup.intake.request(line.prompt, SamplingParams(max_tokens=1)).tokens)
-        except DsaError:  # the model has no chat template, or too short a context
-            continue
-    for number in range(own.prompts):
-        length = lengths[number // 2 % len(lengths)] if number % 2 == 0 else max(k // 8, 1)
-        tokens = short.pop(0) if number % 2 and short else cut(stream, 997 * number, length)
+def _short_prompts(setup: Setup) -> list[list[int]]:
+    if setup.intake.tokenizer is None:
+        return []
+    prompts = []
+    for line in read_prompts(str(SHORT_PROMPTS)):
+        with suppress(DsaError):  # the model has no chat template, or too short a context
+            prompts.append(setup.intake.request(line.prompt, SamplingParams(max_tokens=1)).tokens)
+    return prompts
+
+
+def _shipped_cases(setup: Setup, corpus: list[int]) -> list[Case]:
+    """Long cases around index_topk and short ones, in turn. The first long one crosses it as it is continued."""
+    topk = setup.source.shapes.index_topk
+    settings = setup.settings.ab
+    long_lengths = cycle([topk - settings.new_tokens // 2, 2 * topk, topk + 1, topk, 4 * topk, topk - 1])
+    short_prompts = _short_prompts(setup)
+    cases = []
+    for number in range(settings.prompts):
+        if number % 2 == 0:
+            tokens = cut(corpus, CASE_STRIDE * number, max(next(long_lengths), 1))
+        elif short_prompts:
+            tokens = short_prompts.pop(0)
+        else:
+            tokens = cut(corpus, CASE_STRIDE * number, max(topk // 8, 1))
         cases.append(Case(f"prompt {number + 1}", tokens, None))
     return cases
 
 
 def survey(settings: dict[str, Any], lines: Sequence[PromptLine]) -> Survey:
-    setup, cases = Setup(settings), []
+    """Resolve an arm's settings, and tokenize the user's prompts, or else the shipped ones."""
+    setup = Setup(settings)
+    cases = []
     for line in lines:
         with blame(line.place):
             request = setup.request(line.prompt, SamplingParams(max_tokens=setup.settings.ab.new_tokens))
         cases.append(Case(line.place, request.tokens, line.prompt if isinstance(line.prompt, str) else None))
-    stream = [token for case in cases for token in case.tokens] or source_tokens(setup.intake, STREAM_TOKENS)
-    capacity, shapes = setup.capacity, setup.source.shapes
+    corpus = [token for case in cases for token in case.tokens] or source_tokens(setup.intake, CORPUS_TOKENS)
+    capacity = setup.capacity
     return Survey(
         resolved=resolved(setup),
         capacity=capacity.tokens,
         max_context=capacity.max_context,
         max_requests=setup.settings.scheduler.max_requests,
-        index_topk=shapes.index_topk,
+        index_topk=setup.source.shapes.index_topk,
         drafts=setup.window.depth > 0,
-        cases=cases or _shipped_cases(setup, stream),
-        stream=stream,
+        cases=cases or _shipped_cases(setup, corpus),
+        corpus=corpus,
     )
 
 
-def cut(stream: Sequence[int], start: int, length: int) -> list[int]:
-    start %= len(stream)
-    return list(islice(cycle(stream), start, start + length))
+def cut(corpus: Sequence[int], start: int, length: int) -> list[int]:
+    """`length` tokens from `start` on, wrapping around the corpus's end."""
+    start %= len(corpus)
+    return list(islice(cycle(corpus), start, start + length))
 
 
 @dataclass(frozen=True)
 class Design:
+    """Everything that a trial runs. It is the same for both arms."""
+
     cases: list[Case]
     new_tokens: int
     cells: list[Cell]
-    stream: list[int]
+    corpus: list[int]
 
     @property
     def batches(self) -> list[list[Case]]:
-        """For the output gates, since some faults show only after a prefix hit, or in a full pool."""
-        [cell] = (cell for cell in self.cells if cell.name == CROWDED)
-        about = f"({cell.prompt_tokens:,} tokens of the corpus)"
-        crowd = [Case(f"{CROWDED}, request {n}", tokens, about) for n, tokens in enumerate(self.prompts(cell, 0), 1)]
-        again = [case._replace(place=f"{case.place}, again") for case in reversed(self.cases)]  # the latest is cached
-        return [self.cases, again, crowd]
+        """The cases, the same again, and a full KV cache. Some faults show only after a prefix hit, or when full."""
+        # In reverse, since the latest is the likeliest to be still cached.
+        again = [case._replace(place=f"{case.place}, again") for case in reversed(self.cases)]
+        [cell] = (cell for cell in self.cells if cell.name == NEAR_CAPACITY)
+        description = f"({cell.prompt_tokens:,} tokens of the corpus)"
+        near_capacity = [
+            Case(f"{NEAR_CAPACITY}, request {number}", tokens, description)
+            for number, tokens in enumerate(self.prompts(cell, 0), start=1)
+        ]
+        return [self.cases, again, near_capacity]
 
     def prompts(self, cell: Cell, pair: int) -> list[list[int]]:
-        """Both trials of a pair get the same, and each pair others."""
-        first = 4099 * pair
-        return [cut(self.stream, first + 1009 * number, cell.prompt_tokens) for number in range(cell.requests)]
+        """A cell's prompts. Both trials of a pair get the same ones, and each pair gets others."""
+        starts = (PAIR_STRIDE * pair + REQUEST_STRIDE * number for number in range(cell.requests))
+        return [cut(self.corpus, start, cell.prompt_tokens) for start in starts]
 
 
-def lay_out(a: Survey, b: Survey, own: AbSettings) -> Design:
-    """Sized by the control, so that a candidate with less room shows it. But every request fits both."""
-    context, new = min(a.max_context, b.max_context), own.new_tokens
-    if context <= 2 * new:
-        raise DsaError(f"ab.new_tokens={new} is too many for requests of at most {context} tokens. Lower it.")
+def lay_out(a: Survey, b: Survey, settings: AbSettings) -> Design:
+    """Size the cells by the control, so that a candidate with less room shows it. Every request still fits both."""
+    max_context = min(a.max_context, b.max_context)
+    new = settings.new_tokens
+    if max_context <= 2 * new:
+        raise DsaError(f"ab.new_tokens={new} is too many for requests of at most {max_context} tokens. Lower it.")
 
-    def cell(name: str, requests: int, length: int, new_tokens: int = new) -> Cell:
-        return Cell(name, requests, max(min(length, context) - new_tokens, 1), new_tokens)
+    def cell(name: str, requests: int, context: int, new_tokens: int = new) -> Cell:
+        return Cell(name, requests, max(min(context, max_context) - new_tokens, 1), new_tokens)
 
-    short, long = a.index_topk // 2 + new, min(own.long_context, context)
-    crowd = max(min(a.max_requests, int(FULL * a.capacity) // short), 1)
-    several = min(own.concurrency, a.max_requests)
+    short_context = a.index_topk // 2 + new
+    long_context = min(settings.long_context, max_context)
+    moderate_requests = min(settings.concurrency, a.max_requests)
+    moderate_context = min(2 * a.index_topk, long_context, a.capacity // (2 * moderate_requests))
+    full_tokens = int(FULL * a.capacity)
+    full_requests = max(min(a.max_requests, full_tokens // short_context), 1)
     cells = [
-        cell("batch 1, short", 1, short),
-        cell("batch 1, long", 1, long),
-        cell("moderate concurrency", several, min(2 * a.index_topk, long, a.capacity // (2 * several))),
-        cell(CROWDED, crowd, int(FULL * a.capacity) // crowd),
+        cell("batch 1, short", 1, short_context),
+        cell("batch 1, long", 1, long_context),
+        cell("moderate concurrency", moderate_requests, moderate_context),
+        cell(NEAR_CAPACITY, full_requests, full_tokens // full_requests),
     ]
     if a.drafts or b.drafts:
-        cells.append(cell("speculation", 1, min(a.index_topk, long) + 2 * new, 2 * new))
-    cases = [case._replace(tokens=case.tokens[: context - new]) for case in a.cases]
-    return Design(cases, new, cells, a.stream)
+        cells.append(cell("speculation", 1, min(a.index_topk, long_context) + 2 * new, 2 * new))
+    cases = [case._replace(tokens=case.tokens[: max_context - new]) for case in a.cases]
+    return Design(cases, new, cells, a.corpus)

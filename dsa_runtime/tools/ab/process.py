@@ -23,9 +23,9 @@ Answer = TypeVar("Answer")
 PRELOADED = ["dsa_runtime.tools.ab.trial", "transformers.tokenization_utils_tokenizers", "torch._dynamo"]
 
 
-def _serve(connection: Connection, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed process would leak
+def _run_and_send(connection: Connection, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    tqdm.set_lock(threading.RLock())  # the default is a semaphore, which a killed process would leak
     try:
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # each engine's start-up report
             answer = function(*arguments)
@@ -37,6 +37,7 @@ def _serve(connection: Connection, function: Callable[..., object], arguments: t
 
 
 def in_fresh_process(function: Callable[..., Answer], *arguments: object) -> Answer:
+    """Return `function(*arguments)`, computed in a process that is gone by then. Any failure becomes a DsaError."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, or Ctrl-C would break into its imports
@@ -44,13 +45,13 @@ def in_fresh_process(function: Callable[..., Answer], *arguments: object) -> Ans
         forkserver.ensure_running()
     finally:
         signal.signal(signal.SIGINT, previous)
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(theirs, function, arguments))
-    with ours:
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_run_and_send, args=(sender, function, arguments))
+    with receiver:
         try:
             process.start()
-            theirs.close()
-            answer = ours.recv()
+            sender.close()
+            answer = receiver.recv()
             process.join(30)
         except EOFError:
             process.join()

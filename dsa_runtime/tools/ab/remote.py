@@ -15,57 +15,68 @@ from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import PromptLine, read_prompts
 from dsa_runtime.tools.ab import validity
 from dsa_runtime.tools.ab.client import Json, Refused, Server, Session
-from dsa_runtime.tools.ab.design import CORPUS, Cell
+from dsa_runtime.tools.ab.design import CASE_STRIDE, PAIR_STRIDE, REQUEST_STRIDE, SHORT_PROMPTS, Cell
 from dsa_runtime.tools.ab.outputs import NOT_MEASURED
 from dsa_runtime.tools.corpus import documents
 
 ALTERNATIVES = 5  # the most that OpenAI's completions give
-PROBE_CHARACTERS, SHORT, MODERATE = 400, 1024, 4096
+PROBES = 8  # prompts from which the characters in a token are estimated
+PROBE_CHARACTERS = 400
+SHORT_CONTEXT = 1024
+MODERATE_CONTEXT = 4096
 CHAT_FACTOR = 8  # times ab.new_tokens, since a model may reason first
 
 
 @dataclass(frozen=True)
-class Survey:
-    resolved: dict[str, Any]
-    context: int  # or 0
-    characters: float  # in a token of the corpus
+class ServerSurvey:
+    """What a few small calls show of a server."""
+
+    resolved: dict[str, Any]  # its URL and model, which stand in for an engine's settings
+    max_context: int  # or 0 if it does not tell
+    characters_per_token: float  # in the corpus
     options: Json  # those of `ignore_eos` and `logprobs` that it takes
 
 
 @dataclass(frozen=True)
-class Design:
+class ServerDesign:
+    """Everything that a trial sends. It is the same for both servers."""
+
     cases: list[PromptLine]
     new_tokens: int
     cells: list[Cell]
-    text: str
-    characters: float
-    context: int
+    corpus: str
+    characters_per_token: float
+    max_context: int
     salt: str  # so that no earlier run's prompts are still cached
 
     def cut(self, start: int, tokens: int) -> str:
-        start %= len(self.text)
-        return "".join(islice(cycle(self.text), start, start + max(int(tokens * self.characters), 1)))
+        """About `tokens` tokens of text from the character `start` on, wrapping around the corpus's end."""
+        start %= len(self.corpus)
+        characters = max(int(tokens * self.characters_per_token), 1)
+        return "".join(islice(cycle(self.corpus), start, start + characters))
 
-    def tokens(self, case: PromptLine) -> int:
-        """An estimate, for text."""
-        return int(len(case.prompt) / (self.characters if isinstance(case.prompt, str) else 1))
+    def estimated_tokens(self, case: PromptLine) -> int:
+        if isinstance(case.prompt, str):
+            return int(len(case.prompt) / self.characters_per_token)
+        return len(case.prompt)
 
     def prompts(self, cell: Cell, pair: int) -> list[str]:
-        names = (f"# {pair} {self.cells.index(cell)} {number} {self.salt}\n" for number in range(cell.requests))
-        return [name + self.cut(4099 * pair + 1009 * number, cell.prompt_tokens) for number, name in enumerate(names)]
+        """A cell's prompts. Each has a first line that no other has, so that none hits a prefix cache."""
+        prompts = []
+        for number in range(cell.requests):
+            first_line = f"# {pair} {self.cells.index(cell)} {number} {self.salt}\n"
+            prompts.append(first_line + self.cut(PAIR_STRIDE * pair + REQUEST_STRIDE * number, cell.prompt_tokens))
+        return prompts
 
 
-def _corpus() -> str:
-    return "".join(documents())
-
-
-async def survey(server: Server) -> Survey:
+async def survey(server: Server) -> ServerSurvey:
     async with server.session() as session:
-        text = _corpus()
-        probes = [text[start : start + PROBE_CHARACTERS] for start in range(0, len(text), len(text) // 8 + 1)]
+        corpus = "".join(documents())
+        starts = range(0, len(corpus), len(corpus) // PROBES + 1)
+        probes = [corpus[start : start + PROBE_CHARACTERS] for start in starts]
         answers = [await session.complete("completions", {"prompt": probe, "max_tokens": 1}) for probe in probes]
         with session.reading("completions"):
-            characters = sum(map(len, probes)) / max(sum(answer["usage"]["prompt_tokens"] for answer in answers), 1)
+            tokens = max(sum(answer["usage"]["prompt_tokens"] for answer in answers), 1)
         options: Json = {}
         for option in ({"ignore_eos": True}, {"logprobs": ALTERNATIVES}):
             try:
@@ -73,92 +84,126 @@ async def survey(server: Server) -> Survey:
             except Refused:
                 continue
             options |= option
-        return Survey({"url": server.url, "model": session.model}, session.context, characters, options)
+        resolved = {"url": server.url, "model": session.model}
+        return ServerSurvey(resolved, session.max_context, sum(map(len, probes)) / tokens, options)
 
 
-def lay_out(a: Survey, b: Survey, own: AbSettings, lines: Sequence[PromptLine]) -> Design:
-    context, new = min(filter(None, (a.context, b.context)), default=2**31), own.new_tokens
-    if context <= 4 * new:
-        raise DsaError(f"ab.new_tokens={new} is too many for requests of at most {context} tokens. Lower it.")
-    long = min(own.long_context, int(0.8 * context))  # a prompt's tokens are only estimated
-    sizes = (
-        ("batch 1, short", 1, SHORT),
-        ("batch 1, long", 1, long),
-        ("moderate concurrency", own.concurrency, MODERATE),
-    )
-    cells = [Cell(name, requests, max(min(length, long) - new, 1), new) for name, requests, length in sizes]
-    design = Design(list(lines), new, cells, _corpus(), a.characters, context, secrets.token_hex(2))
+def lay_out(a: ServerSurvey, b: ServerSurvey, settings: AbSettings, lines: Sequence[PromptLine]) -> ServerDesign:
+    """Size the cells so that they fit both servers. The cases are the user's `lines`, or else the shipped ones."""
+    max_context = min(filter(None, (a.max_context, b.max_context)), default=2**31)
+    new = settings.new_tokens
+    if max_context <= 4 * new:
+        raise DsaError(f"ab.new_tokens={new} is too many for requests of at most {max_context} tokens. Lower it.")
     for line in lines:
-        if not isinstance(line.prompt, str) and isinstance(next(iter(line.prompt), 0), Mapping):
-            raise DsaError(f"{line.place}: servers are compared on prompts, and not on messages. Give a prompt.")
-        if line.namespace is not None:
-            raise DsaError(f"{line.place}: OpenAI's API has no namespace. Leave it out.")
-    short = [line.prompt for line in read_prompts(str(CORPUS)) if isinstance(line.prompt, str)]
-    for number in range(0 if lines else own.prompts):
-        length = cells[1].prompt_tokens >> number // 2 % 4
-        prompt = short.pop(0) if number % 2 and short else design.cut(997 * number, length)
-        design.cases.append(PromptLine(f"prompt {number + 1}", prompt))
+        _require_plain_prompt(line)
+    long_context = min(settings.long_context, int(0.8 * max_context))  # a prompt's tokens are only estimated
+
+    def cell(name: str, requests: int, context: int) -> Cell:
+        return Cell(name, requests, max(min(context, long_context) - new, 1), new)
+
+    long_cell = cell("batch 1, long", 1, long_context)
+    cells = [
+        cell("batch 1, short", 1, SHORT_CONTEXT),
+        long_cell,
+        cell("moderate concurrency", settings.concurrency, MODERATE_CONTEXT),
+    ]
+    corpus = "".join(documents())
+    design = ServerDesign(list(lines), new, cells, corpus, a.characters_per_token, max_context, secrets.token_hex(2))
+    if not lines:
+        design.cases.extend(_shipped_cases(design, settings.prompts, long_cell.prompt_tokens))
     return design
 
 
-def _scores(choice: Json) -> Json:
-    """Tokens go by their spelling. Without logprobs and their alternatives, characters stand in for them."""
-    scores = choice.get("logprobs") or {}
-    if choice["text"] and not (scores.get("tokens") and any(scores.get("top_logprobs") or ())):
+def _require_plain_prompt(line: PromptLine) -> None:
+    if not isinstance(line.prompt, str) and any(isinstance(item, Mapping) for item in line.prompt):
+        raise DsaError(f"{line.place}: servers are compared on prompts, and not on messages. Give a prompt.")
+    if line.namespace is not None:
+        raise DsaError(f"{line.place}: OpenAI's API has no namespace. Leave it out.")
+
+
+def _shipped_cases(design: ServerDesign, count: int, longest: int) -> list[PromptLine]:
+    """Long cases and short ones, in turn. The long ones have 1, 1/2, 1/4 and 1/8 of `longest` tokens."""
+    short_prompts = [line.prompt for line in read_prompts(str(SHORT_PROMPTS)) if isinstance(line.prompt, str)]
+    cases = []
+    for number in range(count):
+        if number % 2 and short_prompts:
+            prompt = short_prompts.pop(0)
+        else:
+            halvings = (number // 2) % 4
+            prompt = design.cut(CASE_STRIDE * number, longest // 2**halvings)
+        cases.append(PromptLine(f"prompt {number + 1}", prompt))
+    return cases
+
+
+def _tokens_and_logprobs(choice: Json) -> Json:
+    """A choice's tokens, named by their spelling. Without logprobs and their alternatives, characters stand in."""
+    logprobs = choice.get("logprobs") or {}
+    tokens, values, alternatives = (logprobs.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs"))
+    if choice["text"] and not (tokens and any(alternatives)):
         return {"token_ids": list(choice["text"]), "logprobs": None, "top_logprobs": None}
-    rows = list(zip(*(scores.get(key) or () for key in ("tokens", "token_logprobs", "top_logprobs")), strict=False))
-    return {
-        "token_ids": [str(token) for token, _, _ in rows],
-        "logprobs": [float(value) for _, value, _ in rows],
+    output: Json = {"token_ids": [], "logprobs": [], "top_logprobs": []}
+    for token, value, likeliest in zip(tokens, values, alternatives, strict=False):
+        output["token_ids"].append(str(token))
+        output["logprobs"].append(float(value))
         # JSON has no -inf, so servers may send null.
-        "top_logprobs": [[(t, float(p)) for t, p in (best or {}).items() if p is not None] for _, _, best in rows],
-    }
+        finite = [(other, float(logprob)) for other, logprob in (likeliest or {}).items() if logprob is not None]
+        output["top_logprobs"].append(finite)
+    return output
 
 
 async def _output(session: Session, case: PromptLine, body: Json, streamed: bool) -> Json:
+    """The server's greedy answer to a case, in the form that outputs.py compares."""
     body = body | {"prompt": case.prompt, "temperature": 0}
     with blame(case.place):
         choice = (await session.stream(body)).choice if streamed else await session.complete("completions", body)
     with session.reading("completions"):
-        prompt = case.prompt if isinstance(case.prompt, str) else None
-        return {"prompt": prompt, "text": choice["text"] + "", "finish_reason": choice["finish_reason"]} | _scores(
-            choice
-        )
+        if not isinstance(choice["text"], str):
+            raise TypeError("the text is not a string")
+        return {
+            "prompt": case.prompt if isinstance(case.prompt, str) else None,
+            "text": choice["text"],
+            "finish_reason": choice["finish_reason"],
+            **_tokens_and_logprobs(choice),
+        }
 
 
 async def _measure(session: Session, prompts: list[str], body: Json) -> dict[str, float]:
-    """All requests arrive at once. A stream's chunks are taken to have equally many tokens."""
+    """Time requests that all arrive at once. A stream's chunks are taken to have equally many tokens."""
     started = time.perf_counter()
     streams = await asyncio.gather(*(session.stream(body | {"prompt": prompt}) for prompt in prompts))
-    seconds, first = time.perf_counter() - started, [stream.arrivals[0] - started for stream in streams]
-    gaps = [float(gap) * len(own.arrivals) / own.tokens for own in streams for gap in np.diff(own.arrivals)]
+    seconds = time.perf_counter() - started
+    first_token_times = [stream.arrivals[0] - started for stream in streams]
+    inter_token_times = []
+    for stream in streams:
+        tokens_per_chunk = stream.tokens / len(stream.arrivals)
+        inter_token_times += [float(gap) / tokens_per_chunk for gap in np.diff(stream.arrivals)]
     figures = {"throughput": sum(stream.tokens for stream in streams) / seconds}
-    for name, times in (("ttft", first), ("itl", gaps or [seconds])):
-        figures |= {f"{name}_p{share}": max(float(np.percentile(times, share)), 1e-6) * 1e3 for share in (50, 95)}
+    for name, times in (("ttft", first_token_times), ("itl", inter_token_times or [seconds])):
+        for percentile in (50, 95):
+            figures[f"{name}_p{percentile}"] = max(float(np.percentile(times, percentile)), 1e-6) * 1e3
     return figures
 
 
-async def run_trial(server: Server, options: Json, design: Design, pair: int) -> dict[str, Any]:
-    """The first pair also gives the outputs: of each prompt, and of it again, streamed and from any prefix cache."""
+async def run_trial(server: Server, options: Json, design: ServerDesign, pair: int) -> dict[str, Any]:
+    """Time the cells. The first pair also answers each case twice: whole, then streamed and from any prefix cache."""
+
+    def body_with(option: str) -> Json:
+        body = {"max_tokens": design.new_tokens}
+        if option in options:
+            body[option] = options[option]
+        return body
+
     async with server.session() as session:
         trial: dict[str, Any] = {"path": {"device": NOT_MEASURED}, "cells": {}, "faults": session.faults}
-
-        def body(option: str) -> Json:
-            return {"max_tokens": design.new_tokens} | ({option: options[option]} if option in options else {})
-
         if pair == 0:
             trial["outputs"] = [
-                await _output(session, case, body("logprobs"), streamed)
+                await _output(session, case, body_with("logprobs"), streamed)
                 for streamed in (False, True)
                 for case in design.cases
             ]
-            limit = min(CHAT_FACTOR * design.new_tokens, design.context // 2)
-            trial["valid"] = {
-                kind: sum([await validity.is_valid(session, kind, city, limit) for city in validity.CITIES])
-                for kind in validity.ASKS
-            }
+            chat_tokens = min(CHAT_FACTOR * design.new_tokens, design.max_context // 2)
+            trial["valid"] = await validity.count_valid(session, chat_tokens)
+        timed_body = body_with("ignore_eos") | {"temperature": 0}
         for cell in design.cells:
-            trial["cells"][cell.name] = await _measure(
-                session, design.prompts(cell, pair), body("ignore_eos") | {"temperature": 0}
-            )
+            trial["cells"][cell.name] = await _measure(session, design.prompts(cell, pair), timed_body)
         return trial

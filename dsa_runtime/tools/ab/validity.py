@@ -11,25 +11,32 @@ from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate
 CITIES = "Lisbon", "Nairobi", "Osaka", "Quito"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Today's weather", "parameters": PARAMETERS}}
-ASKS = {
+QUESTIONS = {
     "JSON": 'Answer with one JSON object and nothing else. Give it the keys "city" and "country", for {}.',
     "tool calls": "Use the tool to find today's weather in {}.",
 }
 
 
 def _names_a_city(text: object) -> bool:
+    """Whether `text` is a JSON object with a city, perhaps inside a Markdown code fence."""
     try:
         return isinstance(json.loads(re.sub(r"^\s*```(json)?|```\s*$", "", str(text)))["city"], str)
     except (ValueError, LookupError, TypeError, RecursionError):
         return False
 
 
-async def is_valid(session: Session, kind: str, city: str, max_tokens: int) -> bool:
-    body: Json = {"messages": [{"role": "user", "content": ASKS[kind].format(city)}], "max_tokens": max_tokens}
+async def count_valid(session: Session, max_tokens: int) -> dict[str, int]:
+    """Ask each kind of question about every city, and count the valid answers by kind."""
+    return {kind: sum([await _is_valid(session, kind, city, max_tokens) for city in CITIES]) for kind in QUESTIONS}
+
+
+async def _is_valid(session: Session, kind: str, city: str, max_tokens: int) -> bool:
+    messages = [{"role": "user", "content": QUESTIONS[kind].format(city)}]
+    body: Json = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
+    if kind == "tool calls":
+        body["tools"] = [TOOL]
     try:
-        choice = await session.complete(
-            "chat/completions", body | {"temperature": 0} | ({} if kind == "JSON" else {"tools": [TOOL]})
-        )
+        choice = await session.complete("chat/completions", body)
     except Unanswered:
         return False
     with session.reading("chat/completions"):
@@ -43,16 +50,29 @@ async def is_valid(session: Session, kind: str, city: str, max_tokens: int) -> b
 
 
 def judge_validity(pairs: Sequence[Sequence[Mapping[str, Any]]]) -> list[Gate]:
-    """A control that breaks the protocol is no measure, and one that gives nothing valid shows no loss."""
-    a, b = ([fault for trial in arm for fault in trial["faults"]] for arm in zip(*pairs, strict=True))
-    gates = [Gate("protocol", "pass", "every answer is complete")]
-    if a or b:
-        gates = [Gate("protocol", "open" if a else "fail", f"{'a' if a else 'b'}: {(a or b)[0]}; {len(a or b)} in all")]
-    for kind in ASKS:
-        before, after = (trial["valid"][kind] for trial in pairs[0])
-        detail = f"{before} of a's {len(CITIES)} answers are valid, and {after} of b's"
-        lost = before - after  # one may be a near-tie that rounding flipped
-        gates.append(
-            Gate(kind, "fail" if lost > 1 else "open" if lost == 1 else "pass" if before else NOT_MEASURED, detail)
-        )
-    return gates
+    """The gate on the protocol, and one for each kind of question."""
+    a_faults = [fault for a, _ in pairs for fault in a["faults"]]
+    b_faults = [fault for _, b in pairs for fault in b["faults"]]
+    a, b = pairs[0]
+    answer_gates = [_answers_gate(kind, a["valid"][kind], b["valid"][kind]) for kind in QUESTIONS]
+    return [_protocol_gate(a_faults, b_faults), *answer_gates]
+
+
+def _protocol_gate(a_faults: Sequence[str], b_faults: Sequence[str]) -> Gate:
+    if a_faults:  # a control that breaks the protocol is no measure for the candidate
+        return Gate("protocol", "open", f"a: {a_faults[0]}; {len(a_faults)} in all")
+    if b_faults:
+        return Gate("protocol", "fail", f"b: {b_faults[0]}; {len(b_faults)} in all")
+    return Gate("protocol", "pass", "every answer is complete")
+
+
+def _answers_gate(kind: str, a_valid: int, b_valid: int) -> Gate:
+    detail = f"{a_valid} of a's {len(CITIES)} answers are valid, and {b_valid} of b's"
+    lost = a_valid - b_valid
+    if lost > 1:
+        return Gate(kind, "fail", detail)
+    if lost == 1:  # it may be a near-tie that rounding flipped
+        return Gate(kind, "open", detail)
+    if a_valid == 0:  # so no loss could show
+        return Gate(kind, NOT_MEASURED, detail)
+    return Gate(kind, "pass", detail)

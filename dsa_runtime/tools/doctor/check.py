@@ -1,4 +1,4 @@
-"""A check passes by returning what it saw."""
+"""One check of `doctor`: a function that passes by returning what it saw, or raises `Failed` or `NotRun`."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -7,14 +7,16 @@ from dsa_runtime.errors import DsaError
 
 
 class Failed(Exception):
-    pass
+    """The check found a fault, which the message names."""
 
 
 class NotRun(Exception):
-    """It cannot run here, which is never a pass."""
+    """The check cannot run here, which never counts as a pass."""
 
 
 class Check(NamedTuple):
+    """A check's outcome."""
+
     name: str
     status: Literal["pass", "fail", "not run"]
     detail: str

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 STAGES = (
@@ -44,6 +46,8 @@ class Span(NamedTuple):
 
 
 class Range(NamedTuple):
+    """A named stretch of the host's time, as `graphs.ranges.stage` marks it."""
+
     name: str
     start: float
     end: float
@@ -52,30 +56,38 @@ class Range(NamedTuple):
 def open_at(ranges: Sequence[Range], times: Sequence[float]) -> list[tuple[str, ...]]:
     """The names of the ranges around each time, outermost first."""
     order = sorted(range(len(times)), key=times.__getitem__)
-    ordered, names = [times[index] for index in order], [list[str]() for _ in times]
-    for name, start, end in sorted(ranges, key=lambda r: (r.start, -r.end)):
-        for index in order[bisect_left(ordered, start) : bisect_left(ordered, end)]:
+    sorted_times = [times[index] for index in order]
+    names: list[list[str]] = [[] for _ in times]
+    for name, start, end in sorted(ranges, key=lambda each: (each.start, -each.end)):
+        for index in order[bisect_left(sorted_times, start) : bisect_left(sorted_times, end)]:
             names[index].append(name)
-    return [tuple(found) for found in names]
+    return [tuple(around) for around in names]
 
 
 @dataclass(frozen=True)
 class Timeline:
+    """The spans of some steps."""
+
     spans: list[Span]
     steps: int
-    drafts: bool
+    drafts: bool  # whether the engine speculates
     graph_launches: int = 0
     other_launches: int = 0
     streams: int | None = None  # the most in one graph launch, or among the other launches
 
     @classmethod
     def of_launches(cls, spans: list[Span], graphs: Sequence[int | None], steps: int, drafts: bool) -> Self:
-        """The first spans are the kernels, and `graphs` has the graph launch of each, if it had one."""
+        """A GPU's timeline. The kernels come first in `spans`, and `graphs` names each one's graph launch, if any."""
         streams = defaultdict(set)
         for span, graph in zip(spans, graphs, strict=False):
             streams[graph].add(span.stream)
         return cls(
-            spans, steps, drafts, len(streams.keys() - {None}), graphs.count(None), max(map(len, streams.values()))
+            spans,
+            steps,
+            drafts,
+            graph_launches=len(streams.keys() - {None}),
+            other_launches=graphs.count(None),
+            streams=max(map(len, streams.values())),
         )
 
     def stage(self, span: Span) -> str:
@@ -86,33 +98,32 @@ class Timeline:
         found = next((STAGE_OF_RANGE[name] for name in span.ranges if name in STAGE_OF_RANGE), "other")
         return "other" if found == "draft" and not self.drafts else found
 
-    def shares(self) -> Iterator[tuple[str, float, float]]:
-        """Stages with their starts and ends, one after another.
+    def intervals(self) -> Iterator[tuple[str, float, float]]:
+        """The whole time cut into consecutive intervals, each as (stage, start, end).
 
         Kernels overlap: on two streams, and because each is launched early and waits for the one before. So a kernel
-        is charged from the end of the previous one, and the shares add up to the whole time.
+        is charged from the end of the previous one, and the intervals add up to the whole time.
         """
-        reached = min(span.start for span in self.spans)
-        ordered = sorted(self.spans, key=lambda span: span.end)
-        earliest = [span.start for span in ordered]  # of the spans that are still to end
-        for index in reversed(range(len(ordered) - 1)):
-            earliest[index] = min(earliest[index : index + 2])
-        for span, start in zip(ordered, earliest, strict=True):
-            if start > reached:
-                yield "idle", reached, start
-            yield self.stage(span), max(start, reached), span.end
-            reached = span.end
+        by_end = sorted(self.spans, key=lambda span: span.end)
+        # For each span, the earliest start among it and those that end later. The device is busy from then on.
+        busy_from = list(accumulate((span.start for span in reversed(by_end)), min))[::-1]
+        charged_until = busy_from[0]
+        for span, start in zip(by_end, busy_from, strict=True):
+            if start > charged_until:
+                yield "idle", charged_until, start
+            yield self.stage(span), max(start, charged_until), span.end
+            charged_until = span.end
 
     def stages(self) -> dict[str, dict[str, float]]:
-        """For one step."""
+        """Each stage's microseconds and kernels, in an average step."""
         times = dict.fromkeys(STAGES, 0.0)
-        for stage, start, end in self.shares():
+        for stage, start, end in self.intervals():
             times[stage] += end - start
         kernels = Counter(self.stage(span) for span in self.spans if span.is_kernel)
         return {name: {"us": time / self.steps, "kernels": kernels[name] / self.steps} for name, time in times.items()}
 
     def trace_events(self) -> list[dict[str, Any]]:
-        """In the Chrome format that Perfetto reads: a track of stages, and one for each stream."""
+        """The timeline in the Chrome format that Perfetto reads: a track of stages, and one for each stream."""
         origin = min(span.start for span in self.spans)
 
         def event(name: str, track: int, start: float, end: float, **args: object) -> dict[str, Any]:
@@ -126,15 +137,20 @@ class Timeline:
                 "args": args,
             }
 
-        merged: list[tuple[str, float, float]] = []
-        for stage, start, end in self.shares():
-            merged.append((stage, merged.pop()[1] if merged and merged[-1][0] == stage else start, end))
-        events = [event(stage, 0, start, end) for stage, start, end in merged]
-        tracks, reached = {0: "stages"}, dict[int, float]()
-        for span in sorted(self.spans, key=lambda span: span.end):  # Perfetto drops what overlaps on one track
+        events = []
+        for stage, group in groupby(self.intervals(), key=itemgetter(0)):
+            run = list(group)
+            events.append(event(stage, 0, run[0][1], run[-1][2]))
+        track_names = {0: "stages"}
+        track_ends: dict[int, float] = {}
+        for span in sorted(self.spans, key=lambda span: span.end):
             track = 1 + span.stream
-            start, reached[track] = max(span.start, reached.get(track, span.start)), span.end
+            start = max(span.start, track_ends.get(track, span.start))  # Perfetto drops what overlaps on one track
             events.append(event(span.name, track, start, span.end, stage=self.stage(span), ranges=span.ranges))
-            tracks[track] = "calls" if self.streams is None else f"stream {span.stream}"
-        names = ({"name": "thread_name", "ph": "M", "pid": 0, "tid": n, "args": {"name": t}} for n, t in tracks.items())
-        return [*names, *events]
+            track_ends[track] = span.end
+            track_names[track] = "calls" if self.streams is None else f"stream {span.stream}"
+        headers = [
+            {"name": "thread_name", "ph": "M", "pid": 0, "tid": track, "args": {"name": name}}
+            for track, name in track_names.items()
+        ]
+        return [*headers, *events]
