@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from dsa_runtime.kernels.backend import Backend, find_backend
 from tests import interpreter
 
 ON_GPU = torch.cuda.is_available()
@@ -56,22 +57,18 @@ def on_device():
 
 @pytest.fixture
 def triton_alone(monkeypatch):
-    """Call it to go on as on a GPU that is not a Hopper."""
-
-    def switch():
-        for name, module in list(sys.modules.items()):
-            if name.startswith("dsa_runtime.") and "is_hopper" in vars(module):
-                monkeypatch.setattr(module, "is_hopper", lambda device: False)
-
-    return switch
+    """Call it to have engines and the public ops go on as on a GPU that is not a Hopper."""
+    return lambda: monkeypatch.setattr("dsa_runtime.kernels.backend.is_hopper", lambda device: False)
 
 
 @pytest.fixture(params=["reference", "tuned", pytest.param("triton", marks=pytest.mark.gpu)])
-def path(request, triton_alone):
-    """Picks an op's implementation, on a GPU also the one for those that are not Hoppers."""
-    if request.param == "triton":
-        triton_alone()
-    return lambda op: op.pick(request.param != "reference")
+def path(request):
+    """Picks an op's implementation. "tuned" is the device's fastest backend, so a Hopper also runs "triton"."""
+    if request.param == "tuned":
+        backend = find_backend(torch.device("cuda" if ON_GPU else "cpu"))
+    else:
+        backend = Backend(request.param)
+    return lambda op: op.pick(backend)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import RowFields
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.memory.paging import cdiv
 
@@ -52,9 +53,10 @@ def _allot_kernel(
     tl.store(target + 4 * stride, tl.load(prefix + source, kept), kept)
 
 
-def allot(survival: Tensor, rows: int, reserved: int, *fields: Tensor) -> tuple[Tensor, Tensor]:
+def allot(survival: Tensor, rows: int, reserved: int, fields: RowFields) -> tuple[Tensor, Tensor]:
     count, drafts = survival.shape
-    row_starts, packed = fields[0].new_empty(count + 1), fields[0].new_empty(5, aligned(rows))
+    row_starts = fields.tokens.new_empty(count + 1)
+    packed = fields.tokens.new_empty(len(fields), aligned(rows))
     span = max(power_of_two(count), 32)
     launch(
         _allot_kernel, (1,), survival, *fields, row_starts, packed, count, rows, reserved, packed.stride(0),

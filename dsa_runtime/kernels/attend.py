@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import CacheTarget, Norm, Rope
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import attend as hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, rotate, to_fp8
@@ -128,18 +130,16 @@ def _merge_kernel(
     tl.store(out + vector * LATENT + column, tl.sum(values * weight, 0) / tl.sum(weight))
 
 
-def attend(
-    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float, invariant: bool = False
+def _attend_in_triton(
+    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float, tiled_for: int
 ) -> Tensor:
-    (rows, heads, width), k = queries.shape, selection.shape[1]
-    tiled_for = cdiv(INVARIANT_HEADS, max(heads, 16)) if invariant else rows
-    if hopper.fits(cache, k):
-        return hopper.attend(queries, rotated_queries, cache, selection, scale * LOG2_E, tiled_for)
-    if invariant and rows > SLICE_ROWS:
-        slices = zip(*(whole.split(SLICE_ROWS) for whole in (queries, rotated_queries, selection)), strict=True)
-        return torch.cat([attend(own, rotated, cache, slots, scale, True) for own, rotated, slots in slices])
-    queries, rotated_queries = queries.contiguous(), rotated_queries.contiguous()
-    latents, scales, rotated = latent_parts(cache, rope := rotated_queries.shape[2])
+    """Attend in the splits that suit `tiled_for` rows, and merge them. `scale` gives scores in base 2."""
+    rows, heads, width = queries.shape
+    k = selection.shape[1]
+    rope = rotated_queries.shape[2]
+    queries = queries.contiguous()
+    rotated_queries = rotated_queries.contiguous()
+    latents, scales, rotated = latent_parts(cache, rope)
     tile = tiling(tiled_for, heads, k, multiprocessors(cache.device))
     out = parts = queries.new_empty(queries.shape)
     log_sums = None
@@ -148,7 +148,7 @@ def attend(
         log_sums = parts.new_empty(rows, heads, tile.splits)
     launch(
         _attend_kernel, (rows * cdiv(heads, tile.heads), tile.splits), queries, rotated_queries, latents, scales,
-        rotated if rope else None, selection, parts, log_sums, scale * LOG2_E, LATENT_STRIDE=latents.stride(0),
+        rotated if rope else None, selection, parts, log_sums, scale, LATENT_STRIDE=latents.stride(0),
         ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
         SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
         num_warps=tile.warps,
@@ -157,6 +157,32 @@ def attend(
         block = min(2048 // tile.splits, width)
         launch(_merge_kernel, (rows * heads, width // block), parts, log_sums, out, SPLITS=tile.splits, BLOCK=block)
     return out
+
+
+def attend(
+    queries: Tensor,
+    rotated_queries: Tensor,
+    cache: Tensor,
+    selection: Tensor,
+    scale: float,
+    *,
+    backend: Backend,
+    invariant: bool = False,
+) -> Tensor:
+    rows, heads, _ = queries.shape
+    tiled_for = cdiv(INVARIANT_HEADS, max(heads, 16)) if invariant else rows
+    scale *= LOG2_E
+    if backend is Backend.HOPPER and hopper.fits(selection.shape[1]):
+        return hopper.attend(queries, rotated_queries, cache, selection, scale, tiled_for)
+    if not invariant or rows <= SLICE_ROWS:
+        return _attend_in_triton(queries, rotated_queries, cache, selection, scale, tiled_for)
+    results = []
+    for start in range(0, rows, SLICE_ROWS):
+        part = slice(start, start + SLICE_ROWS)
+        results.append(
+            _attend_in_triton(queries[part], rotated_queries[part], cache, selection[part], scale, tiled_for)
+        )
+    return torch.cat(results)
 
 
 @triton.jit
@@ -186,13 +212,11 @@ def _store_latent_kernel(
             tl.store(scales + slot * (LATENT_STRIDE // 4) + group, scale)
 
 
-def store_latent(
-    raw: Tensor, gain: Tensor, eps: float, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-    reserved: int, interleaved: bool,
-) -> None:  # fmt: skip
-    latents, scales, rotated = latent_parts(cache, rope := table.shape[1])
+def store_latent(raw: Tensor, norm: Norm, rope: Rope, target: CacheTarget, interleaved: bool) -> None:
+    rope_width = rope.table.shape[1]
+    latents, scales, rotated = latent_parts(target.cache, rope_width)
     launch(
-        _store_latent_kernel, (len(raw),), raw, gain, table, positions, slots, latents, scales,
-        rotated if rope else None, reserved, raw.stride(0), eps, LATENT_STRIDE=latents.stride(0),
+        _store_latent_kernel, (len(raw),), raw, norm.gain, rope.table, rope.positions, target.slots, latents, scales,
+        rotated if rope_width else None, target.reserved, raw.stride(0), norm.eps, LATENT_STRIDE=latents.stride(0),
         ROPE_STRIDE=rotated.stride(0), INTERLEAVED=interleaved, num_warps=2,
     )  # fmt: skip

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache, HeadRotation
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.memory.paging import cdiv
@@ -48,14 +49,19 @@ def _store_context_kernel(
 
 
 def store_context(
-    key_values: Tensor, gain: Tensor, eps: float, frequencies: Tensor, amplitude: float, pool: Tensor,
-    page_table: Tensor, requests: Tensor, positions: Tensor, slots: Tensor,
-) -> None:  # fmt: skip
-    heads = pool.shape[2] // (2 * len(gain))
+    key_values: Tensor,
+    gain: Tensor,
+    rotation: HeadRotation,
+    cache: DraftCache,
+    requests: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+) -> None:
+    heads = cache.pages.shape[2] // (2 * len(gain))
     span = min(power_of_two(heads), 8)
     launch(
-        _store_context_kernel, (len(slots), cdiv(heads, span)), key_values, gain, eps, frequencies, amplitude, pool,
-        page_table, requests, positions, slots, page_table.stride(0), HEADS=heads, SPAN=span, DIM=len(gain),
+        _store_context_kernel, (len(slots), cdiv(heads, span)), key_values, gain, *rotation, cache.pages,
+        cache.page_table, requests, positions, slots, cache.page_table.stride(0), HEADS=heads, SPAN=span, DIM=len(gain),
     )  # fmt: skip
 
 
@@ -128,25 +134,36 @@ def _join_kernel(
 
 
 def attend_block(
-    queries: Tensor, key_values: Tensor, query_gain: Tensor, key_gain: Tensor, eps: float, frequencies: Tensor,
-    amplitude: float, pool: Tensor, page_table: Tensor, entries: Tensor, lengths: Tensor, context: int, window: int,
+    queries: Tensor,
+    key_values: Tensor,
+    query_gain: Tensor,
+    key_gain: Tensor,
+    rotation: HeadRotation,
+    cache: DraftCache,
+    blocks: DraftBlocks,
+    sliding_window: int,
     causal: bool,
-) -> Tensor:  # fmt: skip
-    count, dim, out = len(entries), len(key_gain), queries.new_empty(queries.shape)
-    size, key_heads, heads = len(queries) // count, pool.shape[2] // (2 * dim), queries.numel() // dim
-    group = queries.shape[1] // (key_heads * dim)
-    tile = min(max(power_of_two(size * group), 16), 32)
-    tiles = key_heads * cdiv(size * group, tile)
-    wanted = min(cdiv(min(window, context), SPLIT_KEYS), MAX_SPLITS)
-    splits = max(min(wanted, 2 * multiprocessors(pool.device) // (count * tiles)), 1)
-    parts, log_masses = out, None
+) -> Tensor:
+    count = len(blocks.entries)
+    block_rows = len(queries) // count
+    dim = len(key_gain)
+    key_heads = cache.pages.shape[2] // (2 * dim)
+    group = queries.shape[1] // (key_heads * dim)  # the query heads that share a key head
+    vectors = queries.numel() // dim
+    tile = min(max(power_of_two(block_rows * group), 16), 32)
+    tiles = key_heads * cdiv(block_rows * group, tile)
+    wanted = min(cdiv(min(sliding_window, blocks.max_seq_len), SPLIT_KEYS), MAX_SPLITS)
+    splits = max(min(wanted, 2 * multiprocessors(queries.device) // (count * tiles)), 1)
+    out = parts = queries.new_empty(queries.shape)
+    log_masses = None
     if splits > 1:
-        parts, log_masses = (out.new_empty(heads, splits, width, dtype=torch.float32) for width in (dim, 1))
+        parts = out.new_empty(vectors, splits, dim, dtype=torch.float32)
+        log_masses = parts.new_empty(vectors, splits, 1)
     launch(
-        _attend_block_kernel, (count, tiles, splits), queries, key_values, query_gain, key_gain, eps, frequencies,
-        amplitude, pool, page_table, entries, lengths, parts, log_masses, page_table.stride(0), window, SIZE=size,
-        KEY_HEADS=key_heads, GROUP=group, DIM=dim, TILE=tile, CAUSAL=causal, num_stages=2,
+        _attend_block_kernel, (count, tiles, splits), queries, key_values, query_gain, key_gain, *rotation, cache.pages,
+        cache.page_table, blocks.entries, blocks.lengths, parts, log_masses, cache.page_table.stride(0), sliding_window,
+        SIZE=block_rows, KEY_HEADS=key_heads, GROUP=group, DIM=dim, TILE=tile, CAUSAL=causal, num_stages=2,
     )  # fmt: skip
     if splits > 1:
-        launch(_join_kernel, (heads,), parts, log_masses, out, splits, SPAN=MAX_SPLITS, DIM=dim)
+        launch(_join_kernel, (vectors,), parts, log_masses, out, splits, SPAN=MAX_SPLITS, DIM=dim)
     return out

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import thin
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
@@ -140,24 +140,34 @@ def _gemm(
 
 
 def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
-    """Its block-scaled GEMM is over twice as fast on many rows. It needs CUDA 13, Hopper and aligned scales."""
-    (rows, k), group = x.shape, layout.GROUP
-    aligned = rows % 4 == 0 and k % (4 * group) == 0 and len(weight) % group == 0
-    return rows > 128 and aligned and is_hopper(x.device) and int((torch.version.cuda or "0").split(".")[0]) >= 13
+    """Whether Hopper should use cuBLAS's block-scaled GEMM, which is over twice as fast on many rows.
+
+    It needs CUDA 13 and aligned scales.
+    """
+    rows, inputs = x.shape
+    aligned = rows % 4 == 0 and inputs % (4 * layout.GROUP) == 0 and len(weight) % layout.GROUP == 0
+    return rows > 128 and aligned and int((torch.version.cuda or "0").split(".")[0]) >= 13
 
 
 def linear(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor | None,
+    dtype: torch.dtype,
+    *,
+    backend: Backend,
 ) -> Tensor:
     if weight_scale is None:  # cuBLAS is hard to beat on plain matrices
         if x.dtype == dtype:
             return x @ weight.T
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
-    elif x_scale is not None and thin.fits_linear(x, weight, dtype):
-        return thin.linear(x, x_scale, weight, weight_scale)
-    elif x_scale is not None and _suits_cublas(x, weight):
-        return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
+    elif x_scale is not None and backend is Backend.HOPPER:
+        if thin.fits_linear(x, weight, dtype):
+            return thin.linear(x, x_scale, weight, weight_scale)
+        if _suits_cublas(x, weight):
+            return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)
     return _parts(x, x_scale, weight, weight_scale, dtype, 1)[0]
 
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import HyperRule, HyperWeights
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import hyper as hopper
 from dsa_runtime.kernels.hopper import norm
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
@@ -92,11 +94,13 @@ def _gather_kernel(
 
 
 def _remix(update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor | None, out: Tensor) -> Tensor:
-    """Returns the sums [rows, splits, SUMS], if there is a weight."""
+    """Write the new streams to `out`. With a weight, return the next logits' partial sums [rows, splits, SUMS]."""
     rows, hidden = update.shape
-    tiles, blocks = cdiv(rows, BLOCK_ROWS), cdiv(hidden, BLOCK)
+    tiles = cdiv(rows, BLOCK_ROWS)
+    blocks = cdiv(hidden, BLOCK)
     steps = cdiv(blocks, min(cdiv(8 * multiprocessors(update.device), tiles), blocks))
-    partials = mixing.new_empty(0 if weight is None else rows, splits := cdiv(blocks, steps), SUMS.value)
+    splits = cdiv(blocks, steps)
+    partials = mixing.new_empty(0 if weight is None else rows, splits, SUMS.value)
     launch(
         _remix_kernel, (tiles, splits), update, streams, mixing, weight, out, partials, rows, steps, HIDDEN=hidden,
         BLOCK_ROWS=BLOCK_ROWS, BLOCK=BLOCK,
@@ -105,22 +109,35 @@ def _remix(update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor | Non
 
 
 def remix(update: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
-    _remix(update, streams, mixing, None, out := torch.empty_like(streams))
+    out = torch.empty_like(streams)
+    _remix(update, streams, mixing, None, out)
     return out
 
 
 def hyper_connect(
-    update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor, base: Tensor, scales: Tensor, gain: Tensor,
-    norm_eps: float, eps: float, iterations: int, quantized: bool,
-) -> list[Tensor]:  # fmt: skip
-    (rows, hidden), new, rule = update.shape, torch.empty_like(streams), (base, scales, gain, norm_eps, eps, iterations)
-    outputs = torch.empty_like(mixing), torch.empty_like(update), *(operand_like(update) if quantized else (None, None))
-    if norm.fits(update, None, gain):
-        hopper.hyper_connect(update, streams, mixing, weight, *rule, new, *outputs)
+    update: Tensor,
+    streams: Tensor,
+    mixing: Tensor,
+    weights: HyperWeights,
+    rule: HyperRule,
+    quantized: bool,
+    *,
+    backend: Backend,
+) -> list[Tensor]:
+    rows, hidden = update.shape
+    new_streams = torch.empty_like(streams)
+    next_mixing = torch.empty_like(mixing)
+    normed = torch.empty_like(update)
+    values, scales = operand_like(update) if quantized else (None, None)
+    outputs = next_mixing, normed, values, scales
+    if backend is Backend.HOPPER and norm.fits(update, None, weights.gain):
+        hopper.hyper_connect(update, streams, mixing, weights, rule, new_streams, *outputs)
     else:
-        partials, block = _remix(update, streams, mixing, weight, new), power_of_two(cdiv(hidden, layout.GROUP))
+        partials = _remix(update, streams, mixing, weights.weight, new_streams)
+        block = power_of_two(cdiv(hidden, layout.GROUP))
         launch(
-            _gather_kernel, (rows, 2), new, partials, partials.shape[1], *rule, *outputs, HIDDEN=hidden, BLOCK=block,
-            SPAN=power_of_two(cdiv(hidden, BLOCK)), num_warps=min(max(block // 4, 1), 16),
+            _gather_kernel, (rows, 2), new_streams, partials, partials.shape[1], weights.base, weights.scales,
+            weights.gain, *rule, *outputs, HIDDEN=hidden, BLOCK=block, SPAN=power_of_two(cdiv(hidden, BLOCK)),
+            num_warps=min(max(block // 4, 1), 16),
         )  # fmt: skip
-    return [new, *(tensor for tensor in outputs if tensor is not None)]
+    return [tensor for tensor in (new_streams, *outputs) if tensor is not None]

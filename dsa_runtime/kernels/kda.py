@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import ChainRows, KdaInputs, KdaLayers, KdaState, KdaWeights
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.chunked import chunked_readings
 from dsa_runtime.kernels.hopper import kda as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
@@ -17,10 +19,10 @@ TAPS = tl.constexpr(4)
 MAX_SERIAL = 512  # rows of a request; up to here a loop ends before the host has launched the chunked kernels
 
 
-def split_record(records: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """A row's inputs to the convolution, its forget logits and its write logits."""
+def split_record(records: Tensor, heads: int) -> KdaInputs:
+    """The inputs that lie side by side in recorded rows."""
     width = (records.shape[1] - heads) // 4
-    return records.split([3 * width, width, heads], dim=1)
+    return KdaInputs(*records.split([3 * width, width, heads], dim=1))
 
 
 def layer_directory(*columns: Sequence[Tensor]) -> list[list[int]]:
@@ -143,16 +145,29 @@ def _gated_norm_kernel(
 
 
 def _readings(
-    mixed: Tensor, forget: Tensor, strength: Tensor, histories: Tensor, states: Tensor, taps: Tensor, log_rate: Tensor,
-    bias: Tensor, floor: float, row_starts: Tensor, requests: Tensor, slots: Tensor, window: int, commit: bool,
-) -> Tensor:  # fmt: skip
-    (rows, heads), count, chunked = strength.shape, len(row_starts) - 1, window > MAX_SERIAL and states.is_cuda
+    inputs: KdaInputs,
+    state: KdaState,
+    taps: Tensor,
+    log_rate: Tensor,
+    bias: Tensor,
+    floor: float,
+    chains: ChainRows,
+    commit: bool,
+) -> Tensor:
+    """Each row's reading of its request's state, before the gated norm. The state advances only if `commit`."""
+    mixed, forget, strength = inputs
+    histories, states = state
+    row_starts, requests, slots, max_query_len = chains
+    rows, heads = strength.shape
+    count = len(row_starts) - 1
+    chunked = max_query_len > MAX_SERIAL and states.is_cuda
     vectors = mixed.new_empty(3, rows, heads, DIM.value, dtype=mixed.dtype if chunked else torch.float32)
-    log_decay, shares = states.new_empty(vectors.shape[1:]), states.new_empty(rows, heads)
+    log_decay = states.new_empty(vectors.shape[1:])
+    write_rates = states.new_empty(rows, heads)
     launch(
-        _prepare_kernel, (cdiv(window, 16), count, heads), mixed, forget, strength, histories, taps, log_rate, bias,
-        floor, row_starts, requests, vectors, log_decay, shares, mixed.stride(0), forget.stride(0), strength.stride(0),
-        vectors.stride(0), HEADS=heads, BLOCK=16,
+        _prepare_kernel, (cdiv(max_query_len, 16), count, heads), mixed, forget, strength, histories, taps, log_rate,
+        bias, floor, row_starts, requests, vectors, log_decay, write_rates, mixed.stride(0), forget.stride(0),
+        strength.stride(0), vectors.stride(0), HEADS=heads, BLOCK=16,
     )  # fmt: skip
     if commit:
         launch(
@@ -160,43 +175,45 @@ def _readings(
             mixed.stride(0), WIDTH=forget.shape[1], BLOCK=1024,
         )  # fmt: skip
     if chunked:
-        return chunked_readings(vectors, log_decay, shares, states, floor, row_starts, requests)
+        return chunked_readings(vectors, log_decay, write_rates, states, floor, row_starts, requests)
     readings = torch.empty_like(log_decay)
     launch(
-        _recur_kernel, (count, heads, 2), vectors, log_decay, shares, states, row_starts, requests, slots, readings,
-        vectors.stride(0), int(commit), HEADS=heads, BLOCK=DIM.value // 2,
+        _recur_kernel, (count, heads, 2), vectors, log_decay, write_rates, states, row_starts, requests, slots,
+        readings, vectors.stride(0), int(commit), HEADS=heads, BLOCK=DIM.value // 2,
     )  # fmt: skip
     return readings
 
 
 def kda(
-    mixed: Tensor, forget: Tensor, strength: Tensor, gate: Tensor, records: Tensor | None, histories: Tensor,
-    states: Tensor, taps: Tensor, log_rate: Tensor, bias: Tensor, gain: Tensor, floor: float, eps: float,
-    row_starts: Tensor, requests: Tensor, slots: Tensor, window: int,
-) -> Tensor:  # fmt: skip
-    inputs, layer = (mixed, forget, strength), (histories, states, taps, log_rate, bias)
-    if window <= MAX_SERIAL and hopper.fits(states):
-        return hopper.kda(*inputs, gate, records, *layer, gain, floor, eps, row_starts, requests, slots, window)
-    (rows, heads), out = strength.shape, gate.new_empty(gate.shape)
+    inputs: KdaInputs,
+    gate: Tensor,
+    records: Tensor | None,
+    state: KdaState,
+    weights: KdaWeights,
+    chains: ChainRows,
+    *,
+    backend: Backend,
+) -> Tensor:
+    if backend is Backend.HOPPER and chains.max_query_len <= MAX_SERIAL and hopper.fits(state.states):
+        return hopper.kda(inputs, gate, records, state, weights, chains)
+    rows, heads = inputs.strength.shape
+    out = gate.new_empty(gate.shape)
     if records is not None:
-        torch.where(slots[:, None] >= 0, torch.cat(inputs, dim=1), records[:rows], out=records[:rows])
-    readings = _readings(*inputs, *layer, floor, row_starts, requests, slots, window, records is None)
+        torch.where(chains.slots[:, None] >= 0, torch.cat(inputs, dim=1), records[:rows], out=records[:rows])
+    commit = records is None
+    readings = _readings(inputs, state, weights.taps, weights.log_rate, weights.bias, weights.floor, chains, commit)
     block = min(power_of_two(heads), 8)
     launch(
-        _gated_norm_kernel, (rows, cdiv(heads, block)), readings, gate, gain, slots, out, gate.stride(0), eps,
-        HEADS=heads, BLOCK=block,
+        _gated_norm_kernel, (rows, cdiv(heads, block)), readings, gate, weights.gain, chains.slots, out, gate.stride(0),
+        weights.eps, HEADS=heads, BLOCK=block,
     )  # fmt: skip
     return out
 
 
-def replay(
-    records: list[Tensor], histories: list[Tensor], states: list[Tensor], taps: list[Tensor], log_rates: list[Tensor],
-    biases: list[Tensor], directory: Tensor, floor: float, row_starts: Tensor, requests: Tensor, slots: Tensor,
-    window: int,
-) -> None:  # fmt: skip
-    if hopper.fits(states[0]):
-        return hopper.replay(directory, states[0], floor, row_starts, requests, slots)
-    for layer, own in enumerate(records):
-        weights = histories[layer], states[layer], taps[layer], log_rates[layer], biases[layer]
-        mixed, forget, strength = split_record(own[: len(slots)], states[layer].shape[1])
-        _readings(mixed, forget, strength, *weights, floor, row_starts, requests, slots, window, True)
+def replay(layers: KdaLayers, directory: Tensor, floor: float, chains: ChainRows, *, backend: Backend) -> None:
+    if backend is Backend.HOPPER and hopper.fits(layers.states[0]):
+        hopper.replay(directory, layers.states[0], floor, chains)
+        return
+    for records, histories, states, taps, log_rate, bias in zip(*layers, strict=True):
+        inputs = split_record(records[: len(chains.slots)], heads=states.shape[1])
+        _readings(inputs, KdaState(histories, states), taps, log_rate, bias, floor, chains, commit=True)

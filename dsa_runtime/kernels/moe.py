@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, RoutingRule
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.gemm import grouped_linear, split_linear
 from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
@@ -55,16 +57,18 @@ def _route_kernel(
 
 
 def route(
-    x: Tensor, gate: Tensor, bias: Tensor, k: int, groups: int, top_groups: int, normalize: bool, scale: float,
-    first: int, shared: bool, invariant: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor, gate: Tensor, bias: Tensor, rule: RoutingRule, first: int, shared: bool, *, invariant: bool = False
+) -> tuple[Tensor, Tensor]:
     logits = split_linear(x, gate, invariant)
-    size, choices = len(gate) // groups, k + shared
-    chosen, weights = x.new_empty(len(x), choices, dtype=torch.int32), logits.new_empty(len(x), choices)
+    group_size = len(gate) // rule.groups
+    choices = rule.k + int(shared)
+    chosen = x.new_empty(len(x), choices, dtype=torch.int32)
+    weights = logits.new_empty(len(x), choices)
     launch(
-        _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), scale, first, SPLITS=len(logits),
-        GROUPS=groups, SIZE=size, TOP_GROUPS=top_groups, K=k, GROUP_SPAN=power_of_two(groups),
-        SIZE_SPAN=power_of_two(size), K_SPAN=power_of_two(choices), NORMALIZE=normalize, CHOICES=choices, num_warps=1,
+        _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), rule.scale, first,
+        SPLITS=len(logits), GROUPS=rule.groups, SIZE=group_size, TOP_GROUPS=rule.top_groups, K=rule.k,
+        GROUP_SPAN=power_of_two(rule.groups), SIZE_SPAN=power_of_two(group_size), K_SPAN=power_of_two(choices),
+        NORMALIZE=rule.normalize, CHOICES=choices, num_warps=1,
     )  # fmt: skip
     return chosen, weights
 
@@ -130,49 +134,58 @@ def _mix_kernel(
 
 
 def _group(chosen: Tensor, count: int) -> tuple[Tensor | None, Tensor]:
+    """The `counts` and `members` that `grouped_linear` takes, for `count` experts."""
     if len(chosen) <= UNGROUPED_ROWS:
         return None, chosen.view(-1)
-    counts, members = chosen.new_empty(count), chosen.new_empty(count, chosen.numel())
+    counts = chosen.new_empty(count)
+    members = chosen.new_empty(count, chosen.numel())
     launch(_members_kernel, (count,), chosen, counts, members, chosen.numel(), BLOCK=1024)
     return counts, members
 
 
-def _mix(outputs: Tensor, chosen: Tensor, weights: Tensor, count: int, dtype: torch.dtype) -> Tensor:
-    (rows, k), width = chosen.shape, outputs.shape[1]
-    out, grid = outputs.new_empty(rows, width, dtype=dtype), (rows, cdiv(width, 1024))
-    launch(_mix_kernel, grid, outputs, chosen, weights, out, EXPERTS=count, WIDTH=width, K=k, BLOCK=1024)
+def _mix(outputs: Tensor, routes: Routes, count: int, dtype: torch.dtype) -> Tensor:
+    """Each row's weighted sum of the outputs of those of its choices that are among the `count` experts."""
+    rows, k = routes.chosen.shape
+    width = outputs.shape[1]
+    out = outputs.new_empty(rows, width, dtype=dtype)
+    launch(_mix_kernel, (rows, cdiv(width, 1024)), outputs, *routes, out, EXPERTS=count, WIDTH=width, K=k, BLOCK=1024)
     return out
 
 
 def experts(
-    x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    if x_scale is not None and gate_up_scale is not None and down_scale is not None:  # noqa: SIM102
-        if thin.fits_experts(x, chosen, down):
-            return thin.experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit)
-    return grouped_experts(x, x_scale, chosen, weights, gate_up, gate_up_scale, down, down_scale, limit, dtype)
+    operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float, dtype: torch.dtype, *, backend: Backend
+) -> Tensor:
+    if backend is Backend.HOPPER and thin.fits_experts(operand, routes, stacks):
+        return thin.experts(operand, routes, stacks, limit)
+    return grouped_experts(operand, routes, stacks, limit, dtype)
 
 
 def grouped_experts(
-    x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor | None,
-    down: Tensor, down_scale: Tensor | None, limit: float, dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
-    groups = _group(chosen, len(down))
-    hidden = _activate(grouped_linear(x, x_scale, gate_up, gate_up_scale, *groups), limit, down_scale is not None)
-    return _mix(grouped_linear(*hidden, down, down_scale, *groups), chosen, weights, len(down), dtype)
+    operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float, dtype: torch.dtype
+) -> Tensor:
+    """`experts` as two grouped GEMMs, for any number of rows."""
+    count = len(stacks.down)
+    groups = _group(routes.chosen, count)
+    gate_up = grouped_linear(*operand, stacks.gate_up, stacks.gate_up_scale, *groups)
+    hidden = _activate(gate_up, limit, quantized=stacks.down_scale is not None)
+    outputs = grouped_linear(*hidden, stacks.down, stacks.down_scale, *groups)
+    return _mix(outputs, routes, count, dtype)
 
 
 def adapted_experts(
-    plain: Tensor, factors: list[Tensor], x: Tensor, x_scale: Tensor | None, chosen: Tensor, weights: Tensor,
-    gate_up: Tensor, gate_up_scale: Tensor | None, down: Tensor, down_scale: Tensor | None, limit: float,
-) -> Tensor:  # fmt: skip
-    groups = _group(chosen, len(down))
+    plain: Tensor, factors: list[Tensor], operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float
+) -> Tensor:
+    count = len(stacks.down)
+    groups = _group(routes.chosen, count)
 
-    def update(inputs: Tensor, own: list[Tensor]) -> Tensor:
-        return grouped_linear(grouped_linear(inputs, None, own[0], None, *groups), None, own[1], None, *groups)
+    def low_rank_update(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        reduced = grouped_linear(inputs, None, a, None, *groups)
+        return grouped_linear(reduced, None, b, None, *groups)
 
-    hidden = swiglu(grouped_linear(x, x_scale, gate_up, gate_up_scale, *groups, update(plain, factors[:2])), limit)
-    values, scales = (hidden, None) if down_scale is None else quantize(hidden, False)
-    outputs = grouped_linear(values, scales, down, down_scale, *groups, update(hidden, factors[2:]))
-    return _mix(outputs, chosen, weights, len(down), plain.dtype)
+    update = low_rank_update(plain, *factors[:2])
+    gate_up = grouped_linear(*operand, stacks.gate_up, stacks.gate_up_scale, *groups, onto=update)
+    hidden = swiglu(gate_up, limit)
+    values, scales = (hidden, None) if stacks.down_scale is None else quantize(hidden, False)
+    update = low_rank_update(hidden, *factors[2:])
+    outputs = grouped_linear(values, scales, stacks.down, stacks.down_scale, *groups, onto=update)
+    return _mix(outputs, routes, count, plain.dtype)

@@ -1,13 +1,12 @@
 """The pooled indexer's prologue."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.graphs.streams import overlap
+from dsa_runtime.kernels.arguments import IndexFormat, PoolRows, PoolWeights, QueryProjection
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.gemm import linear
 from dsa_runtime.kernels.launch import begin, launch
 from dsa_runtime.kernels.prologue import DIM, finish_queries, thin_product
@@ -86,44 +85,85 @@ def _queries_kernel(
 
 
 def store_pooled(
-    raw: Tensor, gain: Tensor, bias: Tensor, places: Tensor, rings: Tensor, requests: Tensor, positions: Tensor,
-    slots: Tensor, window: int, cache: Tensor, reserved: int, hadamard: bool, ue8m0: bool,
-) -> None:  # fmt: skip
-    """`raw` may also be [splits, rows, width], to be summed."""
-    (rows, width), size, length = raw.shape[-2:], len(places), rings.shape[1]
-    # So many rows would overwrite the open pool while it is being read.
-    for closes, keeps in ((1, 0), (0, 1)) if window + size > length else ((1, 1),):
+    raw: Tensor,
+    weights: PoolWeights,
+    rings: Tensor,
+    rows: PoolRows,
+    cache: Tensor,
+    reserved: int,
+    encoding: IndexFormat,
+) -> None:
+    """As the op, but `raw` may also be [splits, rows, width], to be summed."""
+    count, width = raw.shape[-2:]
+    pool_size = len(weights.places)
+    ring_length = rings.shape[1]
+
+    def run(closes: bool, keeps: bool) -> None:
         launch(
-            _pool_kernel, (rows,), raw, gain, bias, places, rings, requests, positions, slots,
-            *index_parts(cache, layout.PAGE // size), reserved, rows, closes, keeps,
-            SPLITS=raw.numel() // (rows * width), WIDTH=width, SIZE=size, LENGTH=length, PAGE_SIZE=cache.stride(0),
-            HADAMARD=hadamard, UE8M0=ue8m0,
+            _pool_kernel, (count,), raw, *weights, rings, rows.requests, rows.positions, rows.slots,
+            *index_parts(cache, layout.PAGE // pool_size), reserved, count, int(closes), int(keeps),
+            SPLITS=raw.numel() // (count * width), WIDTH=width, SIZE=pool_size, LENGTH=ring_length,
+            PAGE_SIZE=cache.stride(0), HADAMARD=encoding.hadamard, UE8M0=encoding.ue8m0,
         )  # fmt: skip
 
+    if rows.max_query_len + pool_size <= ring_length:
+        run(closes=True, keeps=True)
+    else:  # in one launch, so many rows would overwrite the open pool while it is being read
+        run(closes=True, keeps=False)
+        run(closes=False, keeps=True)
 
-def pooled_queries(raw: Tensor, gates: Tensor, cache: Tensor, hadamard: bool, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    """`gates` may also be [splits, rows, heads], to be summed."""
-    splits, rows, heads = (gates := gates if gates.dim() == 3 else gates[None]).shape
-    queries = raw.new_empty(rows, heads, DIM.value, dtype=layout.FP8 if cache.dtype == torch.uint8 else cache.dtype)
+
+def pooled_queries(raw: Tensor, gates: Tensor, cache: Tensor, encoding: IndexFormat) -> tuple[Tensor, Tensor]:
+    """As the op, but `gates` may also be [splits, rows, heads], to be summed."""
+    if gates.dim() == 2:
+        gates = gates[None]
+    splits, rows, heads = gates.shape
+    queries = raw.new_empty(rows, heads, DIM.value, dtype=layout.index_dtype(cache))
     out = gates.new_empty(rows, heads)
     launch(
         _queries_kernel, (rows, heads // BLOCK_HEADS), raw, gates, queries, out, *gates.stride()[:2], HEADS=heads,
-        SPLITS=splits, BLOCK=BLOCK_HEADS, HADAMARD=hadamard, UE8M0=ue8m0,
+        SPLITS=splits, BLOCK=BLOCK_HEADS, HADAMARD=encoding.hadamard, UE8M0=encoding.ue8m0,
     )  # fmt: skip
     return queries, out
 
 
-def pooled_keys(x: Tensor, weight: Tensor, *rest: Any) -> None:
-    store_pooled(thin_product(x, weight), *rest)
+def pooled_keys(
+    x: Tensor,
+    projection: Tensor,
+    weights: PoolWeights,
+    rings: Tensor,
+    rows: PoolRows,
+    cache: Tensor,
+    reserved: int,
+    encoding: IndexFormat,
+    *,
+    backend: Backend,
+) -> None:
+    store_pooled(thin_product(x, projection, backend), weights, rings, rows, cache, reserved, encoding)
 
 
-def pooled_prologue(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    key_side, (*query, two_streams) = rest[:-5], rest[-5:]
-    cache, _, hadamard, ue8m0 = key_side[-4:]
+def pooled_prologue(
+    x: Tensor,
+    projection: Tensor,
+    weights: PoolWeights,
+    rings: Tensor,
+    rows: PoolRows,
+    cache: Tensor,
+    reserved: int,
+    encoding: IndexFormat,
+    query: QueryProjection,
+    two_streams: bool,
+    *,
+    backend: Backend,
+) -> tuple[Tensor, Tensor]:
+    def query_side() -> Tensor:
+        return linear(*query, x.dtype, backend=backend)
 
-    def keys() -> Tensor:
-        store_pooled(product := thin_product(x, weight), *key_side)
+    def key_side() -> Tensor:
+        """Store the keys, and return the gates, which come from the same product."""
+        product = thin_product(x, projection, backend)
+        store_pooled(product, weights, rings, rows, cache, reserved, encoding)
         return product[..., 2 * DIM.value :]
 
-    raw, gates = overlap(lambda: linear(*query, x.dtype), keys, two_streams)  # type: ignore[call-arg]
-    return pooled_queries(raw, gates, cache, hadamard, ue8m0)
+    raw, gates = overlap(query_side, key_side, two_streams)
+    return pooled_queries(raw, gates, cache, encoding)

@@ -1,19 +1,18 @@
 """The fused indexer prologue: both GEMMs, then both epilogues."""
 
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.graphs.streams import overlap
+from dsa_runtime.kernels.arguments import CacheTarget, IndexFormat, KeyWeights, QueryProjection, Rope
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.gemm import invariant_linear, linear, split_linear
 from dsa_runtime.kernels.hopper import prologue as hopper
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch
 from dsa_runtime.kernels.tiles import PAGE, hadamard, rotate, sum_splits, to_fp8
-from dsa_runtime.memory.layout import index_parts
+from dsa_runtime.memory.layout import index_dtype, index_parts
 
 DIM = tl.constexpr(128)
 
@@ -93,59 +92,106 @@ def _store_kernel(
         _write_key(key, tl.load(value_scales + row + tl.arange(0, 1)), slot, reserved, keys, scales)
 
 
-def store_index(keys: Tensor, scales: Tensor | None, slots: Tensor, cache: Tensor, reserved: int) -> None:
-    launch(_store_kernel, (len(keys),), keys, scales, slots, *index_parts(cache), reserved, num_warps=1)
+def store_index(keys: Tensor, scales: Tensor | None, target: CacheTarget) -> None:
+    cached_keys, cached_scales = index_parts(target.cache)
+    launch(
+        _store_kernel,
+        (len(keys),),
+        keys,
+        scales,
+        target.slots,
+        cached_keys,
+        cached_scales,
+        target.reserved,
+        num_warps=1,
+    )
 
 
 def _finish(
-    key_gates: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-    reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, raw: Tensor | None = None,
-    queries: Tensor | None = None, gates: Tensor | None = None, early: bool = False,
-) -> None:  # fmt: skip
-    form = {"INTERLEAVED": interleaved, "HADAMARD": hadamard, "UE8M0": ue8m0}
-    if is_hopper(cache.device):
-        return hopper.finish(
-            key_gates, gain, bias, table, positions, slots, cache, reserved, raw, queries, gates, early, **form
-        )
+    key_gates: Tensor,
+    weights: KeyWeights,
+    rope: Rope,
+    target: CacheTarget,
+    interleaved: bool,
+    encoding: IndexFormat,
+    backend: Backend,
+    query_side: hopper.QuerySide = hopper.NO_QUERIES,
+    early: bool = False,
+) -> None:
+    """Launch the epilogues: the key's, and the queries' if there are any. `early` is `hopper.finish`'s."""
+    constants = {"INTERLEAVED": interleaved, "HADAMARD": encoding.hadamard, "UE8M0": encoding.ue8m0}
+    if backend is Backend.HOPPER:
+        hopper.finish(key_gates, weights, rope, target, query_side, early, **constants)
+        return
     splits, rows, width = key_gates.shape
     heads = width - DIM.value
+    query_programs = 0 if query_side.raw is None else heads // 8
     launch(
-        _finish_kernel, (rows, 1 if raw is None else 1 + heads // 8), key_gates, gain, bias, table, positions, slots,
-        *index_parts(cache), reserved, raw, queries, gates, rows, HEADS=heads, SPLITS=splits, BLOCK=8, **form,
+        _finish_kernel, (rows, 1 + query_programs), key_gates, weights.gain, weights.bias, *rope, target.slots,
+        *index_parts(target.cache), target.reserved, *query_side, rows, HEADS=heads, SPLITS=splits, BLOCK=8,
+        **constants,
     )  # fmt: skip
 
 
-def thin_product(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
-    """As `split_linear`."""
-    if invariant or not hopper.fits_keys(x, weight):
-        return split_linear(x, weight, invariant)
-    return hopper.project(x, weight)[0]
+def thin_product(x: Tensor, weight: Tensor, backend: Backend, invariant: bool = False) -> Tensor:
+    """What `split_linear` returns, from Hopper's kernel for a few rows where that fits."""
+    if backend is Backend.HOPPER and not invariant and hopper.fits_keys(x, weight):
+        return hopper.project(x, weight)[0]
+    return split_linear(x, weight, invariant)
 
 
 def prologue_keys(
-    x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
-    cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, invariant: bool = False,
-) -> None:  # fmt: skip
+    x: Tensor,
+    weights: KeyWeights,
+    rope: Rope,
+    target: CacheTarget,
+    interleaved: bool,
+    encoding: IndexFormat,
+    *,
+    backend: Backend,
+    invariant: bool = False,
+) -> None:
     # The gates are computed too: the same tiles as in `prologue` give the same keys to the bit.
-    key_gates = thin_product(x, key_gate_weight, invariant)
-    _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, interleaved, hadamard, ue8m0)
+    key_gates = thin_product(x, weights.key_gate_weight, backend, invariant)
+    _finish(key_gates, weights, rope, target, interleaved, encoding, backend)
 
 
 def prologue(
-    x: Tensor, key_gate_weight: Tensor, gain: Tensor, bias: Tensor, table: Tensor, positions: Tensor, slots: Tensor,
-    cache: Tensor, reserved: int, interleaved: bool, hadamard: bool, ue8m0: bool, latent: Tensor,
-    latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, two_streams: bool,
+    x: Tensor,
+    weights: KeyWeights,
+    rope: Rope,
+    target: CacheTarget,
+    interleaved: bool,
+    encoding: IndexFormat,
+    query: QueryProjection,
+    two_streams: bool,
+    *,
+    backend: Backend,
     invariant: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    rows, heads = len(x), len(query_weight) // DIM.value
-    queries = x.new_empty(rows, heads, DIM.value, dtype=index_parts(cache)[0].dtype)
+) -> tuple[Tensor, Tensor]:
+    rows = len(x)
+    heads = len(query.query_weight) // DIM.value
+    queries = x.new_empty(rows, heads, DIM.value, dtype=index_dtype(target.cache))
     gates = x.new_empty(rows, heads, dtype=torch.float32)
-    query = latent, latent_scale, query_weight, query_scale
-    if early := not invariant and hopper.fits_keys(x, key_gate_weight) and hopper.fits_queries(latent, latent_scale):
-        key_gates, raw = hopper.project(x, key_gate_weight, *query)  # a fork and a join would take longer
+
+    def query_product() -> Tensor:
+        if invariant:
+            return invariant_linear(*query, x.dtype)
+        return linear(*query, x.dtype, backend=backend)
+
+    def key_product() -> Tensor:
+        return thin_product(x, weights.key_gate_weight, backend, invariant)
+
+    one_launch = (
+        backend is Backend.HOPPER
+        and not invariant
+        and hopper.fits_keys(x, weights.key_gate_weight)
+        and hopper.fits_queries(query)
+    )
+    if one_launch:  # a fork and a join would take longer
+        key_gates, raw = hopper.project(x, weights.key_gate_weight, query)
     else:
-        main = partial(invariant_linear if invariant else linear, *query, x.dtype)
-        raw, key_gates = overlap(main, partial(thin_product, x, key_gate_weight, invariant), two_streams)
-    form = interleaved, hadamard, ue8m0
-    _finish(key_gates, gain, bias, table, positions, slots, cache, reserved, *form, raw, queries, gates, early)
+        raw, key_gates = overlap(query_product, key_product, two_streams)
+    query_side = hopper.QuerySide(raw, queries, gates)
+    _finish(key_gates, weights, rope, target, interleaved, encoding, backend, query_side, early=one_launch)
     return queries, gates

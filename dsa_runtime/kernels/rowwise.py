@@ -1,12 +1,11 @@
 """Kernels that treat each row alone: norms, RoPE, SwiGLU, FP8 quantization and sums."""
 
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import norm as hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import GROUP, gated, rotate, to_fp8
@@ -50,15 +49,22 @@ def _rms_norm_kernel(
 
 
 def operand_like(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Empty FP8 values and scales, of the shapes that `quantize` gives x."""
     rows, width = x.shape
-    return x.new_empty(x.shape, dtype=layout.FP8), x.new_empty(rows, cdiv(width, layout.GROUP), dtype=torch.float32)
+    values = x.new_empty(x.shape, dtype=layout.FP8)
+    scales = x.new_empty(rows, cdiv(width, layout.GROUP), dtype=torch.float32)
+    return values, scales
 
 
-def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, quantized: bool) -> tuple[Tensor, ...]:
-    """The norm, the sum if there is a residual, then the operand if it is wanted."""
-    (rows, width), out = x.shape, x.new_empty(x.shape)
-    total, operand = None if residual is None else x.new_empty(x.shape), operand_like(x) if quantized else (None, None)
-    if hopper.fits(x, residual, weight):
+def _norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, backend: Backend, quantized: bool
+) -> tuple[Tensor, ...]:
+    """The norm, then the sum if there is a residual, then the norm's FP8 values and scales if `quantized`."""
+    rows, width = x.shape
+    out = x.new_empty(x.shape)
+    total = None if residual is None else x.new_empty(x.shape)
+    operand = operand_like(x) if quantized else (None, None)
+    if backend is Backend.HOPPER and hopper.fits(x, residual, weight):
         hopper.norm(x, residual, weight, eps, out, total, *operand)
     else:
         block = power_of_two(cdiv(width, layout.GROUP))
@@ -69,15 +75,22 @@ def _norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, quanti
     return tuple(tensor for tensor in (out, total, *operand) if tensor is not None)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _norm(x, None, weight, eps, False)[0]
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, backend: Backend) -> Tensor:
+    return _norm(x, None, weight, eps, backend, quantized=False)[0]
 
 
-def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-    return _norm(x, None, weight, eps, True)
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, backend: Backend) -> tuple[Tensor, ...]:
+    return _norm(x, residual, weight, eps, backend, quantized=False)
 
 
-add_rms_norm, add_rms_norm_fp8 = partial(_norm, quantized=False), partial(_norm, quantized=True)
+def add_rms_norm_fp8(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *, backend: Backend
+) -> tuple[Tensor, ...]:
+    return _norm(x, residual, weight, eps, backend, quantized=True)
+
+
+def rms_norm_fp8(x: Tensor, weight: Tensor, eps: float, *, backend: Backend) -> tuple[Tensor, ...]:
+    return _norm(x, None, weight, eps, backend, quantized=True)
 
 
 @triton.jit

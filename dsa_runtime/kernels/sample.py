@@ -5,13 +5,13 @@ other settings need.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import SamplingSettings
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
 from dsa_runtime.memory.paging import cdiv
@@ -229,21 +229,17 @@ def _logprob_kernel(
 
 
 def _survey_then(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> None:
+    """Survey the logits in slices, then launch `kernel` with one program for each row."""
     rows, vocab = logits.shape
     block = min(max(power_of_two(vocab), 128), 8192)
     slices = cdiv(vocab, SLICE)
-    survey = logits.new_empty(rows, slices, dtype=torch.int64), logits.new_empty(rows, slices)
-    launch(_survey_kernel, (rows, slices), logits, *survey, VOCAB=vocab, BLOCK=min(block, SLICE))
+    bests = logits.new_empty(rows, slices, dtype=torch.int64)
+    masses = logits.new_empty(rows, slices)
+    launch(_survey_kernel, (rows, slices), logits, bests, masses, VOCAB=vocab, BLOCK=min(block, SLICE))
     launch(
-        kernel, (rows,), logits, *survey, *arguments, VOCAB=vocab, SLICES=slices, WIDTH=width, BLOCK=block,
+        kernel, (rows,), logits, bests, masses, *arguments, VOCAB=vocab, SLICES=slices, WIDTH=width, BLOCK=block,
         num_warps=min(block // 128, 16),
     )  # fmt: skip
-
-
-def _launch(kernel: object, logits: Tensor, arguments: Sequence[object], width: int) -> tuple[Tensor, Tensor]:
-    outputs = logits.new_empty(len(logits), width, dtype=torch.int32), logits.new_empty(len(logits), width)
-    _survey_then(kernel, logits, [*arguments, *outputs], width)
-    return outputs
 
 
 def logprob(logits: Tensor, targets: Tensor) -> Tensor:
@@ -253,11 +249,24 @@ def logprob(logits: Tensor, targets: Tensor) -> Tensor:
     return out
 
 
-def sample(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *settings, width = arguments
-    return _launch(_sample_kernel, logits, settings, width)
+def samples_like(logits: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Empty tokens and logprobs [rows, width]."""
+    tokens = logits.new_empty(logits.shape[0], width, dtype=torch.int32)
+    return tokens, logits.new_empty(tokens.shape)
 
 
-def propose(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *settings, count = arguments
-    return _launch(_propose_kernel, logits, [*settings, torch.empty_like(logits)], count)
+def sample(
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, alternatives: Tensor, width: int
+) -> tuple[Tensor, Tensor]:
+    tokens, logprobs = samples_like(logits, width)
+    _survey_then(_sample_kernel, logits, [requests, positions, *settings, alternatives, tokens, logprobs], width)
+    return tokens, logprobs
+
+
+def propose(
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, count: int
+) -> tuple[Tensor, Tensor]:
+    noisy = torch.empty_like(logits)
+    tokens, chances = samples_like(logits, count)
+    _survey_then(_propose_kernel, logits, [requests, positions, *settings, noisy, tokens, chances], count)
+    return tokens, chances

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import Bounds, VisibleKeys, VisiblePrefixes
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import select as hopper
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.kernels.topk import extent, topk_into, workspace_words
@@ -57,61 +58,91 @@ def _score_kernel(
         request = tl.max(waiting)
 
 
-def score(
-    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
-    prefix: Tensor, ancestors: Tensor | None, window: int, pool: int,
-) -> None:  # fmt: skip
+def _score(
+    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, visible: VisibleKeys, max_query_len: int, pool: int
+) -> None:
     """Fill whole pages of `scores` [rows, a multiple of 64]. What lies past a row's extent means nothing."""
-    if hopper.fits_score(queries):
-        return hopper.score(scores, queries, gates, cache, page_table, requests, prefix, ancestors, window, pool)
     rows, heads, _ = queries.shape
-    most = max(TILE_COLUMNS // heads, 1)
-    tile_rows = cdiv(window, cdiv(window, most))  # equal tiles that end where a full window ends
+    width = scores.shape[1]
+    most_rows = max(TILE_COLUMNS // heads, 1)
+    tile_rows = cdiv(max_query_len, cdiv(max_query_len, most_rows))  # equal tiles that end where a full window ends
     tiles = cdiv(rows, tile_rows)
-    splits = min(max(PROGRAMS_PER_SM * multiprocessors(cache.device) // tiles, 1), scores.shape[1] // layout.PAGE)
+    splits = min(max(PROGRAMS_PER_SM * multiprocessors(cache.device) // tiles, 1), width // layout.PAGE)
     launch(
-        _score_kernel, (tiles, splits), queries, gates, *index_parts(cache, layout.PAGE // pool), page_table, requests,
-        prefix, ancestors, scores, rows, tile_rows, scores.shape[1], page_table.stride(0), PAGE_SIZE=cache.stride(0),
-        HEADS=heads, ROWS=power_of_two(tile_rows), STAGES=5, POOL=pool,
+        _score_kernel, (tiles, splits), queries, gates, *index_parts(cache, layout.PAGE // pool), *visible, scores,
+        rows, tile_rows, width, visible.page_table.stride(0), PAGE_SIZE=cache.stride(0), HEADS=heads,
+        ROWS=power_of_two(tile_rows), STAGES=5, POOL=pool,
     )  # fmt: skip
 
 
-def _width(context: int, pool: int) -> int:
-    return cdiv(context, pool * layout.PAGE) * layout.PAGE
+def _width(max_seq_len: int, pool: int) -> int:
+    """The scores of one row, in whole pages. Each stands for `pool` tokens."""
+    return cdiv(max_seq_len, pool * layout.PAGE) * layout.PAGE
 
 
-def scratch_words(context: int, k: int, on_hopper: bool, pool: int = 1) -> int:
-    """The 4-byte words of scratch that one row takes."""
-    return (width := _width(context, pool)) + workspace_words(width, k // pool, on_hopper)
+def scratch_words(max_seq_len: int, k: int, backend: Backend | bool, pool: int = 1) -> int:
+    """The 4-byte words of scratch that one row takes: its scores, and the workspace of its top-k."""
+    if isinstance(backend, bool):  # from a caller that says only whether its GPU is a Hopper
+        backend = Backend.HOPPER if backend else Backend.TRITON
+    width = _width(max_seq_len, pool)
+    return width + workspace_words(width, k // pool, backend)
 
 
 def select(
-    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
-    ancestors: Tensor | None, scratch: Tensor, context: int, window: int, k: int, pool: int = 1,
+    queries: Tensor,
+    gates: Tensor,
+    cache: Tensor,
+    visible: VisibleKeys,
+    scratch: Tensor,
+    bounds: Bounds,
+    k: int,
+    *,
+    backend: Backend,
+    pool: int = 1,
     invariant: bool = False,
-) -> Tensor:  # fmt: skip
-    if invariant and not hopper.fits_score(queries):
-        window = TILE_COLUMNS  # Triton orders the sum over heads by the tile's shape, so all tiles are the largest
-    rows, width = len(queries), _width(context, pool)
-    out = prefix.new_empty(rows, k + pool - 1)
-    step = len(scratch) // scratch_words(context, k, is_hopper(cache.device), pool)
+) -> Tensor:
+    """Score as many rows at a time as `scratch` holds, and select from each slice before scoring the next."""
+    on_hopper = backend is Backend.HOPPER and hopper.fits_score(queries)
+    score = hopper.score if on_hopper else _score
+    max_query_len = bounds.max_query_len
+    if invariant and not on_hopper:
+        max_query_len = TILE_COLUMNS  # Triton orders the sum over heads by the tile's shape, so all tiles are full
+    rows = len(queries)
+    width = _width(bounds.max_seq_len, pool)
+    out = visible.prefix_lens.new_empty(rows, k + pool - 1)
+    step = len(scratch) // scratch_words(bounds.max_seq_len, k, backend, pool)
     if 16 < step < rows:  # equal slices, each aligned, so that one compiled kernel serves them all
-        step = 16 * cdiv(rows, 16 * cdiv(rows, step - step % 16))
+        slices = cdiv(rows, step - step % 16)
+        step = 16 * cdiv(rows, 16 * slices)
     for start in range(0, rows, step):
         part = slice(start, start + step)
-        size = len(out[part]) * width
-        scores, workspace = scratch[:size].view(-1, width), scratch[size:].view(torch.int32)
-        masks = None if ancestors is None else ancestors[part]
-        score(scores, queries[part], gates[part], cache, page_table, requests[part], prefix[part], masks, window, pool)
-        topk_into(out[part], scores, prefix[part], workspace, masks, page_table, requests[part], pool)
+        slots = out[part]
+        keys = visible.take(part)
+        size = len(slots) * width
+        scores = scratch[:size].view(-1, width)
+        workspace = scratch[size:].view(torch.int32)
+        # Launch nothing between these two: Hopper's top-k reads `keys` before it waits. See docs/kernels.md.
+        score(scores, queries[part], gates[part], cache, keys, max_query_len, pool)
+        topk_into(
+            slots, scores, keys.prefix_lens, workspace, backend, keys.ancestors, keys.page_table, keys.requests, pool
+        )
     return out
 
 
 def select_pooled(
-    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, prefix: Tensor,
-    scratch: Tensor, context: int, window: int, k: int, size: int,
-) -> Tensor:  # fmt: skip
-    return select(queries, gates, cache, page_table, requests, prefix, None, scratch, context, window, k, size)
+    queries: Tensor,
+    gates: Tensor,
+    cache: Tensor,
+    prefixes: VisiblePrefixes,
+    scratch: Tensor,
+    bounds: Bounds,
+    k: int,
+    pool_size: int,
+    *,
+    backend: Backend,
+) -> Tensor:
+    visible = VisibleKeys(*prefixes, ancestors=None)
+    return select(queries, gates, cache, visible, scratch, bounds, k, backend=backend, pool=pool_size)
 
 
 @triton.jit
@@ -132,10 +163,9 @@ def _select_all_kernel(
     tl.store(out + row * K + place, tl.where(live, slot, -1), place < K)
 
 
-def select_all(page_table: Tensor, requests: Tensor, prefix: Tensor, ancestors: Tensor | None, k: int) -> Tensor:
-    out, block = prefix.new_empty(len(prefix), k), 512 if ancestors is None else 128
-    launch(
-        _select_all_kernel, (len(prefix), cdiv(k, block)), page_table, requests, prefix, ancestors, out,
-        page_table.stride(0), K=k, BLOCK=block,
-    )  # fmt: skip
+def select_all(visible: VisibleKeys, k: int) -> Tensor:
+    rows = len(visible.prefix_lens)
+    out = visible.prefix_lens.new_empty(rows, k)
+    block = 512 if visible.ancestors is None else 128
+    launch(_select_all_kernel, (rows, cdiv(k, block)), *visible, out, visible.page_table.stride(0), K=k, BLOCK=block)
     return out

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import select as hopper
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import NAN_KEY, PAGE, from_key, midpoint, to_key
 from dsa_runtime.memory.paging import cdiv
@@ -124,46 +124,70 @@ def _levels(width: int, k: int) -> tuple[int, list[int]]:
     return block, widths
 
 
-def workspace_words(width: int, k: int, on_hopper: bool) -> int:
+def _runs_on_hopper(width: int, backend: Backend) -> bool:
+    return backend is Backend.HOPPER and width <= hopper.MAX_WIDTH
+
+
+def workspace_words(width: int, k: int, backend: Backend) -> int:
     """The int32 words that one row's intermediate levels take: a key and a position for each candidate."""
-    return 0 if on_hopper and width <= hopper.MAX_WIDTH else 2 * sum(_levels(width, k)[1][1:])
+    if _runs_on_hopper(width, backend):
+        return 0
+    _, widths = _levels(width, k)
+    return 2 * sum(widths[1:])
 
 
 def topk_into(
-    out: Tensor, scores: Tensor, lengths: Tensor, workspace: Tensor, ancestors: Tensor | None = None,
-    page_table: Tensor | None = None, requests: Tensor | None = None, pool: int = 1,
-) -> None:  # fmt: skip
-    """With a page table, `out` gets cache slots instead of positions. Rows of `scores` are contiguous, end to end.
+    out: Tensor,
+    scores: Tensor,
+    lengths: Tensor,
+    workspace: Tensor,
+    backend: Backend,
+    ancestors: Tensor | None = None,
+    page_table: Tensor | None = None,
+    requests: Tensor | None = None,
+    pool: int = 1,
+) -> None:
+    """Write each row's best positions to `out`, or with a page table their cache slots.
 
-    A score stands for `pool` of the tokens that `lengths` count. The slots of an unfinished pool follow the winners'.
+    Rows of `scores` are contiguous, end to end. A score stands for `pool` of the tokens that `lengths` count. The slots
+    of an unfinished pool follow the winners'.
     """
-    (rows, width), k = scores.shape, out.shape[1] // pool
-    if hopper.fits_topk(out.device, width):
-        return hopper.topk_into(out, scores, lengths, ancestors, page_table, requests, pool)
-    full, widths = _levels(width, k)
-    source, positions = scores, None
+    rows, width = scores.shape
+    k = out.shape[1] // pool
+    if _runs_on_hopper(width, backend):
+        hopper.topk_into(out, scores, lengths, ancestors, page_table, requests, pool)
+        return
+    full_block, widths = _levels(width, k)
+    source = scores
+    positions = None
     for level, columns in enumerate(widths):
-        keys, target, table = None, out, page_table
-        if level + 1 < len(widths):
+        if level + 1 < len(widths):  # the winners' keys and positions are the next level's row
             size = 2 * rows * widths[level + 1]
-            (keys, target), workspace, table = workspace[:size].view(2, rows, -1), workspace[size:], None
-        block = min(max(power_of_two(columns), 1024), full)
+            keys, target = workspace[:size].view(2, rows, -1)
+            workspace = workspace[size:]
+            table = None
+        else:
+            keys = None
+            target = out
+            table = page_table
+        block = min(max(power_of_two(columns), 1024), full_block)
         launch(
             _topk_kernel, (rows, cdiv(columns, block)), source, positions, lengths, ancestors, table, requests, keys,
             target, width, columns, target.shape[1], 0 if table is None else table.stride(0), K=k,
-            K_SPAN=power_of_two(k if table is None else out.shape[1]), LEVEL=level, EARLIER_BLOCK=full, BLOCK=block,
-            POOL=pool, num_warps=min(block // 256, 16),
+            K_SPAN=power_of_two(k if table is None else out.shape[1]), LEVEL=level, EARLIER_BLOCK=full_block,
+            BLOCK=block, POOL=pool, num_warps=min(block // 256, 16),
         )  # fmt: skip
         if keys is not None:
-            source, positions = keys, target
+            source = keys
+            positions = target
 
 
-def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
+def topk(scores: Tensor, lengths: Tensor, k: int, *, backend: Backend) -> Tensor:
     rows, width = scores.shape
     out = lengths.new_empty(rows, k)
-    workspace = scores.new_empty(rows * workspace_words(width, k, is_hopper(scores.device)), dtype=torch.int32)
-    if not scores.is_contiguous() or scores.data_ptr() % 16 or (width % 4 and hopper.fits_topk(scores.device, width)):
-        pitch = cdiv(width, 4) * 4 if hopper.fits_topk(scores.device, width) else width
+    workspace = scores.new_empty(rows * workspace_words(width, k, backend), dtype=torch.int32)
+    pitch = cdiv(width, 4) * 4 if _runs_on_hopper(width, backend) else width  # there, each row begins at 16 bytes
+    if not scores.is_contiguous() or scores.data_ptr() % 16 or pitch != width:
         scores = scores.new_empty(rows, pitch)[:, :width].copy_(scores)
-    topk_into(out, scores, lengths.contiguous(), workspace)
+    topk_into(out, scores, lengths.contiguous(), workspace, backend)
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import NewRows, RequestPages, RequestProgress, VerifiedRows
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.tiles import PAGE
 
@@ -32,14 +33,12 @@ def _lay_out_kernel(
     tl.store(prefix + row, tl.where(live, seen, 0), inside)
 
 
-def lay_out(
-    entries: Tensor, ancestors: Tensor | None, first: int, count: int, lengths: Tensor, running: Tensor, limits: Tensor,
-    page_table: Tensor, end: int,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    fields = tuple(entries.new_empty(len(entries) * count) for _ in range(4))
+def lay_out(new: NewRows, table: RequestPages, end: int) -> tuple[Tensor, ...]:
+    requests = len(new.entries)
+    fields = tuple(new.entries.new_empty(requests * new.per_request) for _ in range(4))
     launch(
-        _lay_out_kernel, (len(entries),), entries, ancestors, lengths, running, limits, page_table, *fields, first, end,
-        page_table.stride(0), COUNT=count, SPAN=power_of_two(count), num_warps=1,
+        _lay_out_kernel, (requests,), new.entries, new.ancestors, *table, *fields, new.first, end,
+        table.page_table.stride(0), COUNT=new.per_request, SPAN=power_of_two(new.per_request), num_warps=1,
     )  # fmt: skip
     return fields
 
@@ -93,19 +92,20 @@ def _accept_kernel(
 
 
 def accept(
-    samples: Tensor, logprobs: Tensor, depth: int, row_starts: Tensor, tokens: Tensor, positions: Tensor,
-    requests: Tensor, slots: Tensor, ancestors: Tensor | None, window: int, lengths: Tensor, last_tokens: Tensor,
-    running: Tensor, limits: Tensor, stops: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    count, width = len(row_starts) - 1, samples.shape[1]
-    verdict = samples.new_empty(count, depth + 1, 2 * width), torch.empty_like(slots), samples.new_empty(count)
+    samples: Tensor, logprobs: Tensor, depth: int, rows: VerifiedRows, table: RequestProgress
+) -> tuple[Tensor, Tensor, Tensor]:
+    count = len(rows.row_starts) - 1
+    width = samples.shape[1]
+    results = samples.new_empty(count, depth + 1, 2 * width)
+    destinations = torch.empty_like(rows.slots)
+    last_rows = samples.new_empty(count)
     launch(
-        _accept_kernel, (count,), samples, logprobs.view(torch.int32), row_starts, tokens, positions, requests, slots,
-        ancestors, lengths, last_tokens, running, limits, stops, *verdict, stops.stride(0), WIDTH=width,
-        WIDTH_SPAN=power_of_two(width), STOPS=len(stops), PATH=depth + 1, PATH_SPAN=power_of_two(depth + 1),
-        SPAN=power_of_two(window), num_warps=1,
+        _accept_kernel, (count,), samples, logprobs.view(torch.int32), rows.row_starts, rows.tokens, rows.positions,
+        rows.requests, rows.slots, rows.ancestors, *table, results, destinations, last_rows, table.stops.stride(0),
+        WIDTH=width, WIDTH_SPAN=power_of_two(width), STOPS=len(table.stops), PATH=depth + 1,
+        PATH_SPAN=power_of_two(depth + 1), SPAN=power_of_two(rows.max_query_len), num_warps=1,
     )  # fmt: skip
-    return verdict
+    return results, destinations, last_rows
 
 
 def plane_directory(planes: list[Tensor]) -> list[tuple[int, int, int]]:

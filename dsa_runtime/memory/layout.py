@@ -52,3 +52,8 @@ def index_parts(cache: Tensor, count: int = PAGE) -> tuple[Tensor, Tensor | None
         return cache.unflatten(1, (count, -1)), None
     keys, scales = cache[:, : -4 * count], cache[:, -4 * count :]
     return keys.view(FP8).unflatten(1, (count, -1)), scales.view(torch.float32)
+
+
+def index_dtype(cache: Tensor) -> torch.dtype:
+    """The type of an index cache's keys, and so of the queries that meet them."""
+    return FP8 if cache.dtype == torch.uint8 else cache.dtype

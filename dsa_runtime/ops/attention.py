@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import attend as kernels
+from dsa_runtime.kernels.arguments import CacheTarget, Norm, Rope
 from dsa_runtime.memory.layout import latent_parts
-from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.registry import op, returns_nothing
 from dsa_runtime.ops.rowwise import dequantize, quantize, rms_norm, rope
 
 
@@ -38,22 +39,18 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
     return out
 
 
-@op("store", tuned=kernels.store_latent, fake=lambda *_: None, mutates=("cache",))
-def store_latent(
-    raw: Tensor, gain: Tensor, eps: float, table: Tensor, positions: Tensor, slots: Tensor, cache: Tensor,
-    reserved: int, interleaved: bool,
-) -> None:  # fmt: skip
-    """Normalize the latent and rotate the key of raw [rows, latent + rope], with any row stride, and write both.
-
-    Like every cache writer, it skips negative slots and the slot `reserved`; -1 reserves none.
-    """
-    kept = (slots >= 0) & (slots != reserved)
-    at = slots[kept].long()
-    latent, key = raw[kept].float().split([len(gain), table.shape[1]], dim=1)
-    latent = rms_norm.reference(latent, gain, eps)
-    latents, scales, rotated = latent_parts(cache, table.shape[1])
-    rotated[at] = rope.reference(key[:, None], table, positions[kept], interleaved)[:, 0].to(rotated.dtype)
+@op("store", tuned=kernels.store_latent, fake=returns_nothing, mutates=("cache",))
+def store_latent(raw: Tensor, norm: Norm, angles: Rope, target: CacheTarget, interleaved: bool) -> None:
+    """Normalize the latent and rotate the key of raw [rows, latent + rope], with any row stride, and write both."""
+    kept = (target.slots >= 0) & (target.slots != target.reserved)
+    slots = target.slots[kept].long()
+    rope_width = angles.table.shape[1]
+    latent, key = raw[kept].float().split([len(norm.gain), rope_width], dim=1)
+    latent = rms_norm.reference(latent, norm.gain, norm.eps)
+    key = rope.reference(key[:, None], angles.table, angles.positions[kept], interleaved)[:, 0]
+    latents, scales, rotated = latent_parts(target.cache, rope_width)
+    rotated[slots] = key.to(rotated.dtype)
     if scales is None:
-        latents[at] = latent.to(latents.dtype)
+        latents[slots] = latent.to(latents.dtype)
     else:
-        latents[at], scales[at] = quantize.reference(latent, False)
+        latents[slots], scales[slots] = quantize.reference(latent, False)

@@ -7,12 +7,18 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.backend import Backend, find_backend
 
 VECTOR_BYTES = 16  # the kernels load this many at once
 
 
+def backend_of(tensor: Tensor) -> Backend:
+    """What a public op runs: the fastest kernels of a tensor's GPU, or the references on a CPU."""
+    return find_backend(tensor.device, tuned=tensor.is_cuda)
+
+
 class Checker:
-    """A size given by name must be the same wherever that name appears."""
+    """Checks one call's tensors. A size given by name must be the same wherever that name appears."""
 
     def __init__(self, op: str, cache: Tensor) -> None:
         self.op, self.device, self.sizes = op, cache.device, dict[str, int]()
@@ -22,10 +28,17 @@ class Checker:
             raise DsaError(f"{self.op}: {cause}.")
 
     def tensor(
-        self, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int | str] | None,
+        self,
+        name: str,
+        tensor: Tensor,
+        dtypes: Sequence[torch.dtype],
+        shape: Sequence[int | str] | None,
         strided: bool = False,
-    ) -> None:  # fmt: skip
-        """`strided` allows gaps between the vectors of the last dimension. Only indices need no alignment."""
+    ) -> None:
+        """Check a tensor's device, type, shape and layout. Only indices need no alignment.
+
+        `strided` allows gaps between the vectors of the last dimension.
+        """
         if tensor.device != self.device:
             raise DsaError(f"{self.op}: {name} is on the device {tensor.device}, but cache is on {self.device}.")
         if tensor.dtype not in dtypes:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dsa_runtime.errors import DsaError
 from dsa_runtime.kernels import topk as kernels
+from dsa_runtime.ops.checks import backend_of
 from dsa_runtime.ops.registry import op
 
 
@@ -21,9 +22,23 @@ def best_positions(scores: Tensor, visible: Tensor, k: int) -> Tensor:
     return F.pad(best.masked_fill(best == width, -1), (0, k - best.shape[1]), value=-1).int()
 
 
-@op("select", tuned=kernels.topk, fake=lambda scores, lengths, k: lengths.new_empty(scores.shape[0], k))
+def _fake_topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
+    return lengths.new_empty(scores.shape[0], k)
+
+
+@op("select", tuned=kernels.topk, fake=_fake_topk)
 def exact_topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
+    """`topk` without its checks."""
     return best_positions(scores, torch.arange(scores.shape[1], device=scores.device) < lengths[:, None], k)
+
+
+@torch.library.custom_op("dsa_runtime::exact_topk", mutates_args=())
+def _topk_on_any_device(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
+    """An op of its own, so that torch.compile does not trace the search for the backend."""
+    return exact_topk.pick(backend_of(scores))(scores, lengths, k)
+
+
+_topk_on_any_device.register_fake(_fake_topk)
 
 
 def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
@@ -47,4 +62,4 @@ def topk(scores: Tensor, lengths: Tensor, k: int) -> Tensor:
         raise DsaError(f"topk: k is {k}, and the GPU kernel selects at most {kernels.MAX_K}.")
     if scores.numel() == 0:
         return lengths.new_full((scores.shape[0], k), -1)
-    return exact_topk.pick(scores.is_cuda)(scores.detach(), lengths, k)
+    return _topk_on_any_device(scores.detach(), lengths, k)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import hyper as kernels
+from dsa_runtime.kernels.arguments import HyperRule, HyperWeights
 from dsa_runtime.kernels.rowwise import operand_like
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import quantize, rms_norm
@@ -19,31 +20,47 @@ def remix(update: Tensor, streams: Tensor, mixing: Tensor) -> Tensor:
     return (mixing.mT @ torch.cat([update[:, None], streams], dim=1).float()).to(streams.dtype)
 
 
-def _connected_like(update: Tensor, streams: Tensor, mixing: Tensor, *rest: object) -> list[Tensor]:
-    return [*map(torch.empty_like, (streams, mixing, update)), *(operand_like(update) if rest[-1] else ())]
+def _fake_connect(
+    update: Tensor, streams: Tensor, mixing: Tensor, weights: HyperWeights, rule: HyperRule, quantized: bool
+) -> list[Tensor]:
+    results = [torch.empty_like(streams), torch.empty_like(mixing), torch.empty_like(update)]
+    if quantized:
+        results.extend(operand_like(update))
+    return results
 
 
-@op("mix", tuned=kernels.hyper_connect, fake=_connected_like)
+def _doubly_stochastic(logits: Tensor, rule: HyperRule) -> Tensor:
+    """Sinkhorn's iterations on logits [rows, count, count]. The first takes a softmax along the rows."""
+    matrix = logits.softmax(2) + rule.eps
+    matrix = matrix / (matrix.sum(1, keepdim=True) + rule.eps)
+    for _ in range(rule.iterations - 1):
+        matrix = matrix / (matrix.sum(2, keepdim=True) + rule.eps)
+        matrix = matrix / (matrix.sum(1, keepdim=True) + rule.eps)
+    return matrix
+
+
+@op("mix", tuned=kernels.hyper_connect, fake=_fake_connect)
 def hyper_connect(
-    update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor, base: Tensor, scales: Tensor, gain: Tensor,
-    norm_eps: float, eps: float, iterations: int, quantized: bool,
-) -> list[Tensor]:  # fmt: skip
-    """`remix` for the sublayer before. Returns the streams, the next one's `mixing`, and its input under the RMS norm
-    with `gain`. If `quantized`, what `quantize` makes of that follows.
+    update: Tensor, streams: Tensor, mixing: Tensor, weights: HyperWeights, rule: HyperRule, quantized: bool
+) -> list[Tensor]:
+    """`remix` for one sublayer's update, then prepare the next sublayer, whose `weights` these are.
 
-    `weight` [(2 + count) * count, count * hidden] and `base` give the logits for reading, for writing and between the
-    streams, each kind under one of the three `scales`. All are float32. Sinkhorn's iterations make the last doubly
-    stochastic.
+    Returns the streams, the next `mixing`, and the next input under its RMS norm. If `quantized`, what `quantize`
+    makes of that input follows.
     """
-    streams, count = remix.reference(update, streams, mixing), streams.shape[1]
-    flat, sizes = streams.flatten(1).float(), [count, count, count * count]
-    logits = (F.rms_norm(flat, flat.shape[1:], None, norm_eps) @ weight.T).split(sizes, dim=1)
-    read, write, between = (
-        x * scale + shift for x, scale, shift in zip(logits, scales, base.split(sizes), strict=True)
-    )
-    between = between.unflatten(1, (count, count)).softmax(2) + eps
-    for axis in (1, *(2, 1) * (iterations - 1)):
-        between = between / (between.sum(axis, keepdim=True) + eps)
-    gathered = ((read.sigmoid() + eps)[:, None] @ streams.float())[:, 0].to(update.dtype)
-    x, mixing = rms_norm.reference(gathered, gain, norm_eps), torch.cat([2 * write.sigmoid()[:, None], between], dim=1)
-    return [streams, mixing, x, *(quantize.reference(x, False) if quantized else ())]
+    count = streams.shape[1]
+    streams = remix.reference(update, streams, mixing)
+    flat = streams.flatten(1).float()
+    sizes = [count, count, count * count]
+    products = (F.rms_norm(flat, flat.shape[1:], None, rule.norm_eps) @ weights.weight.T).split(sizes, dim=1)
+    kinds = zip(products, weights.scales, weights.base.split(sizes), strict=True)
+    read, write, between = (product * scale + shift for product, scale, shift in kinds)
+
+    between = _doubly_stochastic(between.unflatten(1, (count, count)), rule)
+    next_mixing = torch.cat([2 * write.sigmoid()[:, None], between], dim=1)
+    gathered = ((read.sigmoid() + rule.eps)[:, None] @ streams.float())[:, 0].to(update.dtype)
+    normed = rms_norm.reference(gathered, weights.gain, rule.norm_eps)
+    results = [streams, next_mixing, normed]
+    if quantized:
+        results.extend(quantize.reference(normed, False))
+    return results

@@ -17,7 +17,9 @@ def dequantize_blocks(weight: Tensor, scale: Tensor | None) -> Tensor:
     return dequantize(weight, None if scale is None else scale.repeat_interleave(GROUP, dim=0)[: len(weight)])
 
 
-def _product_like(x: Tensor, _: object, weight: Tensor, __: object, dtype: torch.dtype) -> Tensor:
+def _product_like(
+    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
 
 
@@ -56,7 +58,8 @@ def absorb(
 ) -> tuple[Tensor, Tensor]:
     """For queries [rows, heads, a + rope]: `per_head` of the first a columns, and `rope` of the others.
 
-    The kernel reads `positions` early, so they must not come from the launch just before it.
+    The kernel reads `positions` before it waits, so the launch just before it must not write them.
+    See docs/kernels.md.
     """
     plain, turned = queries.split([weight.shape[1], table.shape[1]], dim=2)
     return per_head.reference(plain, weight), rope.reference(turned, table, positions, interleaved)

@@ -9,14 +9,22 @@ from math import prod
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.arguments import (
+    Bounds,
+    CacheTarget,
+    IndexFormat,
+    KeyWeights,
+    QueryProjection,
+    Rope,
+    VisibleKeys,
+)
 from dsa_runtime.kernels.launch import device_obstacle
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP, index_page, latent_page
 from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT, cdiv
 from dsa_runtime.ops import attention, indexer, selection
-from dsa_runtime.ops.checks import Checker
+from dsa_runtime.ops.checks import Checker, backend_of
 
 DIM, LATENT, ROPE = 128, 512, 64
 INDEX_PAGE_BYTES = prod(index_page(DIM, FP8)[0])
@@ -32,6 +40,11 @@ def _on_device_of(op: str, cache: Tensor) -> AbstractContextManager[object]:
     return torch.cuda.device(cache.device) if cache.is_cuda else nullcontext()
 
 
+def _as_values(tensor: Tensor) -> Tensor:
+    """Bytes as the FP8 values that they hold, and any other tensor as it is."""
+    return tensor.view(FP8) if tensor.dtype == U8 else tensor
+
+
 def _check_index(op: str, cache: Tensor, heads: int) -> Checker:
     check = Checker(op, cache)
     check.tensor("cache", cache, BYTES, None)
@@ -42,10 +55,21 @@ def _check_index(op: str, cache: Tensor, heads: int) -> Checker:
 
 
 def _prologue_outputs(
-    x: Tensor, key_gate_weight: Tensor, norm_weight: Tensor, norm_bias: Tensor, latent: Tensor,
-    latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, rope_table: Tensor,
-    positions: Tensor, slots: Tensor, cache: Tensor, *_: object, **__: object,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    key_gate_weight: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    latent: Tensor,
+    latent_scale: Tensor | None,
+    query_weight: Tensor,
+    query_scale: Tensor | None,
+    rope_table: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    *_: object,
+    **__: object,
+) -> tuple[Tensor, Tensor]:
     heads = int(key_gate_weight.shape[0]) - DIM if key_gate_weight.dim() else 0
     stacked = f"key_gate_weight must have {DIM} rows for the key and one for each head, not {heads + DIM} rows"
     Checker("prologue", cache).require(heads > 0, stacked)
@@ -55,7 +79,8 @@ def _prologue_outputs(
     check.tensor("norm_weight", norm_weight, [F32], [DIM])
     check.tensor("norm_bias", norm_bias, [F32], [DIM])
     check.tensor("latent", latent, [BF16, *BYTES], ["rows", "rank"])
-    check.tensor("query_weight", query_weight, [BF16] * (latent.dtype == BF16) + BYTES, [heads * DIM, "rank"])
+    weight_dtypes = [BF16, *BYTES] if latent.dtype == BF16 else BYTES
+    check.tensor("query_weight", query_weight, weight_dtypes, [heads * DIM, "rank"])
     for name, scale, values, blocks in (
         ("latent_scale", latent_scale, latent, x.shape[0]),
         ("query_scale", query_scale, query_weight, heads),
@@ -71,29 +96,54 @@ def _prologue_outputs(
 
 @torch.library.custom_op("dsa_runtime::prologue", mutates_args=("cache",))
 def prologue(
-    x: Tensor, key_gate_weight: Tensor, norm_weight: Tensor, norm_bias: Tensor, latent: Tensor,
-    latent_scale: Tensor | None, query_weight: Tensor, query_scale: Tensor | None, rope_table: Tensor,
-    positions: Tensor, slots: Tensor, cache: Tensor, *, interleaved: bool = True, hadamard: bool = False,
-    ue8m0: bool = False, reserved_slot: int = RESERVED_SLOT,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    key_gate_weight: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    latent: Tensor,
+    latent_scale: Tensor | None,
+    query_weight: Tensor,
+    query_scale: Tensor | None,
+    rope_table: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    *,
+    interleaved: bool = True,
+    hadamard: bool = False,
+    ue8m0: bool = False,
+    reserved_slot: int = RESERVED_SLOT,
+) -> tuple[Tensor, Tensor]:
     """Write each row's index key to `cache`, and return FP8 queries [rows, heads, 128] and gates [rows, heads]."""
-    key_side = x, key_gate_weight, norm_weight, norm_bias
-    latent, query_weight = (values.view(FP8) if values.dtype == U8 else values for values in (latent, query_weight))
-    query_side = latent, latent_scale, query_weight, query_scale
-    outputs = _prologue_outputs(*key_side, *query_side, rope_table, positions, slots, cache)
+    weights = KeyWeights(key_gate_weight, norm_weight, norm_bias)
+    query = QueryProjection(_as_values(latent), latent_scale, _as_values(query_weight), query_scale)
+    outputs = _prologue_outputs(
+        x, key_gate_weight, norm_weight, norm_bias, query.latent, latent_scale, query.query_weight, query_scale,
+        rope_table, positions, slots, cache,
+    )  # fmt: skip
     if not len(x):
         return outputs
     with _on_device_of("prologue", cache):
-        return indexer.prologue.pick(x.is_cuda)(
-            *key_side, rope_table, positions.int(), slots.int(), cache.view(U8).flatten(1), reserved_slot, interleaved,
-            hadamard, ue8m0, *query_side, x.is_cuda,
-        )  # fmt: skip
+        angles = Rope(rope_table, positions.int())
+        target = CacheTarget(slots.int(), cache.view(U8).flatten(1), reserved_slot)
+        encoding = IndexFormat(hadamard, ue8m0)
+        two_streams = x.is_cuda
+        run = indexer.prologue.pick(backend_of(cache))
+        return run(x, weights, angles, target, interleaved, encoding, query, two_streams)
 
 
 def _select_output(
-    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, lengths: Tensor, *,
-    k: int = 2048, window: int = 1, max_length: int | None = None,
-) -> Tensor:  # fmt: skip
+    queries: Tensor,
+    gates: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    requests: Tensor,
+    lengths: Tensor,
+    *,
+    k: int = 2048,
+    window: int = 1,
+    max_length: int | None = None,
+) -> Tensor:
     check = _check_index("select", cache, int(queries.shape[1]) if queries.dim() == 3 else 32)
     check.tensor("queries", queries, BYTES, ["rows", "heads", DIM])
     check.tensor("gates", gates, [F32], ["rows", "heads"])
@@ -109,24 +159,34 @@ def _select_output(
 
 @torch.library.custom_op("dsa_runtime::select", mutates_args=())
 def select(
-    queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor, lengths: Tensor, *,
-    k: int = 2048, window: int = 1, max_length: int | None = None,
-) -> Tensor:  # fmt: skip
+    queries: Tensor,
+    gates: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    requests: Tensor,
+    lengths: Tensor,
+    *,
+    k: int = 2048,
+    window: int = 1,
+    max_length: int | None = None,
+) -> Tensor:
     """The cache slots of each row's k best keys: int32 [rows, k], by ascending position, padded with -1."""
     out = _select_output(
         queries, gates, cache, page_table, requests, lengths, k=k, window=window, max_length=max_length
     )
-    context, tuned = PAGE * page_table.shape[1] if max_length is None else max_length, cache.is_cuda
-    if not len(out) or not context:
+    max_seq_len = PAGE * page_table.shape[1] if max_length is None else max_length
+    if not len(out) or not max_seq_len:
         return out.fill_(-1)
     with _on_device_of("select", cache):
-        sight = page_table, requests.int(), lengths.int(), None
-        if context <= k:
-            return selection.select_all.pick(tuned)(*sight, k)
-        words = scratch_words(context, k, is_hopper(cache.device))
+        backend = backend_of(cache)
+        visible = VisibleKeys(page_table, requests.int(), lengths.int(), ancestors=None)
+        if max_seq_len <= k:
+            return selection.select_all.pick(backend)(visible, k)
+        words = scratch_words(max_seq_len, k, backend)
         scratch = gates.new_empty(words * min(len(out), max(SCRATCH_WORDS // words, 1)))
         pages = cache.view(U8).flatten(1)
-        return selection.select.pick(tuned)(queries.view(FP8), gates, pages, *sight, scratch, context, window, k)
+        bounds = Bounds(max_seq_len, max_query_len=window)
+        return selection.select.pick(backend)(queries.view(FP8), gates, pages, visible, scratch, bounds, k)
 
 
 def _attend_output(queries: Tensor, rotated_queries: Tensor, cache: Tensor, slots: Tensor, scale: float) -> Tensor:
@@ -146,7 +206,7 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, slots: Tenso
         return out.zero_()
     with _on_device_of("attend", cache):
         stored = cache if cache.dtype == BF16 else cache.view(U8)
-        return attention.attend.pick(cache.is_cuda)(queries, rotated_queries, stored, slots, scale)
+        return attention.attend.pick(backend_of(cache))(queries, rotated_queries, stored, slots, scale)
 
 
 prologue.register_fake(_prologue_outputs)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import sample as kernels
+from dsa_runtime.kernels.arguments import SamplingSettings
 from dsa_runtime.ops.registry import op
 
 
@@ -39,36 +40,39 @@ def _filtered(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
     return torch.where((logits >= floor) & (scaled >= min_p.log()), scaled, -torch.inf)
 
 
-def _perturbed(logits: Tensor, requests: Tensor, positions: Tensor, seed: Tensor, *filters: Tensor) -> Tensor:
-    """Scores whose maximum is the sample."""
+def _perturbed(logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings) -> Tensor:
+    """Scores whose maximum is the sample. A greedy row keeps its logits."""
     scores = logits.clone()
-    if (drawn := filters[0][requests] > 0).any():
-        noise = gumbel(seed[requests[drawn]], positions[drawn], logits.shape[1])
-        scores[drawn] = _filtered(logits[drawn], *(setting[requests[drawn], None] for setting in filters)) + noise
+    sampled = settings.temperature[requests] > 0
+    if sampled.any():
+        temperature, top_k, top_p, min_p, seed = (setting[requests[sampled], None] for setting in settings)
+        noise = gumbel(seed[:, 0], positions[sampled], logits.shape[1])
+        scores[sampled] = _filtered(logits[sampled], temperature, top_k, top_p, min_p) + noise
     return scores
 
 
-def _samples_like(logits: Tensor, *args: int) -> tuple[Tensor, Tensor]:
-    shape = logits.shape[0], args[-1]
-    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)
+def _fake_sample(
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, alternatives: Tensor, width: int
+) -> tuple[Tensor, Tensor]:
+    return kernels.samples_like(logits, width)
 
 
-@op("sample", tuned=kernels.sample, fake=_samples_like)
+@op("sample", tuned=kernels.sample, fake=_fake_sample)
 def sample(
-    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
-    min_p: Tensor, seed: Tensor, alternatives: Tensor, width: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, alternatives: Tensor, width: int
+) -> tuple[Tensor, Tensor]:
     """Tokens (int32) and their logprobs, both [rows, width]: the sample, then the likeliest tokens, then -1.
 
-    logits: float32 [rows, vocab], where NaN counts as -inf. `positions` are those of the tokens being chosen. The
-    settings are indexed by `requests`: float32, but int64 for top_k, seed and the number of alternatives, which is
-    at most the vocabulary. Temperature 0 is greedy. Otherwise top-k (0 for none), top-p and min-p apply in that
-    order, and each keeps all tokens that tie at its cut. Logprobs are taken before temperature and filters.
+    logits: float32 [rows, vocab], where NaN counts as -inf. `positions` are those of the tokens being chosen.
+    `requests` index the settings and `alternatives`, the int64 number of likeliest tokens that each request wants,
+    which is at most the vocabulary. Top-k, top-p and min-p apply in that order, and each keeps all tokens that tie at
+    its cut. Logprobs are taken before temperature and filters.
     """
     logits = logits.masked_fill(logits.isnan(), -torch.inf)
     tokens = logits.new_full((len(logits), width), -1, dtype=torch.long)
-    tokens[:, 0] = _perturbed(logits, requests, positions, seed, temperature, top_k, top_p, min_p).argmax(1)
-    if most := int(alternatives[requests].max()):
+    tokens[:, 0] = _perturbed(logits, requests, positions, settings).argmax(1)
+    most = int(alternatives[requests].max())
+    if most:
         likeliest = logits.argsort(descending=True, stable=True)[:, :most]
         unwanted = torch.arange(most, device=logits.device) >= alternatives[requests, None]
         tokens[:, 1 : 1 + most] = likeliest.masked_fill(unwanted, -1)
@@ -78,21 +82,26 @@ def sample(
 
 @op("sample", tuned=None, invariant=kernels.logprob, fake=lambda logits, _: logits.new_empty(logits.shape[0]))
 def logprob(logits: Tensor, targets: Tensor) -> Tensor:
-    """Of each row's int32 target, for float32 logits [rows, vocab]."""
+    """The logprob of each row's int32 target, for float32 logits [rows, vocab]."""
     return logits.log_softmax(1).gather(1, targets.long()[:, None])[:, 0]
 
 
-@op("sample", tuned=kernels.propose, fake=_samples_like)
+def _fake_propose(
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, count: int
+) -> tuple[Tensor, Tensor]:
+    return kernels.samples_like(logits, count)
+
+
+@op("sample", tuned=kernels.propose, fake=_fake_propose)
 def propose(
-    logits: Tensor, requests: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor,
-    min_p: Tensor, seed: Tensor, count: int,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, count: int
+) -> tuple[Tensor, Tensor]:
     """`count` different guesses at what `sample` will choose from similar logits, and their log chances, at most 0.
 
     The first is what it would choose from these, and the others are its runners-up under the same noise. Chances are
     the softmax of the scores with that noise, since only the error in the logits is still unknown.
     """
     logits = logits.masked_fill(logits.isnan(), -torch.inf)
-    scores = _perturbed(logits, requests, positions, seed, temperature, top_k, top_p, min_p)
+    scores = _perturbed(logits, requests, positions, settings)
     tokens = scores.argsort(descending=True, stable=True)[:, :count]
     return tokens.int().contiguous(), scores.log_softmax(1).gather(1, tokens)

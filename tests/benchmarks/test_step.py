@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from dsa_runtime.config.compose import compose
-from dsa_runtime.kernels.hopper import norm, thin
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.ops.registry import Op
 from dsa_runtime.tools.profile.record import record_gpu
 from dsa_runtime.tools.stepper import Stepper
 from tests.benchmarks.test_rank import LABEL, RANK, measure
@@ -16,6 +17,7 @@ from tests.benchmarks.workload import GLM, Ours, Workload, chain
 pytestmark = pytest.mark.gpu
 
 LAYERS, CONTEXT, BATCHES = 7, 32768, (1, 8)
+DSA_OPS = "prologue", "prologue_keys", "select", "attend"
 
 
 def chain_seconds(requests):
@@ -40,10 +42,15 @@ def microseconds():
 
 
 def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypatch):
-    cuda, is_hopper = list(microseconds()), thin.is_hopper
+    cuda = list(microseconds())
     triton_alone()
-    for module in (thin, norm):  # only the DSA stages change
-        monkeypatch.setattr(module, "is_hopper", is_hopper)
+    pick = Op.pick
+
+    def hopper_but_for_dsa(op, backend, invariant=False):
+        changes = op.name in DSA_OPS or backend in (False, Backend.REFERENCE)
+        return pick(op, backend if changes else Backend.HOPPER, invariant)
+
+    monkeypatch.setattr(Op, "pick", hopper_but_for_dsa)
     gains = []
     for requests, fast, slow in zip(BATCHES, cuda, list(microseconds()), strict=True):
         gains.append(gain := {part: slow[part] - fast[part] for part in fast})

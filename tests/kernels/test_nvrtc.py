@@ -5,6 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
+from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.hopper import all_reduce, attend, hyper, kda, norm, nvrtc, prologue, select, thin
 from dsa_runtime.kernels.launch import MAX_SHARED
 from tests.tensors import BF16, FP8, I32
@@ -20,24 +21,36 @@ def launch_everything():
         rotated = empty(rows, heads, 0 if rows in (200, 48) else 64)
         attend.attend(empty(rows, heads, 512), rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0, rows)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
-        scores, each, table = empty(rows, width), empty(rows, dtype=I32), empty(1, 1)
-        select.score(scores, empty(rows, heads, 128, dtype=FP8), each, each, table, each, each, None, rows, pool)
+        each = empty(rows, dtype=I32)
+        table = empty(1, 1)
+        visible = parts.VisibleKeys(table, each, each, None)
+        select.score(empty(rows, width), empty(rows, heads, 128, dtype=FP8), each, each, visible, rows, pool)
     for rows, width, pool in ((6, 2**21, 1), (600, 32768, 4)):
         select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None, pool)
     norm.norm(empty(1, 6144), None, each, 1.0)
     for ranks, width in ((2, 256), (8, 8192)):
         all_reduce.AllReduceKernel(0, [0] * ranks, width, each.device, 1.0)(empty(1, width), each)
-    hyper.hyper_connect(empty(1, 4096), *[each] * 6, 1.0, 1.0, 1, each)
-    for rows, records, window in ((each[:2], None, 1), (each, None, 1), (each, each, 6)):
-        kda.kda(*[table] * 4, records, *[table] * 6, 1.0, 1.0, rows, rows, rows, window)
-    kda.replay(table, table, 1.0, each, each, each)
-    thin.linear(empty(1, 6144), each, empty(2624, 6144), each)
-    thin.experts(empty(1, 6144), each, empty(1, 9), each, each, each, empty(257, 6144, 256), each, 1.0)
+    hyper_weights = parts.HyperWeights(each, each, each, each)
+    hyper.hyper_connect(empty(1, 4096), each, each, hyper_weights, parts.HyperRule(1.0, 1.0, 1), each)
+
+    inputs = parts.KdaInputs(table, table, table)
+    kda_weights = parts.KdaWeights(table, table, table, table, 1.0, 1.0)
+    for rows, records, max_query_len in ((each[:2], None, 1), (each, None, 1), (each, each, 6)):
+        chains = parts.ChainRows(rows, rows, rows, max_query_len)
+        kda.kda(inputs, table, records, parts.KdaState(table, table), kda_weights, chains)
+    kda.replay(table, table, 1.0, chains)
+
+    operand = parts.Operand(empty(1, 6144), each)
+    thin.linear(*operand, empty(2624, 6144), each)
+    stacks = parts.ExpertWeights(each, each, empty(257, 6144, 256), each)
+    thin.experts(operand, parts.Routes(empty(1, 9), each), stacks, 1.0)
+
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
+    key_side = key_gates, parts.KeyWeights(each, each, each), parts.Rope(each, each)
     for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):
-        prologue.finish(
-            key_gates, *[each] * 5, cache, 0, each, each, each, on, INTERLEAVED=on, HADAMARD=not on, UE8M0=on
-        )
+        target = parts.CacheTarget(each, cache, 0)
+        query_side = prologue.QuerySide(each, each, each)
+        prologue.finish(*key_side, target, query_side, on, INTERLEAVED=on, HADAMARD=not on, UE8M0=on)
 
 
 def test_every_kernel_compiles_and_fits(monkeypatch):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from scipy.linalg import hadamard
 
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, pooled_queries, select_pooled, store_pooled
 from dsa_runtime.ops.selection import select_all
@@ -88,7 +88,7 @@ class Case:
         return self.table[request, positions // 64] * 64 + positions % 64
 
     def select(self, op, k):
-        words = max(scratch_words(self.context, k, hopper, 4) for hopper in (False, is_hopper(self.cache.device)))
+        words = max(scratch_words(self.context, k, backend, 4) for backend in (Backend.TRITON, Backend.HOPPER))
         sight, scratch = (self.table, self.requests, self.prefix), poisoned((len(self.prefix) * words,), torch.float32)
         return op(self.queries, self.gates, self.cache, *sight, scratch, self.context, self.window, k, 4)
 

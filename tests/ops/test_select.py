@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.backend import find_backend
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.ops.selection import select, select_all
 from tests.tensors import BF16, FP8, I32, both_paths, index_cache, ints, on_gpu, poisoned
@@ -32,7 +32,7 @@ class Case:
         return self.table[request, positions // 64] * 64 + positions % 64
 
     def select(self, tuned, k, scratch_rows=None):
-        words = (scratch_rows or len(self.prefix)) * scratch_words(self.context, k, is_hopper(self.cache.device))
+        words = (scratch_rows or len(self.prefix)) * scratch_words(self.context, k, find_backend(self.cache.device))
         fence = poisoned((words + 64,), torch.float32)
         sight = self.table, self.requests, self.prefix, self.ancestors
         out = select.pick(tuned)(

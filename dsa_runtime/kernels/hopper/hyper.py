@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import HyperRule, HyperWeights
 from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.kernels.launch import multiprocessors
 from dsa_runtime.memory.paging import cdiv
@@ -10,12 +11,19 @@ COLUMNS, SUMS = 128, 32
 
 
 def hyper_connect(
-    update: Tensor, streams: Tensor, mixing: Tensor, weight: Tensor, base: Tensor, scales: Tensor, gain: Tensor,
-    norm_eps: float, eps: float, iterations: int, new_streams: Tensor, *outputs: Tensor | None,
-) -> None:  # fmt: skip
+    update: Tensor,
+    streams: Tensor,
+    mixing: Tensor,
+    weights: HyperWeights,
+    rule: HyperRule,
+    new_streams: Tensor,
+    *outputs: Tensor | None,
+) -> None:
+    """Fill `new_streams` and `outputs`: the next mixing, the normed input, and its FP8 values and scales or None."""
     rows, hidden = update.shape
-    partials = mixing.new_empty(rows, splits := hidden // COLUMNS, SUMS)
+    splits = hidden // COLUMNS
+    partials = mixing.new_empty(rows, splits, SUMS)
     blocks = splits * min(cdiv(rows, 8), max(2 * multiprocessors(update.device) // splits, 1))
-    kernel("remix")(blocks, COLUMNS, (update, streams, mixing, weight, new_streams, partials, rows, hidden))
-    rule = base, scales, gain, float(norm_eps), float(eps), iterations
-    kernel("gather", WIDTH=hidden)(2 * rows, hidden // 8, (new_streams, partials, splits, *rule, *outputs))
+    kernel("remix")(blocks, COLUMNS, (update, streams, mixing, weights.weight, new_streams, partials, rows, hidden))
+    constants = weights.base, weights.scales, weights.gain, float(rule.norm_eps), float(rule.eps), rule.iterations
+    kernel("gather", WIDTH=hidden)(2 * rows, hidden // 8, (new_streams, partials, splits, *constants, *outputs))

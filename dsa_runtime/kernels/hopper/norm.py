@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
+from dsa_runtime.kernels.hopper.nvrtc import kernel
 
 
 def fits(x: Tensor, residual: Tensor | None, gain: Tensor) -> bool:
     aligned = x.data_ptr() % 16 == gain.data_ptr() % 16 == x.stride(0) % 8 == 0
     aligned = aligned and (residual is None or residual.data_ptr() % 16 == 0)
     shaped = len(gain) % 256 == 0 and len(gain) <= 8192
-    return is_hopper(x.device) and (x.dtype, gain.dtype) == (torch.bfloat16, torch.float32) and aligned and shaped
+    return (x.dtype, gain.dtype) == (torch.bfloat16, torch.float32) and aligned and shaped
 
 
 def norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, *outputs: Tensor | None) -> None:

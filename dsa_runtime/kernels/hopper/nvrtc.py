@@ -16,6 +16,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from dsa_runtime.kernels.backend import Backend, find_backend
 from dsa_runtime.kernels.launch import MAX_SHARED
 
 PORTABLE_CLUSTER, MAX_CLUSTER = 8, 16
@@ -28,9 +29,9 @@ class Compiled(NamedTuple):
     report: str
 
 
-@cache
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    """For callers that do not hold a `Backend`. Nothing new should use it."""
+    return find_backend(device) is Backend.HOPPER
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

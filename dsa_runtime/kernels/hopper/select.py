@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, is_hopper, kernel, largest_cluster
+from dsa_runtime.kernels.arguments import VisibleKeys
+from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.memory.paging import PAGE, cdiv
@@ -16,28 +17,28 @@ MAX_WIDTH = PORTABLE_CLUSTER * MAX_SLICE
 
 
 def fits_score(queries: Tensor) -> bool:
-    return is_hopper(queries.device) and queries.dtype == FP8 and queries.shape[1] in (32, 64)
+    return queries.dtype == FP8 and queries.shape[1] in (32, 64)
 
 
 def score(
-    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, page_table: Tensor, requests: Tensor,
-    prefix: Tensor, ancestors: Tensor | None, window: int, pool: int,
-) -> None:  # fmt: skip
-    (rows, heads, _), width = queries.shape, scores.shape[1]
-    tile_rows = cdiv(window, cdiv(window, TILE_HEADS // heads))  # equal tiles that end where a full window ends
-    tiles, chunks = cdiv(rows, tile_rows), cdiv(tile_rows * heads, 64)
-    resident = 4 if chunks == 1 else 3
+    scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, visible: VisibleKeys, max_query_len: int, pool: int
+) -> None:
+    """Fill whole pages of `scores` [rows, a multiple of 64]. What lies past a row's extent means nothing."""
+    page_table, requests, prefix_lens, ancestors = visible
+    rows, heads, _ = queries.shape
+    width = scores.shape[1]
+    most_rows = TILE_HEADS // heads
+    tile_rows = cdiv(max_query_len, cdiv(max_query_len, most_rows))  # equal tiles that end where a full window ends
+    tiles = cdiv(rows, tile_rows)
+    chunks = cdiv(tile_rows * heads, 64)
+    resident = 4 if chunks == 1 else 3  # CUDA blocks on one multiprocessor
     wave = resident * multiprocessors(cache.device)
     blocks = max(wave, 2 * tiles) if tiles <= BALANCED_TILES else tiles * cdiv(WAVES * wave, tiles)
-    blocks = min(blocks, tiles * (width // PAGE + (tiles > 1)))
-    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == window, POOL=pool)
-    sight = page_table, page_table.stride(0), requests, prefix, ancestors
+    blocks = min(blocks, tiles * (width // PAGE + int(tiles > 1)))
+    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == max_query_len, POOL=pool)
+    keys = cache, page_table, page_table.stride(0), requests, prefix_lens, ancestors
     sizes = width, rows, tile_rows, tiles, len(page_table), len(cache)
-    launch(blocks, 128, (queries, gates, cache, *sight, scores, *sizes))
-
-
-def fits_topk(device: torch.device, width: int) -> bool:
-    return is_hopper(device) and width <= MAX_WIDTH
+    launch(blocks, 128, (queries, gates, *keys, scores, *sizes))
 
 
 def _topk_tiling(rows: int, width: int, device: torch.device) -> tuple[int, int, int]:

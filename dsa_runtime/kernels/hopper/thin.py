@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper, kernel
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes
+from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.memory.paging import cdiv
 
@@ -19,7 +20,7 @@ def _shares(inputs: int) -> tuple[int, int]:
 
 
 def _fits(x: Tensor) -> bool:
-    return is_hopper(x.device) and x.shape[1] % GROUP == 0 and _shares(x.shape[1])[1] <= MAX_STEPS
+    return x.shape[1] % GROUP == 0 and _shares(x.shape[1])[1] <= MAX_STEPS
 
 
 def fits_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
@@ -34,25 +35,27 @@ def linear(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> 
     return out
 
 
-def fits_experts(x: Tensor, chosen: Tensor, down: Tensor) -> bool:
-    (rows, choices), width = chosen.shape, down.shape[2]
+def fits_experts(operand: Operand, routes: Routes, stacks: ExpertWeights) -> bool:
+    if operand.x_scale is None or stacks.gate_up_scale is None or stacks.down_scale is None:
+        return False
+    rows, choices = routes.chosen.shape
+    width = stacks.down.shape[2]
     shaped = choices <= MAX_CHOICES and width % GROUP == 0 and width <= MAX_STEPS * GROUP
-    return rows <= EXPERT_ROWS and shaped and _fits(x)
+    return rows <= EXPERT_ROWS and shaped and _fits(operand.x)
 
 
-def experts(
-    x: Tensor, x_scale: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor,
-    down_scale: Tensor, limit: float,
-) -> Tensor:  # fmt: skip
-    (rows, choices), (count, outputs, width) = chosen.shape, down.shape
-    hidden, out = (x.new_empty(shape, dtype=torch.bfloat16) for shape in ((rows * choices, width), (rows, outputs)))
+def experts(operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float) -> Tensor:
+    rows, choices = routes.chosen.shape
+    count, outputs, width = stacks.down.shape
+    hidden = operand.x.new_empty(rows * choices, width, dtype=torch.bfloat16)
+    out = hidden.new_empty(rows, outputs)
+
     warps, steps = _shares(outputs)
-    launch = kernel("gate_up", WARPS=warps, STEPS=steps, STAGES=min(steps, GATE_UP_STAGES))
-    launch(
-        len(hidden) * width // 8,
-        32 * warps,
-        (x, x_scale, chosen, gate_up, gate_up_scale, hidden, choices, count, width, float(limit)),
-    )
-    launch = kernel("down", WARPS=choices, STEPS=width // GROUP, STAGES=min(width // GROUP, DOWN_STAGES))
-    launch(rows * outputs // 16, 32 * choices, (hidden, chosen, weights, down, down_scale, out, count, outputs))
+    gate_up = kernel("gate_up", WARPS=warps, STEPS=steps, STAGES=min(steps, GATE_UP_STAGES))
+    inputs = *operand, routes.chosen, stacks.gate_up, stacks.gate_up_scale
+    gate_up(len(hidden) * width // 8, 32 * warps, (*inputs, hidden, choices, count, width, float(limit)))
+
+    # Launch nothing between the two: `down` reads the routes before it waits. See docs/kernels.md.
+    down = kernel("down", WARPS=choices, STEPS=width // GROUP, STAGES=min(width // GROUP, DOWN_STAGES))
+    down(rows * outputs // 16, 32 * choices, (hidden, *routes, stacks.down, stacks.down_scale, out, count, outputs))
     return out
