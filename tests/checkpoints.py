@@ -150,7 +150,7 @@ def make_config(shape, **more):
 
 
 def mtp_config(shape):
-    """A model whose only layer has the MTP block's form."""
+    """A model whose only layer has the MTP layer's form."""
     owners = {"indexer_types": ["full"]} if SHAPES[shape][0] == "glm_moe_dsa" else {}
     return make_config(shape, num_hidden_layers=1, first_k_dense_replace=0, **owners)
 
@@ -178,9 +178,9 @@ def _random_model(config):
 def _add_mtp(folder, shape, config):
     with tempfile.TemporaryDirectory() as other:
         _random_model(mtp_config(shape)).save_pretrained(other)
-        block = {name.removeprefix("model.layers.0."): t.clone() for name, t in read_tensors(Path(other)).items()}
+        drawn = {name.removeprefix("model.layers.0."): t.clone() for name, t in read_tensors(Path(other)).items()}
     hidden = config.hidden_size
-    layer = {name: tensor for name, tensor in block.items() if not name.startswith(("model.", "lm_head"))}
+    layer = {name: tensor for name, tensor in drawn.items() if not name.startswith(("model.", "lm_head"))}
     layer |= {f"{norm}.weight": 1 + 0.2 * torch.randn(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
     layer["eh_proj.weight"] = torch.randn(hidden, 2 * hidden) * (2 * hidden) ** -0.5
     tensors = {f"model.layers.{config.num_hidden_layers}.{name}": tensor for name, tensor in layer.items()}
@@ -200,26 +200,30 @@ def read_tensors(folder):
 def edit_json(path, **changes):
     """A change to None removes the key."""
     values = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in values.items() if changes.get(key, 0) is not None}))
+    removed = {key for key, value in changes.items() if value is None}
+    path.write_text(json.dumps({key: value for key, value in values.items() if key not in removed}))
 
 
 def quantize_shards(folder, plain=("weights_proj.weight", "gate.weight")):
     """Rewrite the shards in the published FP8 form, and return what they now mean."""
-    meant, files = {}, {}
+    dequantized = {}
+    files = {}
     for path in folder.glob("*.safetensors"):
         tensors = load_file(path)
         for name, tensor in list(tensors.items()):
             if tensor.ndim == 2 and ".layers." in name and not any(part in name for part in plain):
-                values, scale = tensors[name], tensors[f"{name}_scale_inv"] = block_quantize(tensor)
+                values, scale = block_quantize(tensor)
+                tensors[name] = values
+                tensors[f"{name}_scale_inv"] = scale
                 tensor = values.float() * torch.kron(scale, torch.ones(128, 128))[: len(values), : values.shape[1]]
-            meant[name] = tensor.clone()
+            dequantized[name] = tensor.clone()
         path.unlink()
         save_file(tensors, path)
         files |= dict.fromkeys(tensors, path.name)
     edit_json(folder / "model.safetensors.index.json", weight_map=files)
     quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
     edit_json(folder / "config.json", quantization_config=quantization)
-    return meant
+    return dequantized
 
 
 def random_prompts(*lengths, vocab=_COMMON["vocab_size"]):

@@ -26,11 +26,10 @@ class SublayerInput(NamedTuple):
     quantized: Operand | None  # `hidden` in FP8, if the norm quantizes
     residual: Any  # which includes the sublayer before
 
-    @staticmethod
-    def of(hidden: Tensor, fp8_outputs: Sequence[Tensor], residual: Any) -> "SublayerInput":
-        """From a norm kernel's outputs, which end in FP8 values and scales only if it was asked to quantize."""
-        quantized = (fp8_outputs[0], fp8_outputs[1]) if fp8_outputs else None
-        return SublayerInput(hidden, quantized, residual)
+
+def optional_operand(fp8_outputs: Sequence[Tensor]) -> Operand | None:
+    """From the last outputs of a norm's op, which are FP8 values and scales if it was asked to quantize."""
+    return (fp8_outputs[0], fp8_outputs[1]) if fp8_outputs else None
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Norm(nn.Module):
         else:
             outputs = self.add_norm(self.communicator.all_reduce(share), residual, self.gain, self.eps)
         hidden, total, *fp8_outputs = outputs
-        return SublayerInput.of(hidden, fp8_outputs, total)
+        return SublayerInput(hidden, optional_operand(fp8_outputs), total)
 
 
 class Embedding(nn.Module):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.config.layers import HyperConnectionSpec, ResidualSpec
-from dsa_runtime.models.parts import Build, Norm, SublayerInput
+from dsa_runtime.models.parts import Build, Norm, SublayerInput, optional_operand
 from dsa_runtime.ops.hyper import hyper_connect, remix
 from dsa_runtime.ops.rowwise import rms_norm
 from dsa_runtime.weights.formats.base import InputFormat
@@ -115,4 +115,4 @@ class HyperConnection(nn.Module):
             self.iterations,
             self.quantizes,
         )
-        return SublayerInput.of(hidden, fp8_outputs, (streams, mixing))
+        return SublayerInput(hidden, optional_operand(fp8_outputs), (streams, mixing))

@@ -14,7 +14,9 @@ with pytest.MonkeyPatch.context() as patch:  # the oracle keeps to its own torch
     patch.setitem(sys.modules, "fla", None)
     from transformers.models.glm5_next import modeling_glm5_next as modeling
 
-LAYERS, KDA, DSA = 4, "linear_attention", "deepseek_sparse_attention"
+LAYERS = 4
+KDA = "linear_attention"
+DSA = "deepseek_sparse_attention"
 TEXT = {
     "vocab_size": 211,
     "hidden_size": 72,
@@ -42,11 +44,28 @@ TEXT = {
     "pad_token_id": None,
 }
 # The widths that the kernels take.
-TUNED = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 128, "n_routed_experts": 2}
-TUNED |= {"kv_lora_rank": 512, "index_head_dim": 128, "linear_head_dim": 128, "q_lora_rank": 64}
-TUNED |= {"qk_nope_head_dim": 32, "v_head_dim": 32, "initializer_range": 0.03, "index_topk": 64}
-VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 72}
-VISION |= {"projection_intermediate_size": 32}
+TUNED = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 2,
+    "kv_lora_rank": 512,
+    "index_head_dim": 128,
+    "linear_head_dim": 128,
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "initializer_range": 0.03,
+    "index_topk": 64,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "num_heads": 2,
+    "intermediate_size": 32,
+    "out_hidden_size": 72,
+    "projection_intermediate_size": 32,
+}
 
 
 def randomize(module):
@@ -64,7 +83,8 @@ class MtpOracle(torch.nn.Module):
 
     def __init__(self, config):
         super().__init__()
-        self.self_attn, self.mlp = modeling.Glm5NextTextAttention(config, 1), modeling.Glm5NextTextMoE(config)
+        self.self_attn = modeling.Glm5NextTextAttention(config, 1)
+        self.mlp = modeling.Glm5NextTextMoE(config)
         self.eh_proj = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
         for name in ("enorm", "hnorm", "input_layernorm", "post_attention_layernorm", "norm"):
             self.add_module(name, modeling.Glm5NextTextRMSNorm(config.hidden_size, config.rms_norm_eps))
