@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -49,3 +50,10 @@ def test_generate_runs_from_an_empty_folder(origin, tmp_path):
     read_corpus = "from dsa_runtime.tools.corpus import documents; print(len(documents()))"
     assert run(home / "bin/python", "-c", read_corpus, cwd=empty) == "45\n"
     assert list(empty.iterdir()) == []
+
+
+def test_every_package_is_listed():
+    """One that pyproject.toml leaves out works in a checkout, and is missing from the wheel."""
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT) for path in (ROOT / "dsa_runtime").rglob("*.py")}
+    assert set(listed) == {".".join(folder.parts) for folder in folders} | {"dsa_runtime.conf"}
