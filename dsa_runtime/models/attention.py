@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
@@ -86,17 +87,10 @@ class Attention(nn.Module):
         """Store the rows in the latent cache. Returns the query latent, which comes out of the same GEMM."""
         spec = self.spec
         query_latent, key_value = self.down(x, quantized).split([spec.query_rank, spec.latent + spec.rope], dim=1)
-        self.store(
-            key_value,
-            self.latent_gain,
-            self.eps,
-            self.table,
-            batch.positions,
-            batch.slots,
-            kv_cache.latent[self.layer],
-            RESERVED_SLOT,
-            self.interleaved,
-        )
+        norm = arguments.Norm(self.latent_gain, self.eps)
+        angles = arguments.Rope(self.table, batch.positions)
+        target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
+        self.store(key_value, norm, angles, target, self.interleaved)
         return query_latent
 
 

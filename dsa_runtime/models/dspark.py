@@ -4,8 +4,6 @@ The draft cache, which holds its layers' keys and values for earlier tokens, is 
 own layers. So the drafter never runs over those tokens itself.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.draft_cache import DraftCache
 from dsa_runtime.config.dspark import DrafterShapes
 from dsa_runtime.config.layers import DenseMlpSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.models.mlp import Mlp
 from dsa_runtime.models.parts import Build, Head, Linear, Norm
 from dsa_runtime.models.residual import PlainEnds
@@ -22,14 +21,7 @@ from dsa_runtime.ops.block import attend_block, store_context
 from dsa_runtime.weights.dspark import DRAFTER
 
 NO_SLIDING_WINDOW = 2**30  # longer than any context
-
-
-class Blocks(NamedTuple):
-    """The requests of a pass, each of which has one draft block of rows."""
-
-    entries: Tensor  # in the request table
-    lengths: Tensor  # of their contexts
-    max_seq_len: int  # no context is longer
+Blocks = arguments.DraftBlocks
 
 
 class DraftLayer(nn.Module):
@@ -42,9 +34,7 @@ class DraftLayer(nn.Module):
         attention = f"{name}.self_attn"
         query_width = drafter.heads * drafter.dim
         key_width = drafter.key_heads * drafter.dim
-        self.eps = drafter.eps
-        self.frequencies = rope_frequencies
-        self.amplitude = drafter.rotary.amplitude
+        self.rotation = arguments.HeadRotation(drafter.eps, rope_frequencies, drafter.rotary.amplitude)
         self.sliding_window = drafter.window if drafter.slides[number] else NO_SLIDING_WINDOW
         self.causal = drafter.causal[number]
 
@@ -62,39 +52,23 @@ class DraftLayer(nn.Module):
         self.store = build.pick(store_context)
 
     def write_keys(self, features: Tensor, batch: Batch, draft_cache: DraftCache) -> None:
-        pages, page_table = draft_cache
-        self.store(
-            self.key_value(features),
-            self.key_gain,
-            self.eps,
-            self.frequencies,
-            self.amplitude,
-            pages,
-            page_table,
-            batch.requests,
-            batch.positions,
-            batch.slots,
-        )
+        key_values = self.key_value(features)
+        cache = arguments.DraftCache(*draft_cache)
+        self.store(key_values, self.key_gain, self.rotation, cache, batch.requests, batch.positions, batch.slots)
 
     def forward(
         self, share: Tensor, residual: Tensor, blocks: Blocks, draft_cache: DraftCache
     ) -> tuple[Tensor, Tensor]:
         """From the share of the layer before and the residual, this layer's."""
-        pages, page_table = draft_cache
         x, _, residual = self.attention_norm.of_sum(share, residual)
         attended = self.attend(
             self.query(x),
             self.key_value(x),
             self.query_gain,
             self.key_gain,
-            self.eps,
-            self.frequencies,
-            self.amplitude,
-            pages,
-            page_table,
-            blocks.entries,
-            blocks.lengths,
-            blocks.max_seq_len,
+            self.rotation,
+            arguments.DraftCache(*draft_cache),
+            blocks,
             self.sliding_window,
             self.causal,
         )

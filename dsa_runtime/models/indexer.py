@@ -1,7 +1,6 @@
 """The indexer of GLM-5.2 and DeepSeek-V3.2, which has a key for each token, under RoPE."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,30 +9,14 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.kernels import arguments
 from dsa_runtime.memory.paging import RESERVED_SLOT
-from dsa_runtime.models.indexer_base import BaseIndexer, BasePrologue
+from dsa_runtime.models.indexer_base import BaseIndexer, BasePrologue, visible_keys
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.indexer import hadamard_matrix, key_norm, prologue, prologue_keys, store_index, transform
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.rowwise import quantize, rope
 from dsa_runtime.ops.selection import select
-
-
-class _KeyArguments(NamedTuple):
-    """All arguments of the op `prologue_keys`, with which those of `prologue` begin."""
-
-    x: Tensor
-    key_gate_weight: Tensor
-    gain: Tensor
-    bias: Tensor
-    table: Tensor
-    positions: Tensor
-    slots: Tensor
-    cache: Tensor
-    reserved: int
-    interleaved: bool
-    hadamard: bool
-    ue8m0: bool
 
 
 class Prologue(BasePrologue, ABC):
@@ -54,30 +37,24 @@ class FusedPrologue(Prologue):
     def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
         super().__init__(build, spec, query_rank, layer, rope_table)
         self.key_gates = build.weights.plain([self.key_part, self.gate_part], build.shapes.hidden)
+        self.key_weights = arguments.KeyWeights(self.key_gates, self.gain, self.shift)
         self.keys_and_queries = build.pick(prologue)
         self.keys_alone = build.pick(prologue_keys)
 
     def write_keys(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
-        self.keys_alone(*self._key_arguments(x, batch, cache))
+        angles = arguments.Rope(self.table, batch.positions)
+        self.keys_alone(x, self.key_weights, angles, _target(batch, cache), self.interleaved, self.encoding)
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
-        key_arguments = self._key_arguments(x, batch, cache)
-        return self.keys_and_queries(*key_arguments, *latent, self.query.weight, self.query.scale, self.two_streams)
-
-    def _key_arguments(self, x: Tensor, batch: Batch, cache: Tensor) -> _KeyArguments:
-        return _KeyArguments(
-            x=x,
-            key_gate_weight=self.key_gates,
-            gain=self.gain,
-            bias=self.shift,
-            table=self.table,
-            positions=batch.positions,
-            slots=batch.slots,
-            cache=cache,
-            reserved=RESERVED_SLOT,
-            interleaved=self.interleaved,
-            hadamard=self.hadamard,
-            ue8m0=self.ue8m0,
+        return self.keys_and_queries(
+            x,
+            self.key_weights,
+            arguments.Rope(self.table, batch.positions),
+            _target(batch, cache),
+            self.interleaved,
+            self.encoding,
+            self.query_projection(latent),
+            self.two_streams,
         )
 
 
@@ -89,7 +66,7 @@ class SplitPrologue(Prologue):
         self.key = Linear(build, [self.key_part], build.shapes.hidden)
         self.gates = build.weights.plain([self.gate_part], build.shapes.hidden)
         self.hadamard_matrix = None
-        if self.hadamard:
+        if self.encoding.hadamard:
             self.hadamard_matrix = build.weights.ledger.empty("weights", (spec.dim, spec.dim), torch.float32)
             self.hadamard_matrix.copy_(hadamard_matrix(spec.dim, torch.device("cpu")))
         self.linear = build.pick(linear)
@@ -105,7 +82,7 @@ class SplitPrologue(Prologue):
             keys = self.linear(x, None, self.key.weight, self.key.scale, torch.float32)
             keys = self.norm(keys, self.gain, self.shift)
             keys, scales = self._encode(keys[:, None], batch, cache)
-            self.store(keys, scales, batch.slots, cache, RESERVED_SLOT)
+            self.store(keys, scales, _target(batch, cache))
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, cache: Tensor) -> tuple[Tensor, Tensor]:
         self.write_keys(x, batch, cache)
@@ -124,7 +101,7 @@ class SplitPrologue(Prologue):
         if self.hadamard_matrix is not None:
             vectors = self.transform(vectors, self.hadamard_matrix)
         if cache.dtype == torch.uint8:
-            return self.quantize(vectors, self.ue8m0)
+            return self.quantize(vectors, self.encoding.ue8m0)
         return vectors.to(cache.dtype), None
 
 
@@ -145,16 +122,10 @@ class Indexer(BaseIndexer):
         return self.prologue(x, latent, batch, kv_cache.index[self.layer])
 
     def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
-        return self.select(
-            queries,
-            gates,
-            kv_cache.index[self.layer],
-            batch.page_table,
-            batch.requests,
-            batch.prefix_lens,
-            batch.ancestors,
-            kv_cache.scratch,
-            batch.max_seq_len,
-            batch.max_query_len,
-            self.top_k,
-        )
+        cache = kv_cache.index[self.layer]
+        bounds = arguments.Bounds(batch.max_seq_len, batch.max_query_len)
+        return self.select(queries, gates, cache, visible_keys(batch), kv_cache.scratch, bounds, self.top_k)
+
+
+def _target(batch: Batch, cache: Tensor) -> arguments.CacheTarget:
+    return arguments.CacheTarget(batch.slots, cache, RESERVED_SLOT)

@@ -12,8 +12,13 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import IndexerSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.selection import select_all
+
+
+def visible_keys(batch: Batch) -> arguments.VisibleKeys:
+    return arguments.VisibleKeys(batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors)
 
 
 class BasePrologue(nn.Module):
@@ -27,9 +32,13 @@ class BasePrologue(nn.Module):
         self.shift = build.weights.vector(f"{self.name}.k_norm.bias", spec.dim)
         self.key_part = f"{self.name}.wk.weight", spec.dim
         self.gate_part = f"{self.name}.weights_proj.weight", spec.heads
-        self.hadamard = build.variant.hadamard
-        self.ue8m0 = build.variant.ue8m0
+        self.encoding = arguments.IndexFormat(build.variant.hadamard, build.variant.ue8m0)
         self.two_streams = build.variant.two_streams
+
+    def query_projection(self, latent: Operand) -> arguments.QueryProjection:
+        """The GEMM that makes the queries, for a fused op."""
+        values, scales = latent
+        return arguments.QueryProjection(values, scales, self.query.weight, self.query.scale)
 
 
 class BaseIndexer(nn.Module, ABC):
@@ -51,7 +60,7 @@ class BaseIndexer(nn.Module, ABC):
         if batch.max_seq_len <= self.max_unscored_len:
             self.write_keys(x, batch, kv_cache)
             kv_cache.written("index", self.layer)
-            return self.select_all(batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors, self.width)
+            return self.select_all(visible_keys(batch), self.width)
         latent = self.prologue.query.operand(query_latent, quantized_latent)
         queries, gates = self.run_prologue(x, latent, batch, kv_cache)
         kv_cache.written("index", self.layer)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.kda import layer_directory
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.kda import kda, replay
@@ -27,8 +28,6 @@ class Kda(nn.Module):
         name = f"{build.layer_name(layer)}.self_attn"
         width = spec.heads * spec.dim
         self.layer = layer
-        self.floor = spec.floor
-        self.eps = build.shapes.eps
 
         # One GEMM gives queries, keys and values, the low-rank forget and output gates, and the write strengths.
         rows = {"q": width, "k": width, "v": width, "f_a": spec.dim, "g_a": spec.dim, "b": spec.heads}
@@ -37,10 +36,14 @@ class Kda(nn.Module):
         gates_up = [(f"{name}.f_b_proj.weight", width), (f"{name}.g_b_proj.weight", width)]
         self.up = weights.plain(gates_up, spec.dim).view(2, width, spec.dim)
         convolutions = [f"{name}.{part}_conv1d.weight" for part in ("q", "k", "v")]
-        self.taps = weights.small(convolutions, (width, 1, spec.taps))[:, 0]
-        self.log_rate = weights.vector(f"{name}.A_log", spec.heads)
-        self.bias = weights.vector(f"{name}.dt_bias", width)
-        self.gain = weights.vector(f"{name}.o_norm.weight", spec.dim)
+        self.constants = arguments.KdaWeights(
+            taps=weights.small(convolutions, (width, 1, spec.taps))[:, 0],
+            log_rate=weights.vector(f"{name}.A_log", spec.heads),
+            bias=weights.vector(f"{name}.dt_bias", width),
+            gain=weights.vector(f"{name}.o_norm.weight", spec.dim),
+            floor=spec.floor,
+            eps=build.shapes.eps,
+        )
         self.out = Linear(build, [(f"{name}.o_proj.weight", hidden)], width)
 
         self.kda = build.pick(kda)
@@ -54,25 +57,9 @@ class Kda(nn.Module):
         qkv, low_rank_gates, strength = self.down(x, quantized).split(self.down_widths, dim=1)
         forget, output_gate = self.per_head(low_rank_gates.unflatten(1, (2, -1)), self.up.mT).unbind(1)
         records = None if batch.committed else recurrence.records  # without records, the op advances the state
-        readings = self.kda(
-            qkv,
-            forget,
-            strength,
-            output_gate,
-            records,
-            recurrence.history.live,
-            recurrence.state.live,
-            self.taps,
-            self.log_rate,
-            self.bias,
-            self.gain,
-            self.floor,
-            self.eps,
-            batch.row_starts,
-            batch.requests,
-            batch.slots,
-            batch.max_query_len,
-        )
+        inputs = arguments.KdaInputs(qkv, forget, strength)
+        state = arguments.KdaState(recurrence.history.live, recurrence.state.live)
+        readings = self.kda(inputs, output_gate, records, state, self.constants, _chains(batch))
         return self.out(readings), selection
 
 
@@ -81,27 +68,23 @@ class Replay:
 
     def __init__(self, build: Build, layers: Sequence[Kda], kv_cache: KvCache) -> None:
         recurrences = [kv_cache.recurrent[layer.layer] for layer in layers]
-        self.by_layer = (
-            [recurrence.records for recurrence in recurrences],
-            [recurrence.history.live for recurrence in recurrences],
-            [recurrence.state.live for recurrence in recurrences],
-            [layer.taps for layer in layers],
-            [layer.log_rate for layer in layers],
-            [layer.bias for layer in layers],
+        self.layers = arguments.KdaLayers(
+            records=[recurrence.records for recurrence in recurrences],
+            histories=[recurrence.history.live for recurrence in recurrences],
+            states=[recurrence.state.live for recurrence in recurrences],
+            taps=[layer.constants.taps for layer in layers],
+            log_rates=[layer.constants.log_rate for layer in layers],
+            biases=[layer.constants.bias for layer in layers],
         )
-        addresses = torch.tensor(layer_directory(*self.by_layer))
+        addresses = torch.tensor(layer_directory(*self.layers))
         self.directory = build.weights.ledger.empty("plane directory", addresses.shape, addresses.dtype)
         self.directory.copy_(addresses)
-        self.floor = layers[0].floor
+        self.floor = layers[0].constants.floor
         self.replay = build.pick(replay)
 
     def __call__(self, accepted: Batch) -> None:
-        self.replay(
-            *self.by_layer,
-            self.directory,
-            self.floor,
-            accepted.row_starts,
-            accepted.requests,
-            accepted.slots,
-            accepted.max_query_len,
-        )
+        self.replay(self.layers, self.directory, self.floor, _chains(accepted))
+
+
+def _chains(batch: Batch) -> arguments.ChainRows:
+    return arguments.ChainRows(batch.row_starts, batch.requests, batch.slots, batch.max_query_len)

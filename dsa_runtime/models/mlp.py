@@ -1,25 +1,14 @@
 """The dense MLP and the mixture of experts."""
 
-from typing import NamedTuple
-
 from torch import Tensor, nn
 
 from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
 from dsa_runtime.ops.moe import route
 from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
 from dsa_runtime.weights.loader import Parts
-
-
-class RoutingRule(NamedTuple):
-    """How the op `route` chooses a row's experts and weighs them."""
-
-    experts_per_token: int
-    groups: int
-    top_groups: int
-    normalize: bool
-    scale: float
 
 
 class Mlp(nn.Module):
@@ -46,7 +35,7 @@ class Moe(nn.Module):
         hidden = build.shapes.hidden
         self.gate = weights.plain([(f"{name}.gate.weight", spec.experts)], hidden)
         self.correction = weights.vector(f"{name}.gate.e_score_correction_bias", spec.experts)
-        self.rule = RoutingRule(
+        self.rule = arguments.RoutingRule(
             spec.experts_per_token, spec.groups, spec.top_groups, spec.normalize_routes, spec.route_scale
         )
         self.first_expert = spec.held_experts.start
@@ -73,6 +62,7 @@ class Moe(nn.Module):
 
         weight_format = self.gate_up.format
         assert weight_format.experts is self.down.format.experts, "one op must take both stacks"
+        self.stacks = weight_format.expert_arguments(self.gate_up, self.down)
         self.operand = InputQuantizer(build, weight_format)
         self.router = build.pick(route)
         self.experts = build.pick(weight_format.experts)
@@ -84,20 +74,19 @@ class Moe(nn.Module):
         return self.dispatcher.combine(self.compute(rows))
 
     def route(self, x: Tensor, quantized: Operand | None) -> RoutedRows:
-        chosen, weights = self.router(x, self.gate, self.correction, *self.rule, self.first_expert, self.stacks_shared)
+        chosen, weights = self.router(x, self.gate, self.correction, self.rule, self.first_expert, self.stacks_shared)
         return RoutedRows(x, quantized, chosen, weights)
 
     def compute(self, rows: RoutedRows) -> Tensor:
         """For each row, the weighted sum of those of its experts that this rank holds, the shared one included."""
         x = rows.hidden
         values, scales = self.operand(x, rows.operand)
-        stacks = *self.gate_up.arguments, *self.down.arguments
+        operand = arguments.Operand(values, scales)
+        routes = arguments.Routes(rows.experts, rows.weights)
         if self.factors:
-            routed = self.adapted_experts(
-                x, self.factors, values, scales, rows.experts, rows.weights, *stacks, self.limit
-            )
+            routed = self.adapted_experts(x, self.factors, operand, routes, self.stacks, self.limit)
         else:
-            routed = self.experts(values, scales, rows.experts, rows.weights, *stacks, self.limit, x.dtype)
+            routed = self.experts(operand, routes, self.stacks, self.limit, x.dtype)
         if self.shared is None:
             return routed
         quantized = None if scales is None else (values, scales)

@@ -10,6 +10,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.kernels import arguments
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer_base import BaseIndexer, BasePrologue
 from dsa_runtime.models.parts import Build, Operand
@@ -17,21 +18,15 @@ from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, pooled_queries, select_pooled, store_pooled
 
 
-class _StoreArguments(NamedTuple):
-    """The arguments with which the ops pool the rows' keys and store them."""
+class _Pooling(NamedTuple):
+    """The arguments with which all three of the ops that write keys pool and store them."""
 
-    gain: Tensor
-    bias: Tensor
-    position_logits: Tensor
+    weights: arguments.PoolWeights
     rings: Tensor
-    requests: Tensor
-    positions: Tensor
-    slots: Tensor
-    max_query_len: int
+    rows: arguments.PoolRows
     cache: Tensor
     reserved: int
-    hadamard: bool
-    ue8m0: bool
+    encoding: arguments.IndexFormat
 
 
 class PooledPrologue(BasePrologue, ABC):
@@ -42,25 +37,20 @@ class PooledPrologue(BasePrologue, ABC):
         self.layer = layer
         # A pool mixes its tokens' keys by a softmax over logits, which depend on the token and its place in the pool.
         self.logit_part = f"{self.name}.index_kpool_compress_gate", spec.dim
-        self.position_logits = build.weights.small([f"{self.name}.index_kpool_compress_ape"], (spec.pool, spec.dim))
+        position_logits = build.weights.small([f"{self.name}.index_kpool_compress_ape"], (spec.pool, spec.dim))
+        self.pool_weights = arguments.PoolWeights(self.gain, self.shift, position_logits)
 
     @abstractmethod
     def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None: ...
 
-    def _store_arguments(self, batch: Batch, kv_cache: KvCache) -> _StoreArguments:
-        return _StoreArguments(
-            gain=self.gain,
-            bias=self.shift,
-            position_logits=self.position_logits,
+    def _pooling(self, batch: Batch, kv_cache: KvCache) -> _Pooling:
+        return _Pooling(
+            weights=self.pool_weights,
             rings=kv_cache.open_pools[self.layer].live,
-            requests=batch.requests,
-            positions=batch.positions,
-            slots=batch.slots,
-            max_query_len=batch.max_query_len,
+            rows=arguments.PoolRows(batch.requests, batch.positions, batch.slots, batch.max_query_len),
             cache=kv_cache.index[self.layer],
             reserved=RESERVED_SLOT,
-            hadamard=self.hadamard,
-            ue8m0=self.ue8m0,
+            encoding=self.encoding,
         )
 
 
@@ -74,12 +64,11 @@ class FusedPrologue(PooledPrologue):
         self.keys_alone = build.pick(pooled_keys)
 
     def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
-        self.keys_alone(x, self.weight, *self._store_arguments(batch, kv_cache))
+        self.keys_alone(x, self.weight, *self._pooling(batch, kv_cache))
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
-        storing = self._store_arguments(batch, kv_cache)
-        query = self.query
-        return self.keys_and_queries(x, self.weight, *storing, *latent, query.weight, query.scale, self.two_streams)
+        pooling = self._pooling(batch, kv_cache)
+        return self.keys_and_queries(x, self.weight, *pooling, self.query_projection(latent), self.two_streams)
 
 
 class SplitPrologue(PooledPrologue):
@@ -98,14 +87,14 @@ class SplitPrologue(PooledPrologue):
         with stage("prologue"):
             keys = self.linear(x, None, self.key, None, torch.float32)
             logits = self.linear(x, None, self.logits, None, torch.float32)
-            self.store(torch.cat([keys, logits], dim=1), *self._store_arguments(batch, kv_cache))
+            self.store(torch.cat([keys, logits], dim=1), *self._pooling(batch, kv_cache))
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
         self.write_keys(x, batch, kv_cache)
         with stage("prologue"):
             queries = self.linear(*latent, self.query.weight, self.query.scale, x.dtype)
             gates = self.linear(x, None, self.gates, None, torch.float32)
-            return self.encode_queries(queries, gates, kv_cache.index[self.layer], self.hadamard, self.ue8m0)
+            return self.encode_queries(queries, gates, kv_cache.index[self.layer], self.encoding)
 
 
 class PooledIndexer(BaseIndexer):
@@ -129,16 +118,7 @@ class PooledIndexer(BaseIndexer):
         return self.prologue(x, latent, batch, kv_cache)
 
     def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
-        return self.select(
-            queries,
-            gates,
-            kv_cache.index[self.layer],
-            batch.page_table,
-            batch.requests,
-            batch.prefix_lens,
-            kv_cache.scratch,
-            batch.max_seq_len,
-            batch.max_query_len,
-            self.top_k,
-            self.pool,
-        )
+        cache = kv_cache.index[self.layer]
+        visible = arguments.VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
+        bounds = arguments.Bounds(batch.max_seq_len, batch.max_query_len)
+        return self.select(queries, gates, cache, visible, kv_cache.scratch, bounds, self.top_k, self.pool)

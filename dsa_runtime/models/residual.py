@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.config.layers import HyperConnectionSpec, ResidualSpec
+from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, Norm, SublayerInput, optional_operand
 from dsa_runtime.ops.hyper import hyper_connect, remix
 from dsa_runtime.ops.rowwise import rms_norm
@@ -89,30 +90,20 @@ class HyperConnection(nn.Module):
         shapes = build.shapes
         weights = build.weights
         logits = (2 + spec.streams) * spec.streams
-        self.gain = weights.vector(f"{norm_name}.weight", shapes.hidden)
-        self.weight = weights.small([f"{name}_fn"], (logits, spec.streams * shapes.hidden))
-        self.base = weights.vector(f"{name}_base", logits)
-        self.scales = weights.vector(f"{name}_scale", 3)
-        self.norm_eps = shapes.eps
-        self.eps = spec.eps
-        self.iterations = spec.iterations
+        self.weights = arguments.HyperWeights(
+            gain=weights.vector(f"{norm_name}.weight", shapes.hidden),
+            weight=weights.small([f"{name}_fn"], (logits, spec.streams * shapes.hidden)),
+            base=weights.vector(f"{name}_base", logits),
+            scales=weights.vector(f"{name}_scale", 3),
+        )
+        self.rule = arguments.HyperRule(norm_eps=shapes.eps, eps=spec.eps, iterations=spec.iterations)
         self.quantizes = build.input_format is InputFormat.FP8
         self.communicator = build.communicator
         self.connect = build.pick(hyper_connect)
 
     def of_sum(self, share: Tensor, residual: Streams) -> SublayerInput:
         streams, mixing = residual
-        streams, mixing, hidden, *fp8_outputs = self.connect(
-            self.communicator.all_reduce(share),
-            streams,
-            mixing,
-            self.weight,
-            self.base,
-            self.scales,
-            self.gain,
-            self.norm_eps,
-            self.eps,
-            self.iterations,
-            self.quantizes,
-        )
+        update = self.communicator.all_reduce(share)
+        outputs = self.connect(update, streams, mixing, self.weights, self.rule, self.quantizes)
+        streams, mixing, hidden, *fp8_outputs = outputs
         return SublayerInput(hidden, optional_operand(fp8_outputs), (streams, mixing))

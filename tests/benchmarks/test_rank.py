@@ -34,7 +34,7 @@ def touched_experts(workload):
     counts, runner = {}, workload.engine.runner
 
     def count(moe, arguments):
-        counts[moe] = len(moe.router(arguments[0], moe.gate, moe.correction, *moe.rule, 0, False)[0].unique())
+        counts[moe] = len(moe.router(arguments[0], moe.gate, moe.correction, moe.rule, 0, False)[0].unique())
 
     hooks = [moe.register_forward_pre_hook(count) for moe in runner.model.modules() if isinstance(moe, Moe)]
     with runner.round.uncaptured():
@@ -50,7 +50,7 @@ def floor_bytes(workload, touched):
     shapes, dtypes = setup.source.shapes, (setup.execution.latent_dtype, setup.execution.index_dtype)
     idle = runner.model.head.weight.nbytes  # the embedding's
     for moe, count in touched.items():
-        expert = sum(stack[0].nbytes for stack in (*moe.gate_up.arguments, *moe.down.arguments))
+        expert = sum(stack[0].nbytes for stack in moe.stacks)
         idle += (shapes.experts - count) * expert
     token = bytes_per_token(shapes, shapes.cached_layers, *dtypes, fetches=False)
     keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.kernels.arguments import ExpertWeights
 from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.ops.registry import Op
 
@@ -58,7 +59,7 @@ class WeightFormat(ABC):
     name: str  # for messages
     stored: tuple[StoredTensor, ...]  # the values first
     input_format: InputFormat
-    # Each op takes `op_arguments` in the place of a weight, and otherwise what its namesake in ops/ takes.
+    # Apart from its weights, each op takes what its namesake in ops/ takes.
     linear: Op[..., Tensor]
     experts: Op[..., Tensor]
     adapted_experts: Op[..., Tensor]
@@ -77,11 +78,15 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def op_arguments(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        """The weight as this format's ops take it."""
+        """The weight as this format's `linear` takes it."""
 
     @abstractmethod
     def from_noise(self, name: str, shape: Shape, noise: Sequence[Tensor]) -> list[Tensor]:
         """Random tensors that keep activations near unit size, from standard normal `noise`, which is overwritten."""
+
+    def expert_arguments(self, gate_up: "Matrix", down: "Matrix") -> tuple[Any, ...]:
+        """The experts' two stacks as one part, for the ops `experts` and `adapted_experts`."""
+        return ExpertWeights(*gate_up.arguments, *down.arguments)
 
     def load(self, destinations: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         """Copy a checkpoint's tensors to the device. A format whose kernels need another order repacks them here."""
