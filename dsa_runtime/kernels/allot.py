@@ -12,20 +12,27 @@ CERTAIN = tl.constexpr(0x3F800000)  # the bits of 1.0; chances are ordered as th
 
 
 def aligned(rows: int) -> int:
-    """Each field begins at a multiple of 16 bytes, or Triton would compile its readers again for each offset."""
+    """The room for one field's rows.
+
+    Each field begins at a multiple of 16 bytes, or Triton would compile its readers again for each offset.
+    """
     return 4 * cdiv(rows, 4)
 
 
 @triton.jit(do_not_specialize=["count", "rows", "reserved", "stride"])
 def _allot_kernel(
     survival: tl.tensor, tokens: tl.tensor, positions: tl.tensor, requests: tl.tensor, slots: tl.tensor,
-    prefix: tl.tensor, row_starts: tl.tensor, packed: tl.tensor, count: tl.tensor, rows: tl.tensor, reserved: tl.tensor,
-    stride: tl.tensor, DRAFTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
+    prefix_lens: tl.tensor, row_starts: tl.tensor, packed: tl.tensor, count: tl.tensor, rows: tl.tensor,
+    reserved: tl.tensor, stride: tl.tensor, DRAFTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Find the lowest chance that is kept, bit by bit, then pack the kept rows."""
     begin(PDL)
-    row, request = tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)[None, :]
+    row = tl.arange(0, ROWS)[:, None]
+    request = tl.arange(0, SPAN)[None, :]
     real = request < count
-    inside, source = real & (row <= DRAFTS), request * (DRAFTS + 1) + row
+    inside = real & (row <= DRAFTS)
+    source = request * (DRAFTS + 1) + row
     chance = tl.load(survival + request * DRAFTS + row - 1, inside & (row > 0), 0.0)
     key = tl.where(chance > 0, tl.minimum(chance, 1.0), 0.0).to(tl.int32, bitcast=True)
     idle = tl.load(slots + request * (DRAFTS + 1), real, 0) < 0
@@ -36,7 +43,8 @@ def _allot_kernel(
     for bit in range(30):
         higher = cut + (1 << 29 >> bit)
         cut = tl.where(tl.sum((key >= higher).to(tl.int32)) >= rows, higher, cut)
-    above, tied = key > cut, (key == cut).to(tl.int32)
+    above = key > cut
+    tied = (key == cut).to(tl.int32)
     by_row = tl.sum(tied, 1, keep_dims=True)
     place = tl.cumsum(by_row, 0) - by_row + tl.cumsum(tied, 1)
     taken = above | ((key == cut) & (place <= rows - tl.sum(above.to(tl.int32))))
@@ -45,12 +53,13 @@ def _allot_kernel(
     end = tl.cumsum(window, 1)
     tl.store(row_starts, 0)
     tl.store(row_starts + 1 + request, end, real)
-    target, kept = packed + end - window + row, row < window
+    target = packed + end - window + row
+    kept = row < window
     tl.store(target, tl.load(tokens + source, kept), kept)
     tl.store(target + stride, tl.load(positions + source, kept), kept)
     tl.store(target + 2 * stride, tl.load(requests + source, kept), kept)
     tl.store(target + 3 * stride, tl.load(slots + source, kept), kept)
-    tl.store(target + 4 * stride, tl.load(prefix + source, kept), kept)
+    tl.store(target + 4 * stride, tl.load(prefix_lens + source, kept), kept)
 
 
 def allot(survival: Tensor, rows: int, reserved: int, fields: RowFields) -> tuple[Tensor, Tensor]:

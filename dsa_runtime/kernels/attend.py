@@ -28,6 +28,8 @@ SLICE_ROWS = 64  # so many rows at a time bound its partial results, which a who
 
 
 class Tiling(NamedTuple):
+    """One program's heads, keys and warps, and how many programs split a row's keys."""
+
     heads: int
     keys: int
     splits: int
@@ -35,12 +37,16 @@ class Tiling(NamedTuple):
 
 
 def tiling(rows: int, heads: int, k: int, sms: int) -> Tiling:
-    """Split each row's keys until the launch fills the device."""
+    """Choose the tiles, and split each row's keys until the launch fills the device."""
     # No blocks of 16 or 32 heads: ptxas 12.8 miscompiles them, as tests/kernels/test_compile.py explains.
-    block, warps, wanted = (8, 4, 4 * sms) if heads <= 16 else (64, 8, sms // 2)
+    few_heads = heads <= 16
+    block = 8 if few_heads else 64
+    warps = 4 if few_heads else 8
+    wanted_programs = 4 * sms if few_heads else sms // 2
     programs = rows * cdiv(heads, block)
     keys = 32 if block == 64 or programs * cdiv(k, 32) <= sms else 64  # 64 heads by 64 keys would spill
-    return Tiling(block, keys, min(power_of_two(cdiv(wanted, programs)), power_of_two(cdiv(k, keys)), 64), warps)
+    splits = min(power_of_two(cdiv(wanted_programs, programs)), power_of_two(cdiv(k, keys)), 64)
+    return Tiling(block, keys, splits, warps)
 
 
 @triton.jit
@@ -59,12 +65,15 @@ def _attend_kernel(
     ROPE_STRIDE: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One split of one row's keys, for a block of heads. With several splits, `out` takes float32 partial results."""
+    """Attend to one split of a row's keys, for a block of heads. With several splits, `out` is float32 partials."""
     begin(PDL)
     HEAD_BLOCKS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
-    row, split = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64), tl.program_id(1)
+    row = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64)
+    split = tl.program_id(1)
     head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-    column, rope_column, live = tl.arange(0, LATENT), tl.arange(0, ROPE), head < HEADS
+    column = tl.arange(0, LATENT)
+    rope_column = tl.arange(0, ROPE)
+    live = head < HEADS
     vector = row * HEADS + head
     query = tl.load(queries + vector[:, None] * LATENT + column[None, :], live[:, None], 0.0)
     if rotated is not None:
@@ -82,7 +91,7 @@ def _attend_kernel(
     else:
         end = SPAN
 
-    # A finite floor keeps a tile without keys from computing inf - inf.
+    # The online softmax, a tile of keys at a time. A finite floor keeps an empty tile from computing inf - inf.
     best = tl.full((BLOCK_HEADS,), -1e30, tl.float32)
     mass = tl.zeros((BLOCK_HEADS, BLOCK_KEYS), tl.float32)
     total = tl.zeros((BLOCK_HEADS, LATENT), tl.float32)
@@ -94,7 +103,8 @@ def _attend_kernel(
         if scales is None:
             key = tl.load(latents + slot * LATENT_STRIDE + column[None, :], slot >= 0, 0.0)
         else:
-            group, wide = tl.arange(0, GROUPS)[None, :, None], slot[:, :, None]
+            group = tl.arange(0, GROUPS)[None, :, None]
+            wide = slot[:, :, None]
             at = wide * LATENT_STRIDE + group * GROUP + tl.arange(0, GROUP)[None, None, :]
             values = tl.load(latents + at, wide >= 0, 0.0).to(tl.float16)
             factor = tl.load(scales + wide * (LATENT_STRIDE // 4) + group, wide >= 0, 0.0)
@@ -107,12 +117,15 @@ def _attend_kernel(
         logits = _product(query, tl.trans(key), logits)
         logits = tl.where(tl.trans(slot) >= 0, logits * scale, float("-inf"))
         new_best = tl.maximum(best, tl.max(logits, 1))
-        decay, weights = tl.exp2(best - new_best)[:, None], tl.exp2(logits - new_best[:, None])
-        best, mass = new_best, mass * decay + weights
+        decay = tl.exp2(best - new_best)[:, None]
+        weights = tl.exp2(logits - new_best[:, None])
+        best = new_best
+        mass = mass * decay + weights
         total = _product(weights.to(key.dtype), key, total * decay)
 
     norm = tl.maximum(tl.sum(mass, 1), 1e-30)
-    part, divisor = vector * SPLITS + split, norm * HALF_BOOST if HALF else norm
+    part = vector * SPLITS + split
+    divisor = norm * HALF_BOOST if HALF else norm
     tl.store(out + part[:, None] * LATENT + column[None, :], total * (1 / divisor)[:, None], live[:, None])
     if SPLITS > 1:
         tl.store(log_sums + part, best + tl.log2(norm), live)
@@ -122,10 +135,13 @@ def _attend_kernel(
 def _merge_kernel(
     parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
+    """Merge the splits' results for some columns of one row's head, weighted by their softmax sums."""
     begin(PDL)
-    vector, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    vector = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     part = vector * SPLITS + tl.arange(0, SPLITS)[:, None]
-    values, log_sum = tl.load(parts + part * LATENT + column[None, :]), tl.load(log_sums + part)
+    values = tl.load(parts + part * LATENT + column[None, :])
+    log_sum = tl.load(log_sums + part)
     weight = tl.exp2(log_sum - tl.max(log_sum))
     tl.store(out + vector * LATENT + column, tl.sum(values * weight, 0) / tl.sum(weight))
 
@@ -191,7 +207,10 @@ def _store_latent_kernel(
     scales: tl.tensor, rotated: tl.tensor, reserved: tl.tensor, raw_stride: tl.tensor, eps: tl.tensor,
     LATENT_STRIDE: tl.constexpr, ROPE_STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, group, rope_column = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS), tl.arange(0, ROPE)[None, :]
+    """Normalize, rotate and store one row."""
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, GROUPS)
+    rope_column = tl.arange(0, ROPE)[None, :]
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     gains = tl.load(gain + column).to(tl.float32)
     begin(PDL)

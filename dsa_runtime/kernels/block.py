@@ -1,4 +1,4 @@
-"""The DSpark drafter's attention. A program takes one key head of one request, and a share of its pages."""
+"""The DSpark drafter's attention. A program takes one key head of one request, and one split of its pages."""
 
 import torch
 import triton
@@ -11,8 +11,9 @@ from dsa_runtime.kernels.tiles import PAGE
 from dsa_runtime.memory.paging import cdiv
 
 DIMS = 32, 64, 128, 256
-SPLIT_KEYS, MAX_SPLITS = 256, 32
-HIDDEN = tl.constexpr(-1e30)  # finite, since a share of the pages may hold nothing that a row sees
+SPLIT_KEYS = 256
+MAX_SPLITS = 32
+HIDDEN = tl.constexpr(-1e30)  # finite, since a split of the pages may hold nothing that a row sees
 
 
 @triton.jit
@@ -20,30 +21,38 @@ def _rotated(
     heads: tl.tensor, wanted: tl.tensor, positions: tl.tensor, gain: tl.tensor, eps: tl.tensor, frequencies: tl.tensor,
     amplitude: tl.tensor, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`heads`, `wanted` and `positions` are columns. Each value's partner in the other half is loaded again."""
+    """Load heads, normalize them and rotate them.
+
+    `heads`, `wanted` and `positions` are columns. Each value's partner in the other half is loaded again.
+    """
     column = tl.arange(0, DIM)[None, :]
     partner = (column + DIM // 2) % DIM
-    x, other = tl.load(heads + column, wanted, 0.0), tl.load(heads + partner, wanted, 0.0).to(tl.float32)
-    own = x.to(tl.float32)
-    scale = amplitude * tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DIM + eps)
+    x = tl.load(heads + column, wanted, 0.0)
+    other = tl.load(heads + partner, wanted, 0.0).to(tl.float32)
+    value = x.to(tl.float32)
+    scale = amplitude * tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / DIM + eps)
     angles = positions.to(tl.float32) * tl.load(frequencies + column % (DIM // 2))
     other *= tl.load(gain + partner) * tl.where(column < DIM // 2, -1.0, 1.0)
-    return (scale * (own * tl.load(gain + column) * tl.cos(angles) + other * tl.sin(angles))).to(x.dtype)
+    return (scale * (value * tl.load(gain + column) * tl.cos(angles) + other * tl.sin(angles))).to(x.dtype)
 
 
 @triton.jit
 def _store_context_kernel(
     key_values: tl.tensor, gain: tl.tensor, eps: tl.tensor, frequencies: tl.tensor, amplitude: tl.tensor,
-    pool: tl.tensor, page_table: tl.tensor, requests: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    pages: tl.tensor, page_table: tl.tensor, requests: tl.tensor, positions: tl.tensor, slots: tl.tensor,
     table_stride: tl.tensor, HEADS: tl.constexpr, SPAN: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Store some key heads of one row."""
     begin(PDL)
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[:, None]
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[:, None]
     if tl.load(slots + row) >= 0:
-        position, column, inside = tl.load(positions + row), tl.arange(0, DIM)[None, :], head < HEADS
+        position = tl.load(positions + row)
+        column = tl.arange(0, DIM)[None, :]
+        inside = head < HEADS
         page = tl.load(page_table + tl.load(requests + row).to(tl.int64) * table_stride + position // PAGE)
         source = key_values + (row * 2 * HEADS + head) * DIM
-        target = pool + ((page.to(tl.int64) * PAGE + position % PAGE) * 2 * HEADS + head) * DIM + column
+        target = pages + ((page.to(tl.int64) * PAGE + position % PAGE) * 2 * HEADS + head) * DIM + column
         tl.store(target, _rotated(source, inside, position, gain, eps, frequencies, amplitude, DIM), inside)
         tl.store(target + HEADS * DIM, tl.load(source + HEADS * DIM + column, inside), inside)
 
@@ -70,50 +79,64 @@ def _take_in(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, visible: tl.tensor, peak: tl.tensor, mass: tl.tensor,
     total: tl.tensor, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One step of the online softmax: the running maximum, the sum of weights and the weighted sum of values."""
     scores = tl.where(visible, tl.dot(queries, tl.trans(keys)) * DIM**-0.5, HIDDEN)
     higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-    weights, kept = tl.where(visible, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
+    weights = tl.where(visible, tl.exp(scores - higher), 0.0)
+    kept = tl.exp(peak - higher)
     mass = mass * kept + tl.sum(weights, 1, keep_dims=True)
     return higher, mass, tl.dot(weights.to(values.dtype), values, total * kept)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["sliding_window"])
 def _attend_block_kernel(
     queries: tl.tensor, key_values: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor,
-    frequencies: tl.tensor, amplitude: tl.tensor, pool: tl.tensor, page_table: tl.tensor, entries: tl.tensor,
-    lengths: tl.tensor, out: tl.tensor, log_masses: tl.tensor, table_stride: tl.tensor, window: tl.tensor,
+    frequencies: tl.tensor, amplitude: tl.tensor, pages: tl.tensor, page_table: tl.tensor, entries: tl.tensor,
+    lengths: tl.tensor, out: tl.tensor, log_masses: tl.tensor, table_stride: tl.tensor, sliding_window: tl.tensor,
     SIZE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
     CAUSAL: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Attend to one split of a request's pages. The last split also takes the draft block's keys."""
     begin(PDL)
-    request, key_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1) % KEY_HEADS, tl.program_id(2)
+    request = tl.program_id(0).to(tl.int64)
+    key_head = tl.program_id(1) % KEY_HEADS
+    split = tl.program_id(2)
     pair = tl.program_id(1) // KEY_HEADS * TILE + tl.arange(0, TILE)[:, None]  # of a row and a query head
-    length, inside, column = tl.load(lengths + request), pair < SIZE * GROUP, tl.arange(0, DIM)[None, :]
+    length = tl.load(lengths + request)
+    inside = pair < SIZE * GROUP
+    column = tl.arange(0, DIM)[None, :]
     position = length + pair // GROUP
     head = ((request * SIZE + pair // GROUP) * KEY_HEADS + key_head) * GROUP + pair % GROUP
-    own = _rotated(queries + head * DIM, inside, position, query_gain, eps, frequencies, amplitude, DIM)
-    peak, mass = tl.full((TILE, 1), HIDDEN, tl.float32), tl.zeros((TILE, 1), tl.float32)
+    query = _rotated(queries + head * DIM, inside, position, query_gain, eps, frequencies, amplitude, DIM)
+    peak = tl.full((TILE, 1), HIDDEN, tl.float32)
+    mass = tl.zeros((TILE, 1), tl.float32)
     total = tl.zeros((TILE, DIM), tl.float32)
 
-    first, index = tl.maximum(length - window + 1, 0), tl.arange(0, PAGE)
+    first = tl.maximum(length - sliding_window + 1, 0)
+    index = tl.arange(0, PAGE)
     page_table += tl.load(entries + request).to(tl.int64) * table_stride
     for number in range(first // PAGE + split, tl.cdiv(length, PAGE), tl.num_programs(2)):
-        seen, page = index + number * PAGE, tl.load(page_table + number).to(tl.int64)
+        seen = index + number * PAGE
+        page = tl.load(page_table + number).to(tl.int64)
         written = ((seen >= first) & (seen < length))[:, None]
-        rows = pool + ((page * PAGE + index[:, None]) * 2 * KEY_HEADS + key_head) * DIM + column
-        keys, values = tl.load(rows, written, 0.0), tl.load(rows + KEY_HEADS * DIM, written, 0.0)
-        visible = (seen[None, :] < length) & (position - seen[None, :] < window)
-        peak, mass, total = _take_in(own, keys, values, visible, peak, mass, total, DIM)
+        rows = pages + ((page * PAGE + index[:, None]) * 2 * KEY_HEADS + key_head) * DIM + column
+        keys = tl.load(rows, written, 0.0)
+        values = tl.load(rows + KEY_HEADS * DIM, written, 0.0)
+        visible = (seen[None, :] < length) & (position - seen[None, :] < sliding_window)
+        peak, mass, total = _take_in(query, keys, values, visible, peak, mass, total, DIM)
 
     if split == tl.num_programs(2) - 1:  # which has the fewest pages
         row = tl.arange(0, 16)
-        block, real = key_values + ((request * SIZE + row[:, None]) * 2 * KEY_HEADS + key_head) * DIM, row < SIZE
+        block = key_values + ((request * SIZE + row[:, None]) * 2 * KEY_HEADS + key_head) * DIM
+        real = row < SIZE
         new_keys = _rotated(block, real[:, None], length + row[:, None], key_gain, eps, frequencies, amplitude, DIM)
-        new_values, back = tl.load(block + KEY_HEADS * DIM + column, real[:, None], 0.0), pair // GROUP - row[None, :]
-        shown = real[None, :] & (back < window) & (back >= (0 if CAUSAL else -SIZE))
-        peak, mass, total = _take_in(own, new_keys, new_values, shown, peak, mass, total, DIM)
+        new_values = tl.load(block + KEY_HEADS * DIM + column, real[:, None], 0.0)
+        back = pair // GROUP - row[None, :]
+        shown = real[None, :] & (back < sliding_window) & (back >= (0 if CAUSAL else -SIZE))
+        peak, mass, total = _take_in(query, new_keys, new_values, shown, peak, mass, total, DIM)
 
-    head, mass = head * tl.num_programs(2) + split, tl.maximum(mass, 1e-30)
+    head = head * tl.num_programs(2) + split
+    mass = tl.maximum(mass, 1e-30)
     tl.store(out + head * DIM + column, total / mass, inside)
     if log_masses is not None:
         tl.store(log_masses + head, peak + tl.log(mass), inside)
@@ -124,9 +147,13 @@ def _join_kernel(
     parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor, splits: tl.tensor, SPAN: tl.constexpr, DIM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Merge the splits' results for one row's head."""
     begin(PDL)
-    head, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN), tl.arange(0, DIM)
-    part, inside = head * splits + split, split < splits
+    head = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, SPAN)
+    column = tl.arange(0, DIM)
+    part = head * splits + split
+    inside = split < splits
     masses = tl.load(log_masses + part, inside, HIDDEN)
     weights = tl.exp(masses - tl.max(masses))
     values = tl.load(parts + part[:, None] * DIM + column[None, :], inside[:, None], 0.0)

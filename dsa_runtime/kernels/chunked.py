@@ -28,6 +28,7 @@ SIZES = {
 
 
 def _keep_nearest(kernel: Any, sizes: dict[str, int]) -> None:
+    """Leave an autotuned kernel only the configuration that agrees with the most of `sizes`."""
     while not hasattr(kernel, "configs"):
         kernel = kernel.fn
     kernel.configs = [max(kernel.configs, key=lambda config: len(config.all_kwargs().items() & sizes.items()))]
@@ -35,7 +36,7 @@ def _keep_nearest(kernel: Any, sizes: dict[str, int]) -> None:
 
 @cache
 def chunk_kda() -> Callable[..., tuple[Tensor, Tensor]]:
-    """Imported on first use, since that takes seconds and opens the GPU."""
+    """fla-core's chunked KDA. It is imported on first use, since that takes seconds and opens the GPU."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it would prefer another release of Triton
         for module, kernels in SIZES.items():
@@ -46,14 +47,22 @@ def chunk_kda() -> Callable[..., tuple[Tensor, Tensor]]:
 
 @torch.no_grad()
 def chunked_readings(
-    vectors: Tensor, log_decay: Tensor, shares: Tensor, states: Tensor, floor: float, row_starts: Tensor,
+    vectors: Tensor,
+    log_decay: Tensor,
+    write_rates: Tensor,
+    states: Tensor,
+    floor: float,
+    row_starts: Tensor,
     requests: Tensor,
-) -> Tensor:  # fmt: skip
-    """`vectors` are the queries, keys and values. It commits every row, so none may be padding."""
+) -> Tensor:
+    """Each row's reading of its state, for `vectors` that are the queries, keys and values.
+
+    It commits every row, so none may be padding.
+    """
     entries = requests[row_starts[:-1]]
     # With `use_graph` it lists the chunks on the device. Otherwise it would wait there for the rows' starts.
     readings, states[entries] = chunk_kda()(
-        *vectors[:, None], log_decay[None], shares[None], initial_state=states[entries], output_final_state=True,
+        *vectors[:, None], log_decay[None], write_rates[None], initial_state=states[entries], output_final_state=True,
         safe_gate=floor >= SAFE_FLOOR, cu_seqlens=row_starts, use_graph=True,
     )  # fmt: skip
     return readings[0]

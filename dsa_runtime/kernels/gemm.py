@@ -20,10 +20,13 @@ from dsa_runtime.memory import layout
 from dsa_runtime.memory.paging import cdiv
 
 MAX_SPLITS = 16
-LONG_INPUTS, LONG_SPLITS = 4096, 4  # with fewer inputs, summing the splits takes longer than they save
+LONG_INPUTS = 4096  # with fewer inputs, summing the splits takes longer than they save
+LONG_SPLITS = 4
 
 
 class Tiling(NamedTuple):
+    """One program's rows, outputs and warps, and the depth of its pipeline."""
+
     rows: int
     outputs: int
     warps: int
@@ -32,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
-    """Few rows are bound by the weights' latency: many small tiles, with deep pipelines."""
+    """The tiles of a dense product. Few rows are bound by the weights' latency, so they take small, deep ones."""
     if itemsize == 1 and rows <= (64 if outputs <= 4096 else 32):
         return Tiling(16, 64, 4, 8)
     if rows <= 32:
@@ -45,7 +48,7 @@ def tiling(rows: int, outputs: int, itemsize: int) -> Tiling:
 
 
 def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
-    """For experts that take `rows` on average."""
+    """The tiles for experts that take `rows` on average."""
     if rows <= 8:
         return Tiling(16, 64, 4, 4, 2 // itemsize) if inputs > 512 else Tiling(16, 128, 4, 3)
     return Tiling(32 if rows <= 32 else 64, 128, 4, 3)
@@ -72,6 +75,7 @@ def _gemm_kernel(
     FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
     ADDS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One tile of one split of a product: a dense one, or with `members` one of `grouped_linear`'s."""
     begin(PDL)
     N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     N_GROUPS: tl.constexpr = (N + GROUP - 1) // GROUP
@@ -98,7 +102,8 @@ def _gemm_kernel(
         row = tl.load(members + expert * rows + member, live, 0)
     source = (row // FANOUT).to(tl.int64)
     split = tl.program_id(1)
-    n, k = n_tile * BLOCK_N + tl.arange(0, BLOCK_N), split * STEPS * GROUP + tl.arange(0, GROUP)
+    n = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    k = split * STEPS * GROUP + tl.arange(0, GROUP)
     x += source[:, None] * K + k[None, :]
     weight += (expert * N + n[:, None]) * K + k[None, :]
     if weight_scale is not None:
@@ -106,11 +111,14 @@ def _gemm_kernel(
 
     total = tl.zeros((BLOCK_N, BLOCK_ROWS), tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        x_live, w_live = live[:, None], n[:, None] < N
+        x_live = live[:, None]
+        w_live = n[:, None] < N
         if K != K_GROUPS * GROUP:
             inside = k[None, :] + step * GROUP < K
-            x_live, w_live = x_live & inside, w_live & inside
-        a, w = tl.load(x + step * GROUP, x_live, 0.0), tl.load(weight + step * GROUP, w_live, 0.0)
+            x_live = x_live & inside
+            w_live = w_live & inside
+        a = tl.load(x + step * GROUP, x_live, 0.0)
+        w = tl.load(weight + step * GROUP, w_live, 0.0)
         if x_scale is not None:
             scale = tl.load(x_scale + source * K_GROUPS + split * STEPS + step, live, 0.0)
             total += tl.dot(w, tl.trans(a)) * (scale * tl.load(weight_scale + step))[None, :]
@@ -125,11 +133,22 @@ def _gemm_kernel(
 
 
 def _gemm(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, out: Tensor, tile: Tiling,
-    row_tiles: int, counts: Tensor | None = None, members: Tensor | None = None, adds: bool = False,
-) -> None:  # fmt: skip
-    (splits, rows, n), k = out.shape, x.shape[1]
-    experts, steps = 1 if members is None else len(weight), cdiv(k, layout.GROUP) // splits
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor | None,
+    out: Tensor,
+    tile: Tiling,
+    row_tiles: int,
+    counts: Tensor | None = None,
+    members: Tensor | None = None,
+    adds: bool = False,
+) -> None:
+    """Launch the kernel into `out` [splits, rows, outputs]."""
+    splits, rows, n = out.shape
+    k = x.shape[1]
+    experts = 1 if members is None else len(weight)
+    steps = cdiv(k, layout.GROUP) // splits
     unroll = 1 if steps % tile.unroll else tile.unroll
     launch(
         _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
@@ -174,10 +193,15 @@ def linear(
 def _parts(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype, most: int
 ) -> Tensor:
-    """[splits, rows, outputs], in at most `most` equal splits of the inputs. Each is summed in order, in any tiling."""
-    (rows, k), n = x.shape, len(weight)
+    """The product as [splits, rows, outputs], in at most `most` equal splits of the inputs.
+
+    Each split is summed in order, whatever the tiling.
+    """
+    rows, k = x.shape
+    n = len(weight)
     splits = max(count for count in range(1, max(most, 1) + 1) if cdiv(k, layout.GROUP) % count == 0)
-    out, tile = x.new_empty(splits, rows, n, dtype=dtype if splits == 1 else torch.float32), tiling(rows, n, x.itemsize)
+    out = x.new_empty(splits, rows, n, dtype=dtype if splits == 1 else torch.float32)
+    tile = tiling(rows, n, x.itemsize)
     _gemm(x, x_scale, weight, weight_scale, out, tile, cdiv(rows, tile.rows))
     return out
 
@@ -185,10 +209,13 @@ def _parts(
 def invariant_linear(
     x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """Any rows are split as suits one, for which a narrow matrix would leave most multiprocessors idle."""
+    """`linear`, in splits that do not depend on the rows.
+
+    They are those that suit one row, for which a narrow matrix would otherwise leave most multiprocessors idle.
+    """
     tiles = cdiv(len(weight), tiling(1, len(weight), x.itemsize).outputs)
-    splits = x.shape[1] >= LONG_INPUTS and 2 * tiles <= multiprocessors(x.device)
-    parts = _parts(x, x_scale, weight, weight_scale, dtype, LONG_SPLITS if splits else 1)
+    worth_splitting = x.shape[1] >= LONG_INPUTS and 2 * tiles <= multiprocessors(x.device)
+    parts = _parts(x, x_scale, weight, weight_scale, dtype, LONG_SPLITS if worth_splitting else 1)
     return parts[0] if len(parts) == 1 else sum_parts(parts.flatten(1), dtype).view(len(x), -1)
 
 
@@ -197,7 +224,8 @@ def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
 
     Unsplit, a 160 x 6144 matrix would keep three multiprocessors busy. `invariant` splits any rows as it would few.
     """
-    (rows, k), n = x.shape, len(weight)
+    rows, k = x.shape
+    n = len(weight)
     if rows > 2048 and x.is_cuda and k % 16 == 0 and not invariant:
         # As one product, cuBLAS would add a kernel to sum its own splits.
         halves = x.view(rows, 2, -1).transpose(0, 1), weight.view(n, 2, -1).permute(1, 2, 0)
@@ -208,15 +236,21 @@ def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
 
 
 def grouped_linear(
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None, counts: Tensor | None,
-    members: Tensor, onto: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor | None,
+    counts: Tensor | None,
+    members: Tensor,
+    onto: Tensor | None = None,
+) -> Tensor:
     """For each expert e and each i in members[e, :counts[e]]: out[i] = x[i // fanout] @ weight[e].T.
 
     Without `counts`, members[i] is i's expert, and each i takes a tile. Given `onto`, it adds to that in place.
     The grid covers the most tiles that any routing can need, so the host never reads the counts.
     """
-    (experts, n), rows = weight.shape[:2], members.shape[-1]
+    experts, n = weight.shape[:2]
+    rows = members.shape[-1]
     tile = expert_tiling(cdiv(rows, experts), x.shape[1], x.itemsize)
     out = x.new_empty(rows, n, dtype=torch.bfloat16) if onto is None else onto
     row_tiles = rows if counts is None else min(rows, experts + rows // tile.rows)

@@ -9,8 +9,10 @@ from dsa_runtime.kernels.launch import begin, launch, power_of_two
 from dsa_runtime.kernels.rowwise import rope
 from dsa_runtime.memory.paging import cdiv
 
-MAX_ROWS, MAX_INPUTS = 64, 512
-BLOCK_ROWS, BLOCK = 16, 64
+MAX_ROWS = 64
+MAX_INPUTS = 512
+BLOCK_ROWS = 16
+BLOCK = 64
 ROPE = tl.constexpr(64)
 
 
@@ -21,26 +23,31 @@ def _per_head_kernel(
     weight_b: tl.tensor, out_row: tl.tensor, out_head: tl.tensor, A: tl.constexpr, B: tl.constexpr, SPAN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, LARGE: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With a table, one more program for each head rotates the columns that follow its first A."""
-    first, head = tl.program_id(0) * BLOCK, tl.program_id(1)
+    """A tile of one head's product. With a table, one more program rotates the columns that follow its first A."""
+    first = tl.program_id(0) * BLOCK
+    head = tl.program_id(1)
     row = tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     if LARGE:
         row = row.to(tl.int64)
     x += row * x_row + head * x_head
     if table is not None:  # noqa: SIM102, since only this test is made at compile time
         if first >= B:
-            pair, live = tl.arange(0, ROPE // 2)[None, :], row < rows
+            pair = tl.arange(0, ROPE // 2)[None, :]
+            live = row < rows
             angle = table + tl.load(positions + row, live, 0).to(tl.int64) * ROPE + pair
-            cos, sin = tl.load(angle), tl.load(angle + ROPE // 2)
+            cos = tl.load(angle)
+            sin = tl.load(angle + ROPE // 2)
             begin(PDL)
-            column, DISTANCE = pair * (2 if INTERLEAVED else 1), 1 if INTERLEAVED else ROPE // 2
+            column = pair * (2 if INTERLEAVED else 1)
+            DISTANCE = 1 if INTERLEAVED else ROPE // 2
             left = tl.load(x + A + column, live, 0.0).to(tl.float32)
             right = tl.load(x + A + column + DISTANCE, live, 0.0).to(tl.float32)
             target = rotated + (row * tl.num_programs(1) + head) * ROPE + column
             tl.store(target, left * cos - right * sin, live)
             tl.store(target + DISTANCE, right * cos + left * sin, live)
             return
-    a, b = tl.arange(0, SPAN), first + tl.arange(0, BLOCK)[None, :]
+    a = tl.arange(0, SPAN)
+    b = first + tl.arange(0, BLOCK)[None, :]
     matrix = tl.load(
         weight + head * weight_head + a[:, None] * weight_a + b * weight_b, (a[:, None] < A) & (b < B), 0.0
     )
@@ -54,12 +61,18 @@ def _fits(x: Tensor, inputs: int) -> bool:
 
 
 def _per_head_into(
-    out: Tensor, x: Tensor, weight: Tensor, table: Tensor | None = None, positions: Tensor | None = None,
-    rotated: Tensor | None = None, interleaved: bool = False,
-) -> Tensor:  # fmt: skip
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    table: Tensor | None = None,
+    positions: Tensor | None = None,
+    rotated: Tensor | None = None,
+    interleaved: bool = False,
+) -> Tensor:
     heads, a, b = weight.shape
+    rope_programs = 0 if table is None else 1
     launch(
-        _per_head_kernel, (cdiv(b, BLOCK) + (table is not None), heads, cdiv(len(x), BLOCK_ROWS)), x, weight, out,
+        _per_head_kernel, (cdiv(b, BLOCK) + rope_programs, heads, cdiv(len(x), BLOCK_ROWS)), x, weight, out,
         table, positions, rotated, len(x), *x.stride()[:2], *weight.stride(), *out.stride()[:2], A=a, B=b,
         SPAN=max(power_of_two(a), 16), BLOCK_ROWS=BLOCK_ROWS, BLOCK=BLOCK, INTERLEAVED=interleaved,
         LARGE=len(x) > MAX_ROWS,
@@ -83,5 +96,6 @@ def absorb(
         return per_head(queries, weight, invariant), queries.new_empty(*queries.shape[:2], 0)
     if not (invariant or _fits(queries, nope)):
         return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
-    out, rotated = (queries.new_empty(*queries.shape[:2], width) for width in (latent, ROPE.value))
+    out = queries.new_empty(*queries.shape[:2], latent)
+    rotated = queries.new_empty(*queries.shape[:2], ROPE.value)
     return _per_head_into(out, queries, weight, table, positions, rotated, interleaved), rotated

@@ -1,4 +1,7 @@
-"""Hyper-connections in two kernels, since the logits sum over a whole row and their weights are too many for one SM."""
+"""Hyper-connections.
+
+They take two kernels, since the logits sum over a whole row and their weights are too many for one multiprocessor.
+"""
 
 import torch
 import triton
@@ -18,7 +21,8 @@ from dsa_runtime.memory.paging import cdiv
 STREAMS = tl.constexpr(4)
 LOGITS = tl.constexpr(24)
 SUMS = tl.constexpr(32)  # the logits, the streams' sum of squares, and zeros
-BLOCK_ROWS, BLOCK = 16, 64
+BLOCK_ROWS = 16
+BLOCK = 64
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
@@ -29,18 +33,22 @@ def _remix_kernel(
 ) -> None:  # fmt: skip
     """Some columns of the new streams, and their part of the next logits."""
     begin(PDL)
-    split, place = tl.program_id(1), tl.arange(0, SUMS)[None, :]
+    split = tl.program_id(1)
+    place = tl.arange(0, SUMS)[None, :]
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
-    logits, squares = tl.zeros((BLOCK_ROWS, SUMS), tl.float32), tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
-    for own_step in tl.range(steps * STREAMS, num_stages=1):
-        step = split * steps * STREAMS + own_step
-        stream, columns = step % STREAMS, step // STREAMS * BLOCK + tl.arange(0, BLOCK)
-        column, shares = columns[None, :], mixing + row * (1 + STREAMS) * STREAMS + stream
+    logits = tl.zeros((BLOCK_ROWS, SUMS), tl.float32)
+    squares = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
+    for local_step in tl.range(steps * STREAMS, num_stages=1):
+        step = split * steps * STREAMS + local_step
+        stream = step % STREAMS
+        columns = step // STREAMS * BLOCK + tl.arange(0, BLOCK)
+        column = columns[None, :]
+        factors = mixing + row * (1 + STREAMS) * STREAMS + stream
         live = (row < rows) & (column < HIDDEN)
-        new = tl.load(shares, row < rows, 0.0) * tl.load(update + row * HIDDEN + column, live, 0.0).to(tl.float32)
+        new = tl.load(factors, row < rows, 0.0) * tl.load(update + row * HIDDEN + column, live, 0.0).to(tl.float32)
         for old in tl.static_range(STREAMS):
             values = tl.load(streams + (row * STREAMS + old) * HIDDEN + column, live, 0.0).to(tl.float32)
-            new += tl.load(shares + (1 + old) * STREAMS, row < rows, 0.0) * values
+            new += tl.load(factors + (1 + old) * STREAMS, row < rows, 0.0) * values
         rounded = new.to(tl.bfloat16)
         tl.store(out + (row * STREAMS + stream) * HIDDEN + column, rounded, live)
         if weight is not None:
@@ -63,16 +71,19 @@ def _gather_kernel(
 ) -> None:  # fmt: skip
     """A row's first program gathers the streams and normalizes the result, and its second makes the next mixing."""
     begin(PDL)
-    row, split, stream = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN), tl.arange(0, STREAMS)
-    partials, live = partials + (row * splits + split) * SUMS, split < splits
+    row = tl.program_id(0).to(tl.int64)
+    split = tl.arange(0, SPAN)
+    stream = tl.arange(0, STREAMS)
+    partials = partials + (row * splits + split) * SUMS
+    live = split < splits
     norm = tl.rsqrt(tl.sum(tl.load(partials + LOGITS, live, 0.0)) / (STREAMS * HIDDEN) + norm_eps)
     if tl.program_id(1) == 0:
         column = tl.arange(0, BLOCK)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         x = tl.zeros(column.shape, tl.float32)
         for i in tl.static_range(STREAMS):
             read = tl.sum(tl.load(partials + i, live, 0.0)) * norm * tl.load(factors) + tl.load(base + i)
-            own = tl.load(streams + (row * STREAMS + i) * HIDDEN + column, column < HIDDEN, 0.0)
-            x += (tl.sigmoid(read) + eps) * own.to(tl.float32)
+            stream_values = tl.load(streams + (row * STREAMS + i) * HIDDEN + column, column < HIDDEN, 0.0)
+            x += (tl.sigmoid(read) + eps) * stream_values.to(tl.float32)
         gains = tl.load(gain + column, column < HIDDEN, 0.0)
         write_norm(x.to(tl.bfloat16).to(tl.float32), gains, norm_eps, row, out, values, scales, HIDDEN)
     else:

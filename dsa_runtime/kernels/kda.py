@@ -34,7 +34,7 @@ def layer_directory(*columns: Sequence[Tensor]) -> list[list[int]]:
 def _inputs(
     mixed: tl.tensor, stride: tl.tensor, history: tl.tensor, row: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Of one request, whose rows before the first are the history's."""
+    """Load one request's inputs to the convolution. The rows before its first come from its history."""
     earlier = tl.load(history + (TAPS - 1 + row) * 3 * WIDTH, live & (row < 0), 0.0)
     return tl.where(row < 0, earlier, tl.load(mixed + row.to(tl.int64) * stride, live & (row >= 0), 0.0))
 
@@ -44,24 +44,28 @@ def _inputs(
 def _prepare_kernel(
     mixed: tl.tensor, forget: tl.tensor, strength: tl.tensor, histories: tl.tensor, taps: tl.tensor,
     log_rate: tl.tensor, bias: tl.tensor, floor: tl.tensor, row_starts: tl.tensor, requests: tl.tensor,
-    vectors: tl.tensor, log_decay: tl.tensor, shares: tl.tensor, mixed_stride: tl.tensor, forget_stride: tl.tensor,
+    vectors: tl.tensor, log_decay: tl.tensor, write_rates: tl.tensor, mixed_stride: tl.tensor, forget_stride: tl.tensor,
     strength_stride: tl.tensor, part_stride: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The convolution and the gates, for a block of one request's rows."""
     begin(PDL)
     WIDTH: tl.constexpr = HEADS * DIM
-    first, head = tl.load(row_starts + tl.program_id(1)).to(tl.int64), tl.program_id(2)
+    first = tl.load(row_starts + tl.program_id(1)).to(tl.int64)
+    head = tl.program_id(2)
     count = tl.load(row_starts + tl.program_id(1) + 1) - first
     if tl.program_id(0) * BLOCK >= count:
         return
-    own, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], head * DIM + tl.arange(0, DIM)[None, :]
-    row, live = first + own, own < count
+    offset = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = head * DIM + tl.arange(0, DIM)[None, :]
+    row = first + offset
+    live = offset < count
     history = histories + tl.load(requests + first).to(tl.int64) * (TAPS - 1) * 3 * WIDTH
     for part in tl.static_range(3):
-        channel, x = part * WIDTH + column, tl.zeros((BLOCK, DIM), tl.float32)
+        channel = part * WIDTH + column
+        x = tl.zeros((BLOCK, DIM), tl.float32)
         for tap in tl.static_range(TAPS):
             sources = mixed + first * mixed_stride + channel, mixed_stride, history + channel
-            x += _inputs(*sources, own + tap - (TAPS - 1), live, WIDTH) * tl.load(taps + channel * TAPS + tap)
+            x += _inputs(*sources, offset + tap - (TAPS - 1), live, WIDTH) * tl.load(taps + channel * TAPS + tap)
         x *= tl.sigmoid(x)
         if part < 2:
             x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + 1e-6)
@@ -69,11 +73,12 @@ def _prepare_kernel(
     logits = tl.load(forget + row * forget_stride + column, live, 0.0).to(tl.float32) + tl.load(bias + column)
     tl.store(log_decay + row * WIDTH + column, floor * tl.sigmoid(tl.exp(tl.load(log_rate + head)) * logits), live)
     logit = tl.load(strength + row * strength_stride + head, live, 0.0).to(tl.float32)
-    tl.store(shares + row * HEADS + head, tl.sigmoid(logit), live)
+    tl.store(write_rates + row * HEADS + head, tl.sigmoid(logit), live)
 
 
 @triton.jit
 def _count_live(slots: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """How many of the rows from `first` to `end` have a slot."""
     live = 0
     for start in range(first, end, 1024):
         row = start + tl.arange(0, 1024)
@@ -86,12 +91,14 @@ def _history_kernel(
     mixed: tl.tensor, histories: tl.tensor, row_starts: tl.tensor, requests: tl.tensor, slots: tl.tensor,
     stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Keep a request's last live inputs as its history."""
     begin(PDL)
     first = tl.load(row_starts + tl.program_id(0))
     count = _count_live(slots, first, tl.load(row_starts + tl.program_id(0) + 1))
     if count == 0:
         return
-    age, channel = tl.arange(0, TAPS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    age = tl.arange(0, TAPS)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     history = histories + tl.load(requests + first).to(tl.int64) * (TAPS - 1) * 3 * WIDTH + channel
     live = (age < TAPS - 1) & (channel < 3 * WIDTH)
     last = _inputs(
@@ -103,17 +110,19 @@ def _history_kernel(
 
 @triton.jit(do_not_specialize=["commit"])
 def _recur_kernel(
-    vectors: tl.tensor, log_decay: tl.tensor, shares: tl.tensor, states: tl.tensor, row_starts: tl.tensor,
+    vectors: tl.tensor, log_decay: tl.tensor, write_rates: tl.tensor, states: tl.tensor, row_starts: tl.tensor,
     requests: tl.tensor, slots: tl.tensor, readings: tl.tensor, part_stride: tl.tensor, commit: tl.tensor,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """The delta rule, row after row, for a block of a state's columns."""
     begin(PDL)
-    first, head = tl.load(row_starts + tl.program_id(0)), tl.program_id(1)
+    first = tl.load(row_starts + tl.program_id(0))
+    head = tl.program_id(1)
     count = _count_live(slots, first, tl.load(row_starts + tl.program_id(0) + 1))
     if count == 0:
         return
-    channel, column = tl.arange(0, DIM)[:, None], tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    channel = tl.arange(0, DIM)[:, None]
+    column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     states += ((tl.load(requests + first).to(tl.int64) * HEADS + head) * DIM + channel) * DIM + column
     state = tl.load(states)
     for n in range(count):
@@ -121,8 +130,8 @@ def _recur_kernel(
         query = vectors + vector * DIM
         key = tl.load(query + part_stride + channel)
         state *= tl.exp(tl.load(log_decay + vector * DIM + channel))
-        unknown = tl.load(query + part_stride + part_stride + column) - tl.sum(state * key, 0, keep_dims=True)
-        state += key * (unknown * tl.load(shares + vector))
+        error = tl.load(query + part_stride + part_stride + column) - tl.sum(state * key, 0, keep_dims=True)
+        state += key * (error * tl.load(write_rates + vector))
         reading = tl.sum(state * tl.load(query + channel), 0, keep_dims=True)
         tl.store(readings + vector * DIM + column, reading * DIM**-0.5)
     if commit:
@@ -134,10 +143,13 @@ def _gated_norm_kernel(
     readings: tl.tensor, gate: tl.tensor, gain: tl.tensor, slots: tl.tensor, out: tl.tensor, gate_stride: tl.tensor,
     eps: tl.tensor, HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The RMS norm and the output gate, for some heads of one row."""
     begin(PDL)
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     column = tl.arange(0, DIM)[None, :]
-    at, live = head * DIM + column, (head < HEADS) & (tl.load(slots + row) >= 0)
+    at = head * DIM + column
+    live = (head < HEADS) & (tl.load(slots + row) >= 0)
     x = tl.load(readings + row * HEADS * DIM + at, live, 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps) * tl.load(gain + column)
     x *= tl.sigmoid(tl.load(gate + row * gate_stride + at, live, 0.0).to(tl.float32))

@@ -1,4 +1,8 @@
-"""How every kernel is launched."""
+"""How every Triton kernel is launched.
+
+A kernel may start while the one before it still runs (programmatic dependent launch, PDL). Before you move a load above
+`begin`, or change which kernel precedes another, read "The launch-order contract" in docs/kernels.md.
+"""
 
 from functools import cache
 from typing import Any
@@ -21,17 +25,19 @@ def device_obstacle(device: torch.device) -> str | None:
 
 @cache
 def multiprocessors(device: torch.device) -> int:
+    """The number of a GPU's multiprocessors (SMs)."""
     # The interpreter splits its work as an H100 would, so that it tests the same paths.
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132
 
 
 @cache
 def has_dependent_launch(device: torch.device) -> bool:
+    """Whether a device can start a kernel before the previous one has ended."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: object, **options: object) -> None:
-    """Launch with programmatic dependent launch where the device has it. The kernel must open with `begin(PDL)`."""
+    """Launch a kernel, with PDL where the device has it. Every program must call `begin(PDL)` before it writes."""
     pdl = has_dependent_launch(first.device)
     kernel[grid](first, *args, PDL=pdl, launch_pdl=pdl, **options)
 

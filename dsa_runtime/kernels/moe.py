@@ -24,10 +24,13 @@ def _route_kernel(
     TOP_GROUPS: tl.constexpr, K: tl.constexpr, GROUP_SPAN: tl.constexpr, SIZE_SPAN: tl.constexpr, K_SPAN: tl.constexpr,
     NORMALIZE: tl.constexpr, CHOICES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Choose one row's experts: first its best groups, then the best experts within them."""
     ABSENT: tl.constexpr = NAN_KEY - 1  # ranking by key leaves even a NaN row with K real experts
     row = tl.program_id(0).to(tl.int64)
-    group, member = tl.arange(0, GROUP_SPAN), tl.arange(0, SIZE_SPAN)[None, :]
-    expert, live = group[:, None] * SIZE + member, (group[:, None] < GROUPS) & (member < SIZE)
+    group = tl.arange(0, GROUP_SPAN)
+    member = tl.arange(0, SIZE_SPAN)[None, :]
+    expert = group[:, None] * SIZE + member
+    live = (group[:, None] < GROUPS) & (member < SIZE)
     correction = tl.load(bias + expert, live, 0.0)
     begin(PDL)
     score = tl.sigmoid(sum_splits(logits + row * GROUPS * SIZE + expert, split_stride, live, SPLITS))
@@ -42,18 +45,19 @@ def _route_kernel(
         key = tl.where(ahead[:, None] < TOP_GROUPS, key, ABSENT)
 
     place = tl.arange(0, K_SPAN)
-    ids, picked = tl.full((K_SPAN,), GROUPS * SIZE, tl.int32), tl.zeros((K_SPAN,), tl.int32)
+    ids = tl.full((K_SPAN,), GROUPS * SIZE, tl.int32)
+    picked = tl.zeros((K_SPAN,), tl.int32)
     bits = score.to(tl.int32, bitcast=True)  # a warp sums integers in one instruction
     for i in tl.static_range(K):
         winner = tl.min(tl.where(key == tl.max(key), expert, GROUPS * SIZE))
         ids = tl.where(place == i, winner, ids)
         picked = tl.where(place == i, tl.sum(tl.where(live & (expert == winner), bits, 0)), picked)
         key = tl.where(expert == winner, ABSENT, key)
-    shares = picked.to(tl.float32, bitcast=True)
+    chosen_scores = picked.to(tl.float32, bitcast=True)
     if NORMALIZE:
-        shares /= tl.sum(shares) + 1e-20
+        chosen_scores /= tl.sum(chosen_scores) + 1e-20
     tl.store(chosen + row * CHOICES + place, ids - first_held, place < CHOICES)
-    tl.store(weights + row * CHOICES + place, tl.where(place < K, shares * scale, 1.0), place < CHOICES)
+    tl.store(weights + row * CHOICES + place, tl.where(place < K, chosen_scores * scale, 1.0), place < CHOICES)
 
 
 def route(
@@ -79,13 +83,14 @@ def _members_kernel(
 ) -> None:
     """List the (row, choice) pairs that went to one expert."""
     begin(PDL)
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     members += expert.to(tl.int64) * total
     for start in range(0, total, BLOCK):
         pair = start + tl.arange(0, BLOCK)
-        mine = (tl.load(chosen + pair, pair < total, -1) == expert).to(tl.int32)
-        tl.store(members + count + tl.cumsum(mine, 0) - 1, pair, mine != 0)
-        count += tl.sum(mine)
+        is_member = (tl.load(chosen + pair, pair < total, -1) == expert).to(tl.int32)
+        tl.store(members + count + tl.cumsum(is_member, 0) - 1, pair, is_member != 0)
+        count += tl.sum(is_member)
     tl.store(counts + expert, count)
 
 
@@ -96,19 +101,24 @@ def _activate_kernel(
 ) -> None:  # fmt: skip
     """`swiglu`, then `quantize`. A program takes groups from several rows, since a rank's experts are narrow."""
     begin(PDL)
-    group, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, GROUP)[None, :]
-    live, at = group[:, None] < groups, group[:, None].to(tl.int64) * GROUP
+    group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.arange(0, GROUP)[None, :]
+    live = group[:, None] < groups
+    at = group[:, None].to(tl.int64) * GROUP
     x += at + (group[:, None] // (WIDTH // GROUP)).to(tl.int64) * WIDTH + column
-    gate, up = tl.load(x, live, 0.0).to(tl.float32), tl.load(x + WIDTH, live, 0.0).to(tl.float32)
+    gate = tl.load(x, live, 0.0).to(tl.float32)
+    up = tl.load(x + WIDTH, live, 0.0).to(tl.float32)
     tile, scale = to_fp8(gated(gate, up, limit).to(tl.bfloat16).to(tl.float32), False)
     tl.store(values + at + column, tile, live)
     tl.store(scales + group, scale, group < groups)
 
 
 def _activate(x: Tensor, limit: float, quantized: bool) -> tuple[Tensor, Tensor | None]:
+    """SwiGLU, and if `quantized` its FP8 form."""
     if not quantized:
         return swiglu(x, limit), None
-    if (width := x.shape[1] // 2) % GROUP.value:
+    width = x.shape[1] // 2
+    if width % GROUP.value:
         return quantize(swiglu(x, limit), False)
     values, scales = operand_like(x[:, :width])
     groups = scales.numel()
@@ -122,8 +132,10 @@ def _mix_kernel(
     outputs: tl.tensor, chosen: tl.tensor, weights: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Some columns of one row's weighted sum of its experts' outputs."""
     begin(PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(K):
         expert = tl.load(chosen + row * K + i)

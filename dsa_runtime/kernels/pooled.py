@@ -18,7 +18,7 @@ BLOCK_HEADS = 8
 
 
 @triton.jit
-def _is_own(
+def _is_live_row_of(
     row: tl.tensor, rows: tl.tensor, request: tl.tensor, requests: tl.tensor, slots: tl.tensor, reserved: tl.tensor
 ) -> tl.tensor:
     """Whether a row exists, is no padding, and belongs to the request."""
@@ -35,22 +35,31 @@ def _pool_kernel(
     LENGTH: tl.constexpr, PAGE_SIZE: tl.constexpr, HADAMARD: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """If it `closes`, write the pool that a row completes. If it `keeps`, put the row into its request's ring."""
-    row, member, column = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)[:, None], tl.arange(0, DIM)[None, :]
-    gains, biases, offsets = tl.load(gain + column), tl.load(bias + column), tl.load(places + member * DIM + column)
+    row = tl.program_id(0).to(tl.int64)
+    member = tl.arange(0, SIZE)[:, None]
+    column = tl.arange(0, DIM)[None, :]
+    gains = tl.load(gain + column)
+    biases = tl.load(bias + column)
+    offsets = tl.load(places + member * DIM + column)
     begin(PDL)
-    request, position, slot = tl.load(requests + row), tl.load(positions + row), tl.load(slots + row)
+    request = tl.load(requests + row)
+    position = tl.load(positions + row)
+    slot = tl.load(slots + row)
     back = SIZE - 1 - member
     # Loaded before it is known which are wanted, since a few rows are all latency.
-    at, inside = raw + (row - back) * WIDTH + column, (back <= row) & (column < DIM)
+    at = raw + (row - back) * WIDTH + column
+    inside = (back <= row) & (column < DIM)
     stride = rows.to(tl.int64) * WIDTH
-    key, logits = sum_splits(at, stride, inside, SPLITS), sum_splits(at + DIM, stride, inside, SPLITS)
-    here = _is_own(row - back, rows, request, requests, slots, reserved)
-    superseded = _is_own(row + LENGTH, rows, request, requests, slots, reserved)
+    key = sum_splits(at, stride, inside, SPLITS)
+    logits = sum_splits(at + DIM, stride, inside, SPLITS)
+    here = _is_live_row_of(row - back, rows, request, requests, slots, reserved)
+    superseded = _is_live_row_of(row + LENGTH, rows, request, requests, slots, reserved)
     if (slot < 0) | (slot == reserved):
         return
     closing = (closes != 0) & (position % SIZE == SIZE - 1)
     ring = rings + (request.to(tl.int64) * LENGTH + (position + LENGTH - back) % LENGTH) * 2 * DIM + column
-    old_key, old_logits = tl.load(ring, closing & ~here, 0.0), tl.load(ring + DIM, closing & ~here, 0.0)
+    old_key = tl.load(ring, closing & ~here, 0.0)
+    old_logits = tl.load(ring + DIM, closing & ~here, 0.0)
     key -= tl.sum(key, 1, keep_dims=True) / DIM
     key = key * tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) / DIM + 1e-6) * gains + biases
     kept = (keeps != 0) & (back == 0) & ~superseded
@@ -62,7 +71,8 @@ def _pool_kernel(
         pooled = tl.sum(weights * tl.where(here, key, old_key), 0, keep_dims=True) / tl.sum(weights, 0, keep_dims=True)
         if HADAMARD:
             pooled = hadamard(pooled)
-        page, within = (slot // PAGE).to(tl.int64), slot % PAGE // SIZE
+        page = (slot // PAGE).to(tl.int64)
+        within = slot % PAGE // SIZE
         if scales is None:
             tl.store(keys + page * PAGE_SIZE + within * DIM + column, pooled)
         else:
@@ -77,8 +87,10 @@ def _queries_kernel(
     row_stride: tl.tensor, HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, HADAMARD: tl.constexpr,
     UE8M0: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Encode some of one row's queries, and finish their gates."""
     begin(PDL)
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = (row * HEADS + head[:, None]) * DIM + tl.arange(0, DIM)[None, :]
     gate = sum_splits(raw_gates + row * row_stride + head, split_stride, head < HEADS, SPLITS) * (HEADS * DIM) ** -0.5
     finish_queries(tl.load(raw + at).to(tl.float32), gate, queries + at, gates + row * HEADS + head, HADAMARD, UE8M0)

@@ -23,7 +23,8 @@ def _write_key(
 ) -> None:
     """Store a [1, DIM] key, and its [1] scale if the cache has scales."""
     if (slot >= 0) & (slot != reserved):
-        page, offset = (slot // PAGE).to(tl.int64), slot % PAGE
+        page = (slot // PAGE).to(tl.int64)
+        offset = slot % PAGE
         page_size: tl.constexpr = PAGE * DIM if scales is None else PAGE * (DIM + 4)
         tl.store(keys + page * page_size + offset * DIM + tl.arange(0, DIM)[None, :], key)
         if scales is not None:
@@ -55,11 +56,15 @@ def _finish_kernel(
 ) -> None:  # fmt: skip
     """A row's first program finishes its key, and each of the others a block of its queries."""
     begin(PDL)
-    row, column, rows = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)[None, :], rows.to(tl.int64)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, DIM)[None, :]
+    rows = rows.to(tl.int64)
     position = tl.load(positions + row)
     key_gates += row * (DIM + HEADS)
     if tl.program_id(1) == 0:
-        slot, gains, biases = tl.load(slots + row), tl.load(gain + column), tl.load(bias + column)
+        slot = tl.load(slots + row)
+        gains = tl.load(gain + column)
+        biases = tl.load(bias + column)
         key = sum_splits(key_gates + column, rows * (DIM + HEADS), column < DIM, SPLITS)
         key -= tl.sum(key) / DIM
         key = rotate(key * tl.rsqrt(tl.sum(key * key) / DIM + 1e-6) * gains + biases, table, position, INTERLEAVED)
@@ -85,7 +90,8 @@ def _store_kernel(
 ) -> None:  # fmt: skip
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    key, slot = tl.load(values + row * DIM + tl.arange(0, DIM)[None, :]), tl.load(slots + row)
+    key = tl.load(values + row * DIM + tl.arange(0, DIM)[None, :])
+    slot = tl.load(slots + row)
     if scales is None:
         _write_key(key, None, slot, reserved, keys, None)
     else:

@@ -35,7 +35,9 @@ def _rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor, values: tl.tensor,
     scales: tl.tensor, stride: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, group = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    """The RMS norm of one row, or of its sum with a residual."""
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.arange(0, BLOCK)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     live = column < WIDTH
     gain = tl.load(weight + column, live, 0.0).to(tl.float32)  # from memory, while the kernel before still runs
@@ -101,7 +103,8 @@ def _rope_kernel(
 ) -> None:  # fmt: skip
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    head, column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, WIDTH)[None, :]
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
     tile = tl.load(x + row * row_stride + head * head_stride + column, head < HEADS, 0.0).to(tl.float32)
     tile = rotate(tile, table, tl.load(positions + row), INTERLEAVED)
     tl.store(out + (row * HEADS + head) * WIDTH + column, tile, head < HEADS)
@@ -109,7 +112,8 @@ def _rope_kernel(
 
 def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     rows, heads, width = x.shape
-    out, block = x.new_empty(x.shape), min(power_of_two(heads), 16)
+    out = x.new_empty(x.shape)
+    block = min(power_of_two(heads), 16)
     launch(
         _rope_kernel, (rows, cdiv(heads, block)), x, table, positions, out, x.stride(0), x.stride(1),
         HEADS=heads, WIDTH=width, BLOCK=block, INTERLEAVED=interleaved,
@@ -122,7 +126,8 @@ def _swiglu_kernel(
     x: tl.tensor, out: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ) -> None:
     begin(PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = column < WIDTH
     gate = tl.load(x + row * 2 * WIDTH + column, live, 0.0).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + column, live, 0.0).to(tl.float32)
@@ -130,7 +135,8 @@ def _swiglu_kernel(
 
 
 def swiglu(x: Tensor, limit: float) -> Tensor:
-    rows, width = x.shape[0], x.shape[1] // 2
+    rows = x.shape[0]
+    width = x.shape[1] // 2
     out = x.new_empty(rows, width)
     launch(_swiglu_kernel, (rows, cdiv(width, 1024)), x, out, limit, WIDTH=width, BLOCK=1024)
     return out
@@ -142,7 +148,8 @@ def _quantize_kernel(
     GROUPS: tl.constexpr, BLOCK: tl.constexpr, UE8M0: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     begin(PDL)
-    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     column = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     tile, scale = to_fp8(tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32), UE8M0)
     tl.store(values + row * WIDTH + column, tile, column < WIDTH)

@@ -17,15 +17,21 @@ from dsa_runtime.kernels.tiles import INF_KEY, from_key, midpoint, to_key
 from dsa_runtime.memory.paging import cdiv
 
 # SplitMix64's constants.
-GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(GOLDEN), tl.constexpr(MIX_1), tl.constexpr(MIX_2)
-LOWEST, HIGHEST = tl.constexpr(-(2**63)), tl.constexpr(2**63 - 1)
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
+_GOLDEN = tl.constexpr(GOLDEN)
+_MIX_1 = tl.constexpr(MIX_1)
+_MIX_2 = tl.constexpr(MIX_2)
+LOWEST = tl.constexpr(-(2**63))
+HIGHEST = tl.constexpr(2**63 - 1)
 SLICE = 2048  # logits that one program surveys
 FINITE = tl.constexpr(1 - INF_KEY.value)  # the key of the lowest finite logit
 
 
 @triton.jit
 def _draw(state: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    """Output number `counter` of SplitMix64."""
     x = state + (counter.to(tl.uint64) + 1) * _GOLDEN
     x = (x ^ (x >> 30)) * _MIX_1
     x = (x ^ (x >> 27)) * _MIX_2
@@ -34,6 +40,7 @@ def _draw(state: tl.tensor, counter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gumbel(state: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """A token's Gumbel noise."""
     u = tl.minimum(((_draw(state, token) >> 32).to(tl.uint32).to(tl.float32) + 0.5) * 2**-32, 1 - 2**-24)
     # The winners have small u, where 1 - u would round away what tells them apart.
     return -tl.log(tl.where(u < 2**-6, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
@@ -41,6 +48,7 @@ def _gumbel(state: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load(logits: tl.tensor, token: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    """Load logits, with -inf for NaN and beyond the vocabulary."""
     value = tl.load(logits + token, token < VOCAB, float("-inf"))
     return tl.where(value == value, value, float("-inf"))
 
@@ -53,11 +61,13 @@ def _rank(value: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _unrank(rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The value and the token of a `_rank`."""
     return from_key((rank >> 32).to(tl.int32)), 0x7FFFFFFF - rank.to(tl.int32)
 
 
 @triton.jit
 def _best_below(logits: tl.tensor, bound: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The highest rank that is lower than `bound`."""
     best = tl.full((BLOCK,), LOWEST, tl.int64)
     for start in range(0, VOCAB, BLOCK):
         token = start + tl.arange(0, BLOCK)
@@ -72,13 +82,15 @@ def _weigh(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The mass of the logits from the key `pivot` up, and the nearest keys on either side. Sharpness 0 counts."""
     mass = tl.zeros((BLOCK,), tl.float32)
-    above, below = tl.full((BLOCK,), INF_KEY, tl.int32), tl.full((BLOCK,), -INF_KEY, tl.int32)
+    above = tl.full((BLOCK,), INF_KEY, tl.int32)
+    below = tl.full((BLOCK,), -INF_KEY, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         value = _load(logits, start + tl.arange(0, BLOCK), VOCAB)
         key = to_key(value)
         kept = key >= pivot
         mass += tl.where(kept, tl.exp((value - top) * sharpness), 0.0)
-        above, below = tl.where(kept, tl.minimum(above, key), above), tl.where(kept, below, tl.maximum(below, key))
+        above = tl.where(kept, tl.minimum(above, key), above)
+        below = tl.where(kept, below, tl.maximum(below, key))
     return tl.sum(mass), tl.min(above), tl.max(below)
 
 
@@ -91,7 +103,8 @@ def _cutoff(
     high = to_key(top)
     while low < high:
         mass, above, below = _weigh(logits, midpoint(low, high), top, sharpness, VOCAB, BLOCK)
-        low, high = tl.where(mass >= wanted, above, low), tl.where(mass >= wanted, high, below)
+        low = tl.where(mass >= wanted, above, low)
+        high = tl.where(mass >= wanted, high, below)
     return low
 
 
@@ -102,7 +115,9 @@ def _draw_sample(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The rank of the best filtered logit with its noise. All of those go to `scores`, if it is given."""
-    sharpness, top_k, top_p = 1 / temperature, tl.load(top_ks + request), tl.load(top_ps + request)
+    sharpness = 1 / temperature
+    top_k = tl.load(top_ks + request)
+    top_p = tl.load(top_ps + request)
     floor = tl.full((), FINITE, tl.int32)
     if top_k > 0:
         floor = _cutoff(logits, floor, top_k.to(tl.float32), top, 0.0, VOCAB, BLOCK)
@@ -126,6 +141,7 @@ def _draw_sample(
 
 @triton.jit
 def _log_norm(logits: tl.tensor, top: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The log of the sum of the logits' exponentials, of which `top` is the largest."""
     return top + tl.log(_weigh(logits, tl.full((), FINITE, tl.int32), top, 1.0, VOCAB, BLOCK)[0])
 
 
@@ -135,8 +151,10 @@ def _survey_kernel(
 ) -> None:
     """A slice's best rank, and its mass relative to that logit."""
     begin(PDL)
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    value, at = _load(logits + row * VOCAB, token, VOCAB), row * tl.num_programs(1) + tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    value = _load(logits + row * VOCAB, token, VOCAB)
+    at = row * tl.num_programs(1) + tl.program_id(1)
     best = tl.max(_rank(value, token))
     tl.store(bests + at, best)
     tl.store(masses + at, tl.sum(tl.where(value > float("-inf"), tl.exp(value - _unrank(best)[0]), 0.0)))
@@ -147,7 +165,8 @@ def _surveyed(bests: tl.tensor, masses: tl.tensor, row: tl.tensor, SLICES: tl.co
     """The row's best rank, and the log of its whole mass."""
     part = tl.arange(0, triton.next_power_of_2(SLICES))
     ranks = tl.load(bests + row * SLICES + tl.minimum(part, SLICES - 1))
-    mass, best = tl.load(masses + row * SLICES + part, part < SLICES, 0.0), tl.max(ranks)
+    mass = tl.load(masses + row * SLICES + part, part < SLICES, 0.0)
+    best = tl.max(ranks)
     top = _unrank(best)[0]
     return best, top + tl.log(tl.sum(mass * tl.exp(_unrank(ranks)[0] - top)))
 
@@ -159,9 +178,11 @@ def _sample_kernel(
     alternatives: tl.tensor, tokens: tl.tensor, logprobs: tl.tensor, VOCAB: tl.constexpr, SLICES: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Choose one row's token, then list its likeliest tokens."""
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    request, position = tl.load(requests + row), tl.load(positions + row)
+    request = tl.load(requests + row)
+    position = tl.load(positions + row)
     logits += row * VOCAB
     ceiling = tl.full((), HIGHEST, tl.int64)
     best, log_norm = _surveyed(bests, masses, row, SLICES)
@@ -179,7 +200,8 @@ def _sample_kernel(
     tl.store(logprobs, tl.load(logits + choice) - log_norm)
     count = tl.load(alternatives + request).to(tl.int32)
     for place in range(1, WIDTH):
-        alternative, logprob = -1, float("-inf")
+        alternative = -1
+        logprob = float("-inf")
         if place <= count:
             ceiling = _best_below(logits, ceiling, VOCAB, BLOCK)
             logit, alternative = _unrank(ceiling)
@@ -195,10 +217,13 @@ def _propose_kernel(
     noisy: tl.tensor, tokens: tl.tensor, chances: tl.tensor, VOCAB: tl.constexpr, SLICES: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """List one row's best tokens under its noise."""
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
-    request, position = tl.load(requests + row), tl.load(positions + row)
-    scores, temperature = logits + row * VOCAB, tl.load(temperatures + request)
+    request = tl.load(requests + row)
+    position = tl.load(positions + row)
+    scores = logits + row * VOCAB
+    temperature = tl.load(temperatures + request)
     best, log_norm = _surveyed(bests, masses, row, SLICES)
     if temperature > 0:
         best = _draw_sample(
@@ -243,7 +268,7 @@ def _survey_then(kernel: object, logits: Tensor, arguments: Sequence[object], wi
 
 
 def logprob(logits: Tensor, targets: Tensor) -> Tensor:
-    """It sums as `sample` does."""
+    """The targets' logprobs, summed in the same order as in `sample`."""
     out = logits.new_empty(len(logits))
     _survey_then(_logprob_kernel, logits, [targets, out], 1)
     return out

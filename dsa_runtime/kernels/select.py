@@ -23,7 +23,7 @@ PROGRAMS_PER_SM = 4
 @triton.jit(do_not_specialize=["rows", "tile_rows"])
 def _score_kernel(
     queries: tl.tensor, gates: tl.tensor, keys: tl.tensor, scales: tl.tensor, page_table: tl.tensor,
-    requests: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor, scores: tl.tensor, rows: tl.tensor,
+    requests: tl.tensor, prefix_lens: tl.tensor, ancestors: tl.tensor, scores: tl.tensor, rows: tl.tensor,
     tile_rows: tl.tensor, width: tl.tensor, table_stride: tl.tensor, PAGE_SIZE: tl.constexpr, HEADS: tl.constexpr,
     ROWS: tl.constexpr, STAGES: tl.constexpr, POOL: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -31,9 +31,12 @@ def _score_kernel(
     begin(PDL)
     first = tl.program_id(0) * tile_rows
     end = tl.minimum(first + tile_rows, rows)
-    row, pair = first + tl.arange(0, ROWS), first * HEADS + tl.arange(0, ROWS * HEADS)
-    token, column = tl.arange(0, PAGE), tl.arange(0, DIM)[None, :]
-    waiting, length = tl.load(requests + row, row < end, -1), tl.load(prefix + row, row < end, 0) // POOL
+    row = first + tl.arange(0, ROWS)
+    pair = first * HEADS + tl.arange(0, ROWS * HEADS)
+    token = tl.arange(0, PAGE)
+    column = tl.arange(0, DIM)[None, :]
+    waiting = tl.load(requests + row, row < end, -1)
+    length = tl.load(prefix_lens + row, row < end, 0) // POOL
     if ancestors is not None:
         length = extent(length, tl.load(ancestors + row, row < end, 0))
     query = tl.load(queries + pair[:, None].to(tl.int64) * DIM + column, pair[:, None] < end * HEADS, 0.0)
@@ -42,19 +45,20 @@ def _score_kernel(
 
     request = tl.max(waiting)
     while request >= 0:  # more than once only where a tile straddles requests
-        mine = waiting == request
-        keys_seen = tl.minimum(tl.max(tl.where(mine, length, 0)), width)
+        in_request = waiting == request
+        keys_seen = tl.minimum(tl.max(tl.where(in_request, length, 0)), width)
         table = page_table + request.to(tl.int64) * table_stride
         for index in tl.range(tl.program_id(1), tl.cdiv(keys_seen, PAGE), tl.num_programs(1), num_stages=STAGES):
             number = index if POOL == 1 else tl.minimum(index * PAGE + token, keys_seen - 1) // (PAGE // POOL)
-            page, within = tl.load(table + number).to(tl.int64), token % (PAGE // POOL)
+            page = tl.load(table + number).to(tl.int64)
+            within = token % (PAGE // POOL)
             key = tl.load(keys + (page * PAGE_SIZE + within * DIM)[:, None] + column)
             dots = tl.maximum(tl.dot(key, tl.trans(query)), 0.0, propagate_nan=tl.PropagateNan.ALL)
             score = tl.sum(tl.reshape(dots * gate[None, :], (PAGE, ROWS, HEADS)), 2)
             if scales is not None:
                 score *= tl.load(scales + page * (PAGE_SIZE // 4) + within)[:, None]
-            tl.store(scores + index * PAGE, score, mine[None, :])
-        waiting = tl.where(mine, -1, waiting)
+            tl.store(scores + index * PAGE, score, in_request[None, :])
+        waiting = tl.where(in_request, -1, waiting)
         request = tl.max(waiting)
 
 
@@ -147,18 +151,23 @@ def select_pooled(
 
 @triton.jit
 def _select_all_kernel(
-    page_table: tl.tensor, requests: tl.tensor, prefix: tl.tensor, ancestors: tl.tensor, out: tl.tensor,
+    page_table: tl.tensor, requests: tl.tensor, prefix_lens: tl.tensor, ancestors: tl.tensor, out: tl.tensor,
     table_stride: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """List some of the slots that one row sees."""
     begin(PDL)
-    row, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    table, length = page_table + tl.load(requests + row).to(tl.int64) * table_stride, tl.load(prefix + row)
-    position, live = place, place < length
+    row = tl.program_id(0).to(tl.int64)
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    table = page_table + tl.load(requests + row).to(tl.int64) * table_stride
+    length = tl.load(prefix_lens + row)
+    position = place
+    live = place < length
     if ancestors is not None:
         # The n-th ancestor lies behind as many bits as have at most n ancestors up to them.
         seen = tl.cumsum(((tl.load(ancestors + row) >> tl.arange(0, 64).to(tl.int64)) & 1).to(tl.int32), 0)
         bit = tl.sum((seen[None, :] <= (place - length)[:, None]).to(tl.int32), 1)
-        position, live = tl.where(live, place, length + bit), live | (bit < 64)
+        position = tl.where(live, place, length + bit)
+        live = live | (bit < 64)
     slot = tl.load(table + position // PAGE, live & (place < K), 0) * PAGE + position % PAGE
     tl.store(out + row * K + place, tl.where(live, slot, -1), place < K)
 

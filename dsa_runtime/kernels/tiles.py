@@ -27,7 +27,8 @@ def rotate(x: tl.tensor, table: tl.tensor, position: tl.tensor, INTERLEAVED: tl.
     DISTANCE: tl.constexpr = 1 if INTERLEAVED else 32
     column = tl.arange(0, x.shape[1])[None, :]
     angle = table + position.to(tl.int64) * 64 + (column // 2 if INTERLEAVED else column) % 32
-    cos, sin = tl.load(angle), tl.load(angle + 32)
+    cos = tl.load(angle)
+    sin = tl.load(angle + 32)
     rotated = x * cos + _partner(x, DISTANCE) * tl.where((column & DISTANCE) == 0, -sin, sin)
     return tl.where(column < 64, rotated, x)
 
@@ -54,7 +55,8 @@ def to_fp8(x: tl.tensor, UE8M0: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Clamped SwiGLU. Unlike a minimum, a comparison keeps a NaN."""
-    gate, up = tl.where(gate > limit, limit, gate), tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     return gate * tl.sigmoid(gate) * up
 
 
@@ -77,6 +79,7 @@ def to_key(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_key(key: tl.tensor) -> tl.tensor:
+    """The float that `to_key` made a key from."""
     magnitude = tl.abs(key).to(tl.float32, bitcast=True)
     return tl.where(key < 0, -magnitude, magnitude)
 

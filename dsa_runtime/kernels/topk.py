@@ -24,7 +24,7 @@ GUESSES = tl.constexpr(12)
 
 @triton.jit
 def extent(prefix: tl.tensor, ancestors: tl.tensor) -> tl.tensor:
-    """One past the last cache entry that a row sees."""
+    """One past the last place of the cache that a row sees."""
     bits = ancestors.to(tl.uint64, bitcast=True)
     for level in tl.static_range(6):
         higher = bits >> (32 >> level)
@@ -41,16 +41,20 @@ def _bracket(key: tl.tensor, K: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.
     """
     low = tl.maximum(tl.min(tl.where(key == ABSENT, 0x7FFFFFFF, key)), NAN_KEY)
     high = tl.max(key) + 1
-    from_low, from_high, step = tl.sum((key != ABSENT).to(tl.int32)), 0, 0
+    from_low = tl.sum((key != ABSENT).to(tl.int32))
+    from_high = 0
+    step = 0
     while (from_low > K) & (low < high - 1):
         # Interpolating the scores takes a few steps on smooth data. Halving the keys bounds the rest at 32.
-        share = tl.clamp((from_low - K).to(tl.float32) / (from_low - from_high).to(tl.float32), 0.1, 0.9)
-        guess = to_key(from_key(low) + (from_key(high) - from_key(low)) * share)
+        fraction = tl.clamp((from_low - K).to(tl.float32) / (from_low - from_high).to(tl.float32), 0.1, 0.9)
+        guess = to_key(from_key(low) + (from_key(high) - from_key(low)) * fraction)
         pivot = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, midpoint(low, high))
         count = tl.sum((key >= pivot).to(tl.int32))
         enough = count >= K
-        low, from_low = tl.where(enough, pivot, low), tl.where(enough, count, from_low)
-        high, from_high = tl.where(enough, high, pivot), tl.where(enough, from_high, count)
+        low = tl.where(enough, pivot, low)
+        from_low = tl.where(enough, count, from_low)
+        high = tl.where(enough, high, pivot)
+        from_high = tl.where(enough, from_high, count)
         step += 1
     return low, high, from_low, from_high
 
@@ -62,8 +66,10 @@ def _topk_kernel(
     out_stride: tl.tensor, table_stride: tl.tensor, K: tl.constexpr, K_SPAN: tl.constexpr, LEVEL: tl.constexpr,
     EARLIER_BLOCK: tl.constexpr, BLOCK: tl.constexpr, POOL: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Select the winners of one block of one row, at one level."""
     begin(PDL)
-    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    start = tl.program_id(1) * BLOCK
     tokens = tl.load(lengths + row)
     prefix = tokens // POOL
     length = prefix
@@ -82,7 +88,8 @@ def _topk_kernel(
     # A mask that ends on a multiple of four lets the compiler load 16 bytes at a time.
     readable = (column < tl.cdiv(length, 4) * 4) & (column < source_stride)
     if LEVEL == 0:
-        key, position = to_key(tl.load(source + row * source_stride + column, readable, 0.0)), column
+        key = to_key(tl.load(source + row * source_stride + column, readable, 0.0))
+        position = column
         if ancestors is not None:
             live &= (column < prefix) | (((bits >> ((column - prefix) & 63).to(tl.int64)) & 1) != 0)
     else:
@@ -90,16 +97,21 @@ def _topk_kernel(
         position = tl.load(source_positions + row * source_stride + column, readable, 0)
     key = tl.where(live, key, ABSENT)
 
+    # Keys above the cut win, and the earliest of those at the cut fill the remaining places.
     low, high, from_low, from_high = _bracket(key, K)
-    sure, spare = key >= high, K - from_high
+    sure = key >= high
+    spare = K - from_high
     tied = (key >= low) & ~sure
     ranks = tl.cumsum(sure.to(tl.int32) + (tied.to(tl.int32) << 16), 0)  # two counts in one scan
     wins = sure | (tied & ((ranks >> 16) <= spare))
     place = (ranks & 0xFFFF) + tl.minimum(ranks >> 16, spare) - 1
     SIZE: tl.constexpr = 1 if page_table is None else POOL  # the places that a winner takes
-    at, rest = row * out_stride + tl.program_id(1) * K, tl.arange(0, K_SPAN)
-    filled, filler = tl.minimum(from_low, K) * SIZE, tl.full((K_SPAN,), -1, tl.int32)
+    at = row * out_stride + tl.program_id(1) * K
+    rest = tl.arange(0, K_SPAN)
+    filled = tl.minimum(from_low, K) * SIZE
+    filler = tl.full((K_SPAN,), -1, tl.int32)
     empty = (rest >= filled) & (rest < K * SIZE + SIZE - 1)
+    # Positions become slots, and the tokens of the open pool follow the winners.
     if page_table is not None:
         page_table += tl.load(requests + row).to(tl.int64) * table_stride
         position = tl.load(page_table + position * SIZE // PAGE, wins, 0) * PAGE + position * SIZE % PAGE

@@ -12,20 +12,24 @@ from dsa_runtime.memory.paging import MoveKind, cdiv
 
 WORDS = 2048  # of a page or a state, for each program
 MIN_SCALE = tl.constexpr(1e-30)
-
-
-STORE, LOAD, RESET = (tl.constexpr(kind.value) for kind in (MoveKind.STORE, MoveKind.LOAD, MoveKind.RESET))
+STORE = tl.constexpr(MoveKind.STORE.value)
+LOAD = tl.constexpr(MoveKind.LOAD.value)
+RESET = tl.constexpr(MoveKind.RESET.value)
 
 
 def _words(tensor: Tensor) -> int:
+    """The 4-byte words of one page or one state."""
     return prod(tensor.shape[1:]) * tensor.itemsize // 4
 
 
 def directory_rows(
-    full: list[Tensor], window: list[Tensor], states: list[Tensor], checkpoints: list[Tensor], scales: list[Tensor]
+    full: list[Tensor], sliding: list[Tensor], states: list[Tensor], snapshots: list[Tensor], scales: list[Tensor]
 ) -> list[tuple[int, ...]]:
-    """For each tensor: the command that writes from it, its address, a unit's stride and size in words, and the
-    addresses of its checkpoints and their scales."""
+    """The table by which one launch reaches every layer, with a row for each plane and each recurrent state.
+
+    A row has the command that reads from the tensor, its address, the stride and the size in words of one page or
+    state, and the addresses of its snapshots and of their scales.
+    """
 
     def row(kind: MoveKind, tensor: Tensor, *others: Tensor | None) -> tuple[int, ...]:
         addresses = (0 if other is None else other.data_ptr() for other in others)
@@ -33,8 +37,8 @@ def directory_rows(
 
     return [
         *(row(MoveKind.COPY, plane, None, None) for plane in full),
-        *(row(MoveKind.COPY_SLIDING, plane, None, None) for plane in window),
-        *(row(MoveKind.STORE, *parts) for parts in zip_longest(states, checkpoints, scales)),
+        *(row(MoveKind.COPY_SLIDING, plane, None, None) for plane in sliding),
+        *(row(MoveKind.STORE, *parts) for parts in zip_longest(states, snapshots, scales)),
     ]
 
 
@@ -42,10 +46,12 @@ def directory_rows(
 def _map_pages(
     commands: tl.tensor, count: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Execute the commands that write the page table."""
     for start in range(0, count, BLOCK):
         index = start + tl.arange(0, BLOCK)
         entry = tl.load(commands + 3 * index, index < count, 0).to(tl.int64)
-        number, page = tl.load(commands + 3 * index + 1, entry > 0, 0), tl.load(commands + 3 * index + 2, entry > 0, 0)
+        number = tl.load(commands + 3 * index + 1, entry > 0, 0)
+        page = tl.load(commands + 3 * index + 2, entry > 0, 0)
         tl.store(page_table + entry * table_stride + number, page, entry > 0)
 
 
@@ -54,25 +60,33 @@ def _transfer_kernel(
     commands: tl.tensor, directory: tl.tensor, page_table: tl.tensor, count: tl.tensor, table_stride: tl.tensor,
     BLOCK: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program keeps the same words of one tensor's units through all commands, which keeps those in order."""
+    """Execute the commands. A program keeps the same words of one tensor throughout, which keeps them in order."""
     begin(PDL)
     if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
         _map_pages(commands, count, page_table, table_stride, BLOCK)
 
     directory += 6 * tl.program_id(1)
-    own, stride, size = tl.load(directory), tl.load(directory + 2), tl.load(directory + 3)
+    tensor_kind = tl.load(directory)
+    stride = tl.load(directory + 2)
+    size = tl.load(directory + 3)
     channel = tl.program_id(0) * (BLOCK // WIDTH) + tl.arange(0, BLOCK // WIDTH)[:, None]
     word = channel * WIDTH + tl.arange(0, WIDTH)[None, :]
     units = tl.load(directory + 1).to(tl.pointer_type(tl.int32)) + word
-    saved, scales_address = tl.load(directory + 4), tl.load(directory + 5)
-    exact, rounded = saved.to(tl.pointer_type(tl.int32)) + word, saved.to(tl.pointer_type(tl.int8)) + word
+    saved = tl.load(directory + 4)
+    scales_address = tl.load(directory + 5)
+    exact = saved.to(tl.pointer_type(tl.int32)) + word
+    rounded = saved.to(tl.pointer_type(tl.int8)) + word
     scales = scales_address.to(tl.pointer_type(tl.float32)) + channel
-    inside, has_scale, index = word < size, channel * WIDTH < size, 0
+    inside = word < size
+    has_scale = channel * WIDTH < size
+    index = 0
     while tl.load(commands + 3 * index, index < count, 0) < 0:
         command = commands + 3 * index
-        kind, source, target = tl.load(command), tl.load(command + 1), tl.load(command + 2)
-        if own != STORE:
-            if (kind == own) & (target > 0):
+        kind = tl.load(command)
+        source = tl.load(command + 1)
+        target = tl.load(command + 2)
+        if tensor_kind != STORE:
+            if (kind == tensor_kind) & (target > 0):
                 tl.store(units + target * stride, tl.load(units + source * stride, inside), inside)
         elif kind == RESET:
             tl.store(units + target * stride, 0, inside)
@@ -97,10 +111,16 @@ def _transfer_kernel(
 
 
 def transfer(
-    commands: Tensor, page_table: Tensor, full: list[Tensor], window: list[Tensor], states: list[Tensor],
-    checkpoints: list[Tensor], scales: list[Tensor], directory: Tensor,
-) -> None:  # fmt: skip
-    blocks = cdiv(max(map(_words, (*full, *window, *states))), WORDS)
+    commands: Tensor,
+    page_table: Tensor,
+    full: list[Tensor],
+    sliding: list[Tensor],
+    states: list[Tensor],
+    snapshots: list[Tensor],
+    scales: list[Tensor],
+    directory: Tensor,
+) -> None:
+    blocks = cdiv(max(map(_words, (*full, *sliding, *states))), WORDS)
     launch(
         _transfer_kernel, (blocks, len(directory)), commands, directory, page_table, len(commands),
         page_table.stride(0), BLOCK=WORDS, WIDTH=states[0].shape[-1] if scales else 128,

@@ -13,24 +13,30 @@ from dsa_runtime.kernels.tiles import PAGE
 @triton.jit(do_not_specialize=["first", "end"])
 def _lay_out_kernel(
     entries: tl.tensor, ancestors: tl.tensor, lengths: tl.tensor, running: tl.tensor, limits: tl.tensor,
-    page_table: tl.tensor, positions: tl.tensor, requests: tl.tensor, slots: tl.tensor, prefix: tl.tensor,
+    page_table: tl.tensor, positions: tl.tensor, requests: tl.tensor, slots: tl.tensor, prefix_lens: tl.tensor,
     first: tl.tensor, end: tl.tensor, table_stride: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Place one request's new rows."""
     begin(PDL)
-    request, index = tl.load(entries + tl.program_id(0)), tl.arange(0, SPAN)
-    row, inside, length = tl.program_id(0) * COUNT + index, index < COUNT, tl.load(lengths + request)
-    entry = length + first + index
-    position, seen = entry, entry + 1
+    request = tl.load(entries + tl.program_id(0))
+    index = tl.arange(0, SPAN)
+    row = tl.program_id(0) * COUNT + index
+    inside = index < COUNT
+    length = tl.load(lengths + request)
+    place = length + first + index
+    position = place
+    seen = place + 1
     if ancestors is not None:
         bits = tl.load(ancestors + row, inside, 0)[:, None] >> tl.arange(0, 64).to(tl.int64)[None, :]
-        position, seen = length + tl.sum((bits & 1).to(tl.int32), 1) - 1, length
-    live = inside & (tl.load(running + request) != 0) & (position + 1 < tl.load(limits + request)) & (entry < end)
-    page = tl.load(page_table + request.to(tl.int64) * table_stride + entry // PAGE, live, 0)
+        position = length + tl.sum((bits & 1).to(tl.int32), 1) - 1
+        seen = length
+    live = inside & (tl.load(running + request) != 0) & (position + 1 < tl.load(limits + request)) & (place < end)
+    page = tl.load(page_table + request.to(tl.int64) * table_stride + place // PAGE, live, 0)
     tl.store(positions + row, tl.where(live, position, 0), inside)
     tl.store(requests + row, tl.where(live, request, 0), inside)
-    tl.store(slots + row, tl.where(live, page * PAGE + entry % PAGE, -1), inside)
-    tl.store(prefix + row, tl.where(live, seen, 0), inside)
+    tl.store(slots + row, tl.where(live, page * PAGE + place % PAGE, -1), inside)
+    tl.store(prefix_lens + row, tl.where(live, seen, 0), inside)
 
 
 def lay_out(new: NewRows, table: RequestPages, end: int) -> tuple[Tensor, ...]:
@@ -52,40 +58,48 @@ def _any(condition: tl.tensor) -> tl.tensor:
 def _accept_kernel(
     samples: tl.tensor, logprobs: tl.tensor, row_starts: tl.tensor, tokens: tl.tensor, positions: tl.tensor,
     requests: tl.tensor, slots: tl.tensor, ancestors: tl.tensor, lengths: tl.tensor, last_tokens: tl.tensor,
-    running: tl.tensor, limits: tl.tensor, stops: tl.tensor, results: tl.tensor, homes: tl.tensor,
+    running: tl.tensor, limits: tl.tensor, stops: tl.tensor, results: tl.tensor, destinations: tl.tensor,
     last_rows: tl.tensor, stops_stride: tl.tensor, WIDTH: tl.constexpr, WIDTH_SPAN: tl.constexpr, STOPS: tl.constexpr,
     PATH: tl.constexpr, PATH_SPAN: tl.constexpr, SPAN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Find one request's accepted path, advance the request, and list the path's samples."""
     begin(PDL)
-    request, index = tl.program_id(0), tl.arange(0, SPAN)
+    request = tl.program_id(0)
+    index = tl.arange(0, SPAN)
     first = tl.load(row_starts + request)
-    row, entry = first + index, tl.load(requests + first)
+    row = first + index
+    entry = tl.load(requests + first)
     inside = row < tl.load(row_starts + request + 1)
-    live, position = tl.load(slots + row, inside, -1) >= 0, tl.load(positions + row, inside, 0)
-    drafted, drawn = tl.load(tokens + row, inside, 0), tl.load(samples + row * WIDTH, inside, 0)
+    live = tl.load(slots + row, inside, -1) >= 0
+    position = tl.load(positions + row, inside, 0)
+    drafted = tl.load(tokens + row, inside, 0)
+    sampled = tl.load(samples + row * WIDTH, inside, 0)
     stop_tokens = tl.load(stops + tl.arange(0, STOPS) * stops_stride + entry)
-    ends = _any(drawn[:, None] == stop_tokens[None, :]) | (position + 2 >= tl.load(limits + entry))
+    ends = _any(sampled[:, None] == stop_tokens[None, :]) | (position + 2 >= tl.load(limits + entry))
 
     # Entry [j, i] of these tiles speaks of row j and its ancestor i. A row is its own ancestor.
     above = index[None, :] <= index[:, None]
     if ancestors is not None:
         above = ((tl.load(ancestors + row, inside, 0)[:, None] >> index.to(tl.int64)[None, :]) & 1) != 0
     parent = above & (position[None, :] + 1 == position[:, None])
-    matches = (index == 0) | _any(parent & (drawn[None, :] == drafted[:, None]) & ~ends[None, :])
+    matches = (index == 0) | _any(parent & (sampled[None, :] == drafted[:, None]) & ~ends[None, :])
     taken = live & ~_any(above & ~matches[None, :])
 
-    depth, tip = position - tl.load(positions + first), tl.max(tl.where(taken, index, 0))
-    tl.store(homes + row, tl.load(slots + first + depth, taken, -1), inside)
+    depth = position - tl.load(positions + first)
+    tip = tl.max(tl.where(taken, index, 0))
+    tl.store(destinations + row, tl.load(slots + first + depth, taken, -1), inside)
     tl.store(last_rows + request, first + tip)
     is_tip = taken & (index == tip)
     at = entry + tl.zeros_like(index)
     tl.store(lengths + at, position + 1, is_tip)
-    tl.store(last_tokens + at, drawn, is_tip)
+    tl.store(last_tokens + at, sampled, is_tip)
     tl.store(running + at, (~ends).to(tl.int32), is_tip)
 
-    step, column = tl.arange(0, PATH_SPAN)[:, None], tl.arange(0, WIDTH_SPAN)[None, :]
+    step = tl.arange(0, PATH_SPAN)[:, None]
+    column = tl.arange(0, WIDTH_SPAN)[None, :]
     source = tl.max(tl.where(taken[None, :] & (depth[None, :] == step), row[None, :], -1), 1)[:, None]
-    wanted, written = (source >= 0) & (column < WIDTH), (step < PATH) & (column < WIDTH)
+    wanted = (source >= 0) & (column < WIDTH)
+    written = (step < PATH) & (column < WIDTH)
     results += (request * PATH + step) * 2 * WIDTH + column
     tl.store(results, tl.load(samples + source * WIDTH + column, wanted, -1), written)
     tl.store(results + WIDTH, tl.load(logprobs + source * WIDTH + column, wanted, -1), written)
@@ -115,22 +129,26 @@ def plane_directory(planes: list[Tensor]) -> list[tuple[int, int, int]]:
 
 @triton.jit
 def _move_kernel(
-    directory: tl.tensor, row_starts: tl.tensor, slots: tl.tensor, homes: tl.tensor, BLOCK: tl.constexpr,
+    directory: tl.tensor, row_starts: tl.tensor, slots: tl.tensor, destinations: tl.tensor, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Move one request's accepted rows within one plane."""
     begin(PDL)
-    request, word = tl.program_id(0), tl.arange(0, BLOCK)
+    request = tl.program_id(0)
+    word = tl.arange(0, BLOCK)
     directory += 3 * tl.program_id(1)
     plane = tl.load(directory).to(tl.pointer_type(tl.int32)) + word
-    page_words, slot_words = tl.load(directory + 1), tl.load(directory + 2)
-    # In order, since a row's home can be the slot that an earlier row has just left.
+    page_words = tl.load(directory + 1)
+    slot_words = tl.load(directory + 2)
+    # In order, since a row's destination can be the slot that an earlier row has just left.
     for row in range(tl.load(row_starts + request), tl.load(row_starts + request + 1)):
-        slot, home = tl.load(slots + row), tl.load(homes + row)
-        moves = (home > 0) & (home != slot) & (word < slot_words)
+        slot = tl.load(slots + row)
+        destination = tl.load(destinations + row)
+        moves = (destination > 0) & (destination != slot) & (word < slot_words)
         words = tl.load(plane + slot // PAGE * page_words + slot % PAGE * slot_words, moves)
-        tl.store(plane + home // PAGE * page_words + home % PAGE * slot_words, words, moves)
+        tl.store(plane + destination // PAGE * page_words + destination % PAGE * slot_words, words, moves)
 
 
-def move_rows(planes: list[Tensor], directory: Tensor, row_starts: Tensor, slots: Tensor, homes: Tensor) -> None:
+def move_rows(planes: list[Tensor], directory: Tensor, row_starts: Tensor, slots: Tensor, destinations: Tensor) -> None:
     block = max(power_of_two(max(plane.shape[2] for plane in planes) // 4), 128)  # a word is one thread's alone
-    launch(_move_kernel, (len(row_starts) - 1, len(planes)), directory, row_starts, slots, homes, BLOCK=block)
+    launch(_move_kernel, (len(row_starts) - 1, len(planes)), directory, row_starts, slots, destinations, BLOCK=block)

@@ -50,7 +50,8 @@ def index_parts(cache: Tensor, count: int = PAGE) -> tuple[Tensor, Tensor | None
     """
     if cache.dtype != torch.uint8:
         return cache.unflatten(1, (count, -1)), None
-    keys, scales = cache[:, : -4 * count], cache[:, -4 * count :]
+    keys = cache[:, : -4 * count]
+    scales = cache[:, -4 * count :]
     return keys.view(FP8).unflatten(1, (count, -1)), scales.view(torch.float32)
 
 

@@ -30,7 +30,8 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
     step = max(2**22 // (selection.shape[1] * queries.shape[2]), 1)
     for start in range(0, len(queries), step):
         part = slice(start, start + step)
-        slots, empty = selection[part].clamp_min(0).long(), selection[part] < 0
+        slots = selection[part].clamp_min(0).long()
+        empty = selection[part] < 0
         values = dequantize(latents[slots], None if scales is None else scales[slots])
         values[empty] = 0
         logits = queries[part].float() @ values.mT + rotated_queries[part].float() @ rotated[slots].float().mT

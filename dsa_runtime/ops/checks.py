@@ -21,7 +21,9 @@ class Checker:
     """Checks one call's tensors. A size given by name must be the same wherever that name appears."""
 
     def __init__(self, op: str, cache: Tensor) -> None:
-        self.op, self.device, self.sizes = op, cache.device, dict[str, int]()
+        self.op = op
+        self.device = cache.device
+        self.sizes = dict[str, int]()
 
     def require(self, condition: bool, cause: str) -> None:
         if not condition:

@@ -16,7 +16,7 @@ NORM_EPS = 1e-6
 def _step(
     inputs: Tensor, history: Tensor, state: Tensor, taps: Tensor, log_rate: Tensor, bias: Tensor, floor: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One row: its reading of the state, and the new history and state."""
+    """Take one row: returns its reading of the state, the new history and the new state."""
     heads, dim, _ = state.shape
     mixed, forget, strength = kernels.split_record(inputs[None], heads)
     recent = torch.cat([history, mixed])

@@ -26,7 +26,9 @@ from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT, cdiv
 from dsa_runtime.ops import attention, indexer, selection
 from dsa_runtime.ops.checks import Checker, backend_of
 
-DIM, LATENT, ROPE = 128, 512, 64
+DIM = 128
+LATENT = 512
+ROPE = 64
 INDEX_PAGE_BYTES = prod(index_page(DIM, FP8)[0])
 FP8_SLOT_BYTES = prod(latent_page(LATENT, ROPE, FP8)[0]) // PAGE
 SCRATCH_WORDS = 256 * 10**6 // 4
@@ -35,6 +37,7 @@ BYTES = [FP8, U8]  # FP8 values come as either
 
 
 def _on_device_of(op: str, cache: Tensor) -> AbstractContextManager[object]:
+    """Make the cache's GPU current, or refuse one that cannot run the kernels."""
     obstacle = device_obstacle(cache.device) if cache.is_cuda else None
     Checker(op, cache).require(obstacle is None, str(obstacle))
     return torch.cuda.device(cache.device) if cache.is_cuda else nullcontext()
@@ -70,6 +73,7 @@ def _prologue_outputs(
     *_: object,
     **__: object,
 ) -> tuple[Tensor, Tensor]:
+    """Check `prologue`'s arguments and allocate its results. It is also the op's fake."""
     heads = int(key_gate_weight.shape[0]) - DIM if key_gate_weight.dim() else 0
     stacked = f"key_gate_weight must have {DIM} rows for the key and one for each head, not {heads + DIM} rows"
     Checker("prologue", cache).require(heads > 0, stacked)
@@ -144,6 +148,7 @@ def _select_output(
     window: int = 1,
     max_length: int | None = None,
 ) -> Tensor:
+    """Check `select`'s arguments and allocate its result. It is also the op's fake."""
     check = _check_index("select", cache, int(queries.shape[1]) if queries.dim() == 3 else 32)
     check.tensor("queries", queries, BYTES, ["rows", "heads", DIM])
     check.tensor("gates", gates, [F32], ["rows", "heads"])
@@ -190,7 +195,9 @@ def select(
 
 
 def _attend_output(queries: Tensor, rotated_queries: Tensor, cache: Tensor, slots: Tensor, scale: float) -> Tensor:
-    check, width = Checker("attend", cache), LATENT + ROPE if cache.dtype == BF16 else FP8_SLOT_BYTES
+    """Check `attend`'s arguments and allocate its result. It is also the op's fake."""
+    check = Checker("attend", cache)
+    width = LATENT + ROPE if cache.dtype == BF16 else FP8_SLOT_BYTES
     check.tensor("cache", cache, [BF16, *BYTES], [*cache.shape[:-1], width])
     check.tensor("queries", queries, [BF16], ["rows", "heads", LATENT], strided=True)
     check.tensor("rotated_queries", rotated_queries, [BF16], ["rows", "heads", ROPE], strided=True)

@@ -13,7 +13,7 @@ from dsa_runtime.ops.registry import op
 
 @op("norm", tuned=kernels.rms_norm, fake=lambda x, *_: x.new_empty(x.shape))
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x [rows, width], with any row stride."""
+    """The RMS norm of x [rows, width], which may have any row stride."""
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype).contiguous()
 
 
@@ -43,7 +43,10 @@ def rope(x: Tensor, table: Tensor, positions: Tensor, interleaved: bool) -> Tens
 
 @op("swiglu", tuned=kernels.swiglu, fake=lambda x, _: x.new_empty(x.shape[0], x.shape[1] // 2))
 def swiglu(x: Tensor, limit: float) -> Tensor:
-    """x [rows, 2 * width] holds the gate, then the up projection. `limit` caps the first, and clamps the second."""
+    """silu(gate) * up, for x [rows, 2 * width] that holds the gate and then the up projection.
+
+    First `limit` caps the gate from above, and the up projection on both sides.
+    """
     gate, up = x.float().chunk(2, dim=-1)
     return (F.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)).to(x.dtype)
 

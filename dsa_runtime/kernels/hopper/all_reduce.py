@@ -8,7 +8,9 @@ from torch import Tensor
 from dsa_runtime.kernels.hopper.nvrtc import compile_kernel, kernel
 from dsa_runtime.kernels.launch import multiprocessors
 
-MAX_ROWS, MAX_RANKS, MAX_WIDTH = 512, 8, 8192
+MAX_ROWS = 512
+MAX_RANKS = 8
+MAX_WIDTH = 8192
 WIDTH_STEP = 256  # the values of one warp
 EMPTY = -1  # every word of a new inbox
 HOP_BYTES = 700_000  # what NVLink is expected to carry in the time of one more hop
@@ -31,7 +33,9 @@ class AllReduceKernel:
 
     def __init__(self, rank: int, inboxes: Sequence[int], width: int, device: torch.device, timeout_s: float) -> None:
         """`inboxes` are the addresses of all ranks' inboxes, as this rank's GPU sees them."""
-        self.rank, self.ranks, self.width = rank, len(inboxes), width
+        self.rank = rank
+        self.ranks = len(inboxes)
+        self.width = width
         self.timeout_s = timeout_s
         self.max_blocks = multiprocessors(device)
         self._inboxes = torch.tensor(inboxes, dtype=torch.int64, device=device)

@@ -196,6 +196,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
   if (SPLIT) cluster_arrive();
   begin();
 
+  // Step 1: load the queries into the registers of the four warps that compute.
   Query query[OCTETS];
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     const int head = first_head + 8 * octet + g;
@@ -203,6 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
                       rotated_queries + row * rotated_row_stride + head * rotated_head_stride,
                       warp < 4 && head < heads);
   }
+  // Step 2: copy this block's slots to shared memory, and find where the last real one is.
   int2 end = {};
   for (int start = threadIdx.x; start < span; start += 4 * THREADS) {
     int found[4];
@@ -222,6 +224,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
   UNROLL for (int2 other : shared.ends) end = {max(end.x, other.x), max(end.y, other.y)};
   const int tiles = cdiv(end.x, KEYS);
 
+  // Step 3: the other four warps only request keys, each tile as soon as a stage is free.
   if (warp >= 4) {
     for (int tile = 0; tile < tiles + STAGES; ++tile) {
       if (tile >= STAGES) await_free_stage();
@@ -232,12 +235,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
   }
   UNROLL for (Query& q : query) if (FP8) q.to_f16();
 
+  // Step 4: the online softmax, one tile of keys at a time.
   Softmax softmax[OCTETS];
   for (int tile = 0; tile < tiles; ++tile) {
     const auto& keys = shared.keys[tile % STAGES];
     auto matrix_row = [&](int slab) { return &keys[16 * slab + lane % 16][lane / 16 * 16]; };
     shared.tiles[tile % STAGES].await(tile / STAGES);
 
+    // Each warp scores the keys on its own 128 latent columns, and on its part of the rotated ones.
     float2 scales[SLABS];  // of keys g and g + 8
     float4 shares[SLABS][OCTETS];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
@@ -260,11 +265,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
             (d.z * unit.x * s.y + r.z) * scale + floor.y, (d.w * unit.y * s.y + r.w) * scale + floor.y};
       }
     }
+    // The four warps exchange their partial scores through shared memory.
     UNROLL for (int i = 0; i < SLABS * OCTETS; ++i) {
       shared.scores[warp][i / OCTETS][i % OCTETS][lane] = shares[i / OCTETS][i % OCTETS];
     }
     await_scores();
 
+    // Each warp sums them, and turns the whole scores into weights.
     uint2 weights[OCTETS][SLABS];
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
       float4 scores[SLABS];
@@ -277,6 +284,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
       }
       softmax[octet].weigh(scores, scales, weights[octet]);
     }
+    // It adds the weighted keys to its own columns of the result, and then frees the stage.
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       read_values<true>(matrix_row(slab), [&](int step, uint4 a) {
         UNROLL for (int octet = 0; octet < OCTETS; ++octet)
@@ -287,6 +295,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     await_free_stage();
   }
 
+  // Step 5: sum the weights over the lanes, merge the cluster's splits if there are any, and write the result.
   out += (row * heads + first_head) * LATENT;
   UNROLL for (Softmax& s : softmax) {
     UNROLL for (int lanes : {4, 8, 16}) {

@@ -103,6 +103,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   if (SPLITS > 1 && threadIdx.x == 0) shared.mailbox.open();
   begin();
 
+  // Step 1: start copying the queries to shared memory, and count the tiles that hold a real slot.
   UNROLL for (int vector = threadIdx.x / 8; vector < HEADS; vector += 32) {
     const int head = min(first_head + vector, int(heads) - 1);
     UNROLL for (int panel = 0; panel < PANELS; ++panel) {
@@ -119,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   __syncthreads();
   const int tiles = __reduce_max_sync(WARP, cdiv(ends[lane % 8], KEYS));
 
+  // Step 2: start on the first two tiles. BF16 keys are copied as they are, and FP8 keys pass through registers.
   auto slots_of = [&](int tile) {
     return int2{slot_at(tile * KEYS + threadIdx.x / 8), slot_at(tile * KEYS + 32 + threadIdx.x / 8)};
   };
@@ -142,6 +144,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   else
     copy(0, slots_of(0)), copy(1, slots_of(1));
 
+  // Step 3: the online softmax, one tile of keys at a time.
   float2 best = {-1e30f, -1e30f}, mass = {};  // finite, so that a tile without keys never computes inf - inf
   float4 total[4][8] = {};
   for (int tile = 0; tile < tiles; ++tile) {
@@ -151,6 +154,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     fence_async();
     __syncthreads();
 
+    // Score this warpgroup's half of the keys, and meanwhile convert the next tile's if they are FP8.
     float4 scores[4];
     const u64 query = describe(shared.queries), keys = describe(shared.keys[tile % 2]);
     begin_wgmma();
@@ -163,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     await_wgmma<0>();
     pin(scores);
 
+    // Mask the empty places, update the running maximum, and put the weights into shared memory.
     const u32 present = __ballot_sync(WARP, own_slot >= 0) >> 2 * t;
     float2 top = best;
     UNROLL for (int j = 0; j < 4; ++j) {
@@ -189,6 +194,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     }
     __syncthreads();
 
+    // Add all of the tile's weighted keys to this warpgroup's half of the columns.
     uint4 weights[4];
     UNROLL for (int step = 0; step < 4; ++step) {
       weights[step] = load_matrices<false>(&shared.weights[swizzle(16 * warp + lane % 16, 2 * step + lane / 16)]);
@@ -204,6 +210,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     if (!FP8) __syncthreads(), copy(tile + 2, coming);
   }
 
+  // Step 4: merge the cluster's two splits if there are any, divide by the weights' sum, and write the result.
   await_copies<0>();  // the queries, if there was no tile
   mass = reduce(shared, mass, [](float a, float b) { return a + b; });
   if (SPLITS > 1 && !merge(shared, half, total, best, mass)) return;

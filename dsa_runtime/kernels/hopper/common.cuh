@@ -19,6 +19,8 @@ constexpr int PAGE = 64;
 INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
 
 // Wait for the previous kernel's results, then let the next kernel's launch overlap this one's work.
+// Before you move a load above it, or change which kernel precedes another, read "The launch-order contract" in
+// docs/kernels.md.
 INLINE void begin() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // Starts bytes on their way to L2. It reads nothing, so it may come before `begin`.
@@ -26,7 +28,7 @@ INLINE void prefetch(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-// One past the last cache entry that a row sees.
+// One past the last place of the cache that a row sees.
 INLINE int extent(int prefix, u64 ancestors) { return prefix + 64 - __clzll(ancestors); }
 
 // Over aligned groups of lanes, as many as the next power of two.

@@ -7,7 +7,8 @@ from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.kernels.launch import multiprocessors
 from dsa_runtime.memory.paging import cdiv
 
-COLUMNS, SUMS = 128, 32
+COLUMNS = 128
+SUMS = 32
 
 
 def hyper_connect(

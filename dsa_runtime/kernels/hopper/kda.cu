@@ -62,6 +62,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
   if (!REPLAY) weights(4) = gains[lane];
   begin();
 
+  // Step 1: find the request's live rows. Its padding rows give zeros.
   const i64 first = row_starts[request];
   const int rows = row_starts[request + 1] - first;
   if (rows <= 0) return;
@@ -71,6 +72,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
   for (int row = live + warp; row < rows && !REPLAY; row += ROWS) out_of(row) = {};
   if (live == 0) return;
 
+  // Step 2: load the state into registers.
   float4* stored = reinterpret_cast<float4*>(layer.states + (entry * heads + head) * DIM * DIM) + quad;
   float4 state[16];
   UNROLL for (int i = 0; i < 16; ++i) state[i] = __ldcg(stored + state_offset(i));
@@ -83,11 +85,13 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
     return *reinterpret_cast<const uint2*>(source);
   };
 
+  // Step 3: take up to ROWS rows at a time.
   for (int start = 0; start < live; start += ROWS) {
     const int count = min(live - start, ROWS);
     const bool finishes = !REPLAY && warp < count;
     const uint2 own_gate =
         finishes ? *reinterpret_cast<const uint2*>(gate + (first + start + warp) * gate_stride + column) : uint2{};
+    // The warps compute the rows' convolutions and decays side by side, and record the inputs if asked to.
     ROLLED for (int n = warp / 4; n < count; n += ROWS / 4) {
       const i64 row = first + start + n;
       uint2 window[TAPS];
@@ -103,6 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
     }
     __syncthreads();
 
+    // The delta rule goes row after row. Then a warp normalizes and gates each row's reading.
     ROLLED for (int n = 0; n < count; ++n) {
       const float4 own = update(state, shared.parts[n], shared.strengths[n], quad);
       if (REPLAY) continue;
@@ -112,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
     if (finishes) out_of(start + warp) = finish(shared.readings[warp][lane], own_gate, weights(4), eps);
   }
 
+  // Step 4: unless the rows are only being verified, store the state and the history.
   UNROLL for (int i = 0; i < 16; ++i) if (!RECORD) __stcs(stored + state_offset(i), state[i]);
   if (!RECORD && warp >= 4 && part != DECAY) {
     uint2 last[TAPS - 1];

@@ -45,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 16 / WARPS)
   if (SPLITS > 1) cluster_wait();
   begin();
 
+  // Step 1: load the row's inputs, and its request's history and state.
   const int entry = __ldcg(requests + row), slot = __ldcg(slots + row);
   uint2 window[TAPS];
   if (warp < DECAY) window[TAPS - 1] = four(mixed + row * mixed_stride + channel);
@@ -65,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 16 / WARPS)
   }
   if (SPLITS == 1 || entry != guess) fetch(entry);
 
+  // Step 2: a warp each computes the query, the key, the value and the decay.
   if (SPLITS > 1 && rank == 0 && threadIdx.x == 0) shared.mailbox.expect(sizeof shared.readings);
   if (warp < DECAY) shared.parts[warp][lane] = convolve(window, [&](int i) { return weights[i]; }, warp != VALUE);
   if (warp == DECAY) shared.parts[DECAY][lane] = decay(window[TAPS - 1], weights[0], fast_exp(weights[1].x), floor);
@@ -76,12 +78,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 16 / WARPS)
   if (SPLITS == 1) keep_history();
   __syncthreads();
 
+  // Step 3: the delta rule on this block's columns. The readings go to the cluster's first block.
   if (warp < UPDATERS) {
     const float4 reading = whole_reading(update(state, shared.parts, sigmoid(unpack_bf16(logit).x), quad));
     if (lane < 4 && SPLITS > 1) shared.mailbox.send(0, shared.readings[quad], reading);
     if (lane < 4 && SPLITS == 1) shared.readings[quad] = reading;
     UNROLL for (int i = 0; i < 16; ++i) __stcg(state_of(entry) + quad + state_offset(i), state[i]);
   }
+  // Step 4: that block normalizes and gates them.
   if (rank > 0) return;
   if (SPLITS == 1) __syncthreads();
   if (SPLITS > 1) shared.mailbox.await_cluster();

@@ -14,5 +14,6 @@ def fits(x: Tensor, residual: Tensor | None, gain: Tensor) -> bool:
 
 
 def norm(x: Tensor, residual: Tensor | None, gain: Tensor, eps: float, *outputs: Tensor | None) -> None:
+    """Fill `outputs`: the norm, the sum with the residual, and the norm's FP8 values and scales, or None."""
     rows, width = x.shape
     kernel("norm", WIDTH=width)(rows, width // 8, (x, x.stride(0), residual, gain, float(eps), *outputs))

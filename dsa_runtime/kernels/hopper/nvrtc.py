@@ -19,7 +19,8 @@ from torch import Tensor
 from dsa_runtime.kernels.backend import Backend, find_backend
 from dsa_runtime.kernels.launch import MAX_SHARED
 
-PORTABLE_CLUSTER, MAX_CLUSTER = 8, 16
+PORTABLE_CLUSTER = 8
+MAX_CLUSTER = 16
 IDLE = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry idle() { ret; }\n\0"
 
 
@@ -35,6 +36,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """The value that a call to cuda-bindings returned after its status."""
     status, *values = result
     if status:
         raise RuntimeError(f"CUDA failed with {status.name}.")
@@ -43,6 +45,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 @dataclass(frozen=True)
 class Kernel:
+    """A `.cu` file with values for its constants. Calling it launches it."""
+
     name: str
     constants: tuple[tuple[str, int], ...]
 
@@ -55,8 +59,11 @@ class Kernel:
         memory follow `Shared`.
         """
         assert isinstance(arguments[0], Tensor)
-        device, config = arguments[0].device, driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, compile_kernel(self).shared + extra
+        device = arguments[0].device
+        config = driver.CUlaunchConfig()
+        config.gridDimX = blocks
+        config.blockDimX = threads
+        config.sharedMemBytes = compile_kernel(self).shared + extra
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
         config.attrs = attributes = _attributes(cluster)
@@ -75,10 +82,12 @@ def kernel(name: str, **constants: int) -> Kernel:
 
 @cache
 def compile_kernel(kernel: Kernel) -> Compiled:
-    """It needs no GPU. The driver keeps what NVRTC has compiled in its own cache on disk."""
-    folder, name = files(__package__), f"{kernel.name}.cu"
+    """Compile a kernel, which needs no GPU. The driver keeps what NVRTC has compiled in its cache on disk."""
+    folder = files(__package__)
+    name = f"{kernel.name}.cu"
     headers = [path for path in folder.iterdir() if path.name.endswith(".cuh")]
-    texts, names = [path.read_bytes() for path in headers], [path.name.encode() for path in headers]
+    texts = [path.read_bytes() for path in headers]
+    names = [path.name.encode() for path in headers]
     program = _checked(nvrtc.nvrtcCreateProgram((folder / name).read_bytes(), name.encode(), len(names), texts, names))
     options = ["--gpu-architecture=sm_90a", "--std=c++20", "--generate-line-info", "--ptxas-options=--verbose"]
     options += [f"-D{key}={int(value)}" for key, value in kernel.constants]
@@ -100,11 +109,13 @@ def compile_kernel(kernel: Kernel) -> Compiled:
 
 @cache
 def largest_cluster(device: torch.device) -> int:
-    """Of blocks that each fill a multiprocessor. Smaller cards and slices of one have no room for 16."""
+    """The most CUDA blocks in a cluster, if each fills a multiprocessor. Smaller cards have no room for 16."""
     if device.type != "cuda":
         return MAX_CLUSTER
     config = driver.CUlaunchConfig()
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = MAX_CLUSTER, 256, MAX_SHARED
+    config.gridDimX = MAX_CLUSTER
+    config.blockDimX = 256
+    config.sharedMemBytes = MAX_SHARED
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     with _current(device):
         most = _checked(driver.cuOccupancyMaxPotentialClusterSize(_function(IDLE, "idle"), config))
@@ -126,12 +137,15 @@ def _function(image: bytes, name: str) -> Any:
 
 @cache
 def _attributes(cluster: int) -> list[Any]:
-    early, grouped = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    early = driver.CUlaunchAttribute()
+    grouped = driver.CUlaunchAttribute()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
     grouped.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
     size = grouped.value.clusterDim
-    size.x, size.y, size.z = cluster, 1, 1
+    size.x = cluster
+    size.y = 1
+    size.z = 1
     return [early, grouped] if cluster > 1 else [early]
 
 
@@ -142,7 +156,7 @@ def _context(device: torch.device) -> Any:
 
 @contextmanager
 def _current(device: torch.device) -> Iterator[None]:
-    """A thread has no context until torch needs one, and it may have another device's."""
+    """Make a device's CUDA context current. A thread has none until torch needs one, or it may have another's."""
     _checked(driver.cuCtxPushCurrent(_context(device)))
     try:
         yield

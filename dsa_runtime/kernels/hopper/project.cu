@@ -67,6 +67,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   key_weight += first_key * hidden + split * SPLIT + 32 * warp, x += split * SPLIT + 32 * warp;
   begin();
 
+  // Step 1: issue every load before any is used.
   Operands own;
   UNROLL for (int i = 0; i < 2; ++i) own.key_weight[i] = load(key_weight + (g + 8 * i) * hidden, t, has_keys);
   UNROLL for (int i = 0; i < 8; ++i) {
@@ -81,6 +82,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
         load(latent + row * rank, 4 * i + t, has_group && row <= last);
   }
 
+  // Step 2: each warp multiplies its own inputs.
   // The keys' sums leave their registers first, or 32 rows would spill.
   UNROLL for (int n = 0; n < OCTETS; ++n) shared.sums[warp][2][n][lane] = own.multiply_keys(n);
   float4 sums[2][OCTETS] = {};
@@ -88,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   UNROLL for (int i = 0; i < 2 * OCTETS; ++i) shared.sums[warp][i % 2][i / 2][lane] = sums[i % 2][i / 2];
   __syncthreads();
 
+  // Step 3: a warp sums each tile over all the warps, and writes it.
   const int tile = warp % 3, n = warp / 3;
   if (n >= OCTETS || !(tile < 2 ? has_queries : has_keys)) return;
   float4 total = {};

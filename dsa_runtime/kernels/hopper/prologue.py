@@ -9,8 +9,10 @@ from dsa_runtime.kernels.arguments import CacheTarget, KeyWeights, QueryProjecti
 from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.memory.paging import cdiv
 
-DIM, VECTORS = 128, 8
-WARPS, SPLIT = 16, 512
+DIM = 128
+VECTORS = 8
+WARPS = 16
+SPLIT = 512
 
 
 class QuerySide(NamedTuple):

@@ -105,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   }
   begin();
 
+  // Step 1: with few tiles, deal the blocks out among them by their real lengths.
   if (1 < tiles && tiles <= 128) {
     int longest = 0;
     UNROLL for (int i = 0; i < CHUNKS * CHUNK_ROWS; ++i) {
@@ -122,6 +123,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     waiting = requests[first + lane];
     length = min(extent(prefix[first + lane] / POOL, ancestors ? ancestors[first + lane] : 0), int(width));
   }
+  // Step 2: the tile's gates go to registers, and its queries to shared memory.
   float2 gates[CHUNKS][8];
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
     const float4* own = reinterpret_cast<const float4*>(all_gates + first * HEADS + 64 * chunk + 16 * t);
@@ -134,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   fence_async();
   __syncthreads();
 
+  // Step 3: score this block's pages, one request at a time.
   u32 done = 0;  // pages
   // More than once only where a tile straddles requests.
   for (int request; (request = __reduce_max_sync(WARP, waiting)) >= 0; waiting = waiting == request ? -1 : waiting) {
@@ -161,6 +164,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
       if (lane < STAGES) fetch(done + lane);
       float* out = scores + (first + own_row) * width + start * PAGE + own_key;
       for (int step = 0; step < steps; ++step, ++done, out += splits * PAGE) {
+        // Wait for a page, take its keys into registers, and hand its stage to a later page.
         shared.mailboxes[done % STAGES].await(done / STAGES);
         uint4 keys[4];
         read_keys(keys, shared.pages[done % STAGES]);
@@ -170,6 +174,7 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
         __syncthreads();
         if (lane == step + STAGES) fetch(done);
 
+        // Multiply the keys by each chunk of queries, and sum the heads under their gates.
         float4 dots[2][8];  // one chunk's are summed while the next one's are computed
         auto multiply = [&](int chunk) {
           begin_wgmma();

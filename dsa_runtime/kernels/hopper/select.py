@@ -56,11 +56,20 @@ def _topk_tiling(rows: int, width: int, device: torch.device) -> tuple[int, int,
 
 
 def topk_into(
-    out: Tensor, scores: Tensor, lengths: Tensor, ancestors: Tensor | None, page_table: Tensor | None,
-    requests: Tensor | None, pool: int,
-) -> None:  # fmt: skip
-    """Rows of `scores` begin at multiples of 16 bytes. With a page table, the previous launch must be `score`."""
-    (rows, width), k = scores.shape, out.shape[1] // pool
+    out: Tensor,
+    scores: Tensor,
+    lengths: Tensor,
+    ancestors: Tensor | None,
+    page_table: Tensor | None,
+    requests: Tensor | None,
+    pool: int,
+) -> None:
+    """Write each row's best positions to `out`, or with a page table their cache slots.
+
+    Rows of `scores` begin at multiples of 16 bytes. With a page table, the previous launch must be `score`.
+    """
+    rows, width = scores.shape
+    k = out.shape[1] // pool
     cluster, threads, batch = _topk_tiling(rows, width, out.device)
     table = page_table, 0 if page_table is None else page_table.stride(0), requests
     arguments = scores, scores.stride(0), width, lengths, ancestors, *table, out, k

@@ -8,19 +8,24 @@ from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.memory.paging import cdiv
 
-MAX_STEPS, MAX_CHOICES = 32, 16
-WARPS, LINEAR_STAGES, GATE_UP_STAGES, DOWN_STAGES = 4, 8, 6, 3
-LINEAR_ROWS, EXPERT_ROWS = 16, 8
+MAX_STEPS = 32
+MAX_CHOICES = 16
+WARPS = 4
+LINEAR_STAGES = 8
+GATE_UP_STAGES = 6
+DOWN_STAGES = 3
+LINEAR_ROWS = 16
+EXPERT_ROWS = 8
 
 
-def _shares(inputs: int) -> tuple[int, int]:
-    """Warps, and the groups that each takes."""
+def _warps_and_steps(inputs: int) -> tuple[int, int]:
+    """The warps that split a product's inputs, and the groups of 128 that each takes."""
     warps = max(count for count in range(1, WARPS + 1) if inputs // GROUP % count == 0)
     return warps, inputs // GROUP // warps
 
 
 def _fits(x: Tensor) -> bool:
-    return x.shape[1] % GROUP == 0 and _shares(x.shape[1])[1] <= MAX_STEPS
+    return x.shape[1] % GROUP == 0 and _warps_and_steps(x.shape[1])[1] <= MAX_STEPS
 
 
 def fits_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
@@ -28,8 +33,10 @@ def fits_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
 
 
 def linear(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
-    (rows, inputs), outputs = x.shape, len(weight)
-    (warps, steps), out = _shares(inputs), x.new_empty(rows, outputs, dtype=torch.bfloat16)
+    rows, inputs = x.shape
+    outputs = len(weight)
+    warps, steps = _warps_and_steps(inputs)
+    out = x.new_empty(rows, outputs, dtype=torch.bfloat16)
     launch = kernel("linear", WARPS=warps, STEPS=steps, STAGES=min(steps, LINEAR_STAGES))
     launch(cdiv(rows, 8) * outputs // 16, 32 * warps, (x, x_scale, weight, weight_scale, out, rows, outputs))
     return out
@@ -50,7 +57,7 @@ def experts(operand: Operand, routes: Routes, stacks: ExpertWeights, limit: floa
     hidden = operand.x.new_empty(rows * choices, width, dtype=torch.bfloat16)
     out = hidden.new_empty(rows, outputs)
 
-    warps, steps = _shares(outputs)
+    warps, steps = _warps_and_steps(outputs)
     gate_up = kernel("gate_up", WARPS=warps, STEPS=steps, STAGES=min(steps, GATE_UP_STAGES))
     inputs = *operand, routes.chosen, stacks.gate_up, stacks.gate_up_scale
     gate_up(len(hidden) * width // 8, 32 * warps, (*inputs, hidden, choices, count, width, float(limit)))

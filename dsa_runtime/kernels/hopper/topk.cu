@@ -336,18 +336,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
   Slice slice(scores + row * stride, prefix, ancestors);
   const Run run(slice, page_table);
   if (early) begin();
+  // Step 1: load the slice, and find the cut between the winners and the rest.
   const float sample = prefix ? scores[row * stride + (u64(prefix) * (2 * (threadIdx.x % 32) + 1) >> 6)] : 0;
   slice.load(slice.held, 0);
   const int visible = prefix + __popcll(ancestors);
   const Cut cut = visible > k ? find_cut(shared, slice, sample, visible, k)
                               : Cut{NAN_KEY, NAN_KEY, 0, slice.visible_before(slice.start), {}};
   if (CLUSTER > 1) cluster_arrive();
+  // Step 2: mark the winners, and write them in order after those of the cluster's earlier blocks.
   mark(shared, slice, cut, marks);
   const int earlier_ties = cut.is_tie() ? min(cut.rivals.earlier, cut.wanted) : 0;
   const int places = k * POOL + POOL - 1, filled = min(visible, int(k)) * POOL;
   out += row * places;
   run.write(shared, marks, cut.wanted - earlier_ties,
             out + (cut.earlier_sure + earlier_ties + shared.earlier_winners) * POOL);
+  // Step 3: the open pool's tokens follow, and -1 fills the rest.
   for (int i = own_rank() * THREADS + threadIdx.x; filled + i < places; i += CLUSTER * THREADS) {
     const int token = tokens / POOL * POOL + i;
     out[filled + i] = i < tokens % POOL ? page_table[token / PAGE] * PAGE + token % PAGE : -1;
