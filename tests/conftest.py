@@ -62,12 +62,16 @@ def triton_alone(monkeypatch):
 
 
 @pytest.fixture(params=["reference", "tuned", pytest.param("triton", marks=pytest.mark.gpu)])
-def path(request):
-    """Picks an op's implementation. "tuned" is the device's fastest backend, so a Hopper also runs "triton"."""
+def backend(request):
+    """Each backend in turn. "tuned" is the device's fastest, so on a Hopper "triton" is a third."""
     if request.param == "tuned":
-        backend = find_backend(torch.device("cuda" if ON_GPU else "cpu"))
-    else:
-        backend = Backend(request.param)
+        return find_backend(torch.device("cuda" if ON_GPU else "cpu"))
+    return Backend(request.param)
+
+
+@pytest.fixture
+def path(backend):
+    """Picks an op's implementation, for each backend in turn."""
     return lambda op: op.pick(backend)
 
 

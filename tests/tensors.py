@@ -4,9 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dsa_runtime.kernels.backend import find_backend
+
 BF16, FP8, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 
 both_paths = pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
+both_backends = pytest.mark.parametrize("backend", ["reference", "tuned"], indirect=True)
+
+
+def tuned_backend():
+    """The GPU's fastest backend, or Triton's interpreter."""
+    return find_backend(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def on_gpu(*values):

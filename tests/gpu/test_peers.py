@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from dsa_runtime import ops
+from dsa_runtime.kernels.arguments import CacheTarget, Norm, Rope
 from dsa_runtime.ops.attention import store_latent
 from tests.benchmarks.peers import Peers, sglang
 from tests.benchmarks.workload import GLM, Workload
 from tests.releases import releases, using
-from tests.tensors import BF16, I32, error, poisoned
+from tests.tensors import BF16, I32, error, poisoned, tuned_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device", "release")]
 
@@ -53,7 +54,8 @@ def test_the_latent_cache(writer, fp8):
     )
     if writer == "ours":  # position 0 rotates nothing
         cache = poisoned((CONTEXT // 64, 64, 656 if fp8 else 576), torch.uint8 if fp8 else BF16)
-        store_latent.tuned(raw, torch.ones(512), 0.0, work.rope, 0 * slots.int(), slots.int(), cache, -1, True)
+        angles, target = Rope(work.rope, 0 * slots.int()), CacheTarget(slots.int(), cache, -1)
+        store_latent.pick(tuned_backend())(raw, Norm(torch.ones(512), 0.0), angles, target, True)
     else:
         places = "quantization.dsa_quant_k_cache:quantize_k_cache", "attention.dsa.quant_k_cache:quantize_k_cache"
         cache = sglang(*places)(plain[:, :, None])[:, :, 0] if fp8 else plain

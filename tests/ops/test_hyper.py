@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dsa_runtime.kernels.arguments import HyperRule, HyperWeights
 from dsa_runtime.ops.hyper import hyper_connect, remix
 from dsa_runtime.ops.rowwise import quantize
 from tests.tensors import BF16, error, on_gpu
@@ -19,7 +20,7 @@ def test_against_float64(path, monkeypatch, rows, hidden, sms, quantized):
     mixing, weight = torch.rand(rows, 5, 4), torch.randn(24, 4 * hidden) * hidden**-0.5
     base, scales, gain = torch.randn(24), torch.tensor([0.4, 0.7, 1.3]), torch.randn(hidden)
     new, next_mixing, x, *operand = path(hyper_connect)(
-        update, streams, mixing, weight, base, scales, gain, 0.1, 0.01, 5, quantized
+        update, streams, mixing, HyperWeights(weight, base, scales, gain), HyperRule(0.1, 0.01, 5), quantized
     )
     expected = mixing[:, 0, :, None].double() * update[:, None]
     expected += torch.einsum("rij,rih->rjh", mixing[:, 1:].double(), streams.double())

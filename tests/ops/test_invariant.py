@@ -7,6 +7,17 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dsa_runtime.kernels.arguments import (
+    Bounds,
+    CacheTarget,
+    ExpertWeights,
+    Operand,
+    QueryProjection,
+    Rope,
+    Routes,
+    RoutingRule,
+    VisibleKeys,
+)
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.indexer import hadamard_matrix, prologue, prologue_keys, transform
 from dsa_runtime.ops.linear import absorb, linear, per_head
@@ -16,7 +27,7 @@ from dsa_runtime.ops.sample import logprob
 from dsa_runtime.ops.selection import select
 from tests.ops.test_prologue import Case
 from tests.ops.test_select import Case as SelectCase
-from tests.tensors import BF16, I32, angle_table, error, latent_cache, on_gpu, random_weight, same_bits
+from tests.tensors import BF16, I32, angle_table, error, latent_cache, on_gpu, random_weight, same_bits, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -48,13 +59,15 @@ def varies(form, rows, call, whole):
 
 def check(op, rows, call, bound=1e-2, control=False):
     """call(form, part) runs the op on a slice of the rows. `control` shows that the tuned form would fail."""
-    whole = tree_leaves(call(op.invariant, slice(rows)))
+    tuned = op.pick(tuned_backend())
+    invariant = op.pick(tuned_backend(), invariant=True)
+    whole = tree_leaves(call(invariant, slice(rows)))
     for found, expected in zip(whole, tree_leaves(call(op.reference, slice(rows))), strict=True):
         assert not found.is_floating_point() or error(found.float(), expected.float()) < bound
-    assert not varies(op.invariant, rows, call, whole)
+    assert not varies(invariant, rows, call, whole)
     if whole[0].is_cuda and rows < 100:  # so few may all take one tiling there
         return
-    assert not control or varies(op.tuned, rows, call, tree_leaves(call(op.tuned, slice(rows))))
+    assert not control or varies(tuned, rows, call, tree_leaves(call(tuned, slice(rows))))
 
 
 def cut(part, *tensors):
@@ -87,17 +100,23 @@ def test_per_head(rows):
 def test_route(rows, width, count, splitting):
     splitting(6)
     x, gate, bias = torch.randn(rows, width, dtype=BF16), random_weight(count, width, False)[0], torch.zeros(count)
-    check(route, rows, lambda form, part: form(x[part], gate, bias, 4, 1, 1, True, 1.0, 0, False), control=True)
+    rule = RoutingRule(k=4, groups=1, top_groups=1, normalize=True, scale=1.0)
+    check(route, rows, lambda form, part: form(x[part], gate, bias, rule, 0, False), control=True)
 
 
 @sizes
 def test_experts(rows, width):
-    inputs = *operand(rows, width, True), torch.rand(rows, 4).topk(2).indices.int(), torch.rand(rows, 2)
+    x = operand(rows, width, True)
+    routes = torch.rand(rows, 4).topk(2).indices.int(), torch.rand(rows, 2)
     stacks = [
         zip(*(random_weight(*shape, True) for _ in range(4)), strict=True) for shape in ((256, width), (width, 128))
     ]
-    matrices = [torch.stack(part) for stack in stacks for part in stack]
-    check(experts, rows, lambda form, part: form(*cut(part, *inputs), *matrices, torch.inf, BF16))
+    matrices = ExpertWeights(*(torch.stack(part) for stack in stacks for part in stack))
+
+    def run(form, part):
+        return form(Operand(*cut(part, *x)), Routes(*cut(part, *routes)), matrices, torch.inf, BF16)
+
+    check(experts, rows, run)
 
 
 @sizes
@@ -107,13 +126,16 @@ def test_prologue(rows, width, splitting):
 
     def run(form, part, with_queries=True):
         cache, (x, positions, slots) = case.cache.clone(), cut(part, case.x, case.positions, case.slots)
-        key_side = x, case.weight, case.gain, case.bias, case.table, positions, slots, cache, 0, *case.form
-        query_side = *cut(part, *case.query[:2]), *case.query[2:], False
-        return form(*key_side, *query_side * with_queries) or (), case.keys(cache)[part]
+        key_side = x, case.weights, Rope(case.table, positions), CacheTarget(slots, cache, 0), *case.form
+        if not with_queries:
+            form(*key_side)
+            return (), case.keys(cache)[part]
+        query = QueryProjection(*cut(part, *case.query[:2]), *case.query[2:])
+        return form(*key_side, query, False), case.keys(cache)[part]
 
     check(prologue, rows, run, 3e-2, control=True)
-    keys_alone = run(prologue_keys.invariant, slice(-1, None), with_queries=False)[1]
-    assert same_bits(keys_alone, run(prologue.invariant, slice(-2, None))[1][1:])
+    keys_alone = run(prologue_keys.pick(tuned_backend(), invariant=True), slice(-1, None), with_queries=False)[1]
+    assert same_bits(keys_alone, run(prologue.pick(tuned_backend(), invariant=True), slice(-2, None))[1][1:])
 
 
 @pytest.mark.parametrize("fp8", [True, False])
@@ -132,8 +154,10 @@ def test_select(fp8):
 
     def run(part):
         queries, gates, requests, prefix = cut(part, case.queries, case.gates, case.requests, case.prefix)
-        sight = case.table, requests, prefix, None
-        return select.invariant(queries, gates, case.cache, *sight, torch.empty(2**20), case.context, len(prefix), 32)
+        visible, bounds = VisibleKeys(case.table, requests, prefix, None), Bounds(case.context, len(prefix))
+        return select.pick(tuned_backend(), invariant=True)(
+            queries, gates, case.cache, visible, torch.empty(2**20), bounds, 32
+        )
 
     case.check(whole := run(slice(None)), 32)
     assert torch.equal(run(slice(-1, None)), whole[-1:])
@@ -143,4 +167,7 @@ def test_the_small_ones():
     x, targets = torch.randn(9, 4099), torch.randint(4099, (9,), dtype=I32)
     check(logprob, 9, lambda form, part: form(*cut(part, x, targets)), 1e-6)
     check(transform, 9, lambda form, part: form(x[part, :128].clone(), hadamard_matrix(128, x.device)), 1e-6)
-    assert same_bits(sum_parts.tuned(x[:3].to(BF16)), (x[0].to(BF16).float() + x[1].to(BF16) + x[2].to(BF16)).to(BF16))
+    assert same_bits(
+        sum_parts.pick(tuned_backend())(x[:3].to(BF16)),
+        (x[0].to(BF16).float() + x[1].to(BF16) + x[2].to(BF16)).to(BF16),
+    )

@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dsa_runtime.kernels.arguments import ChainRows, KdaInputs, KdaLayers, KdaState, KdaWeights
 from dsa_runtime.kernels.kda import layer_directory
 from dsa_runtime.ops.kda import kda, replay
-from tests.tensors import BF16, error, ints, on_gpu, poisoned, same_bits
+from tests.tensors import BF16, error, ints, on_gpu, poisoned, same_bits, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -29,8 +30,9 @@ class Layer:
         return mixed, forget, strength, gate
 
     def run(self, op, inputs, rows, records=None):
-        weights = self.taps, self.log_rate, self.bias, self.gain, self.floor, 1e-5
-        return op(*inputs, records, self.histories, self.states, *weights, *rows)
+        *projections, gate = inputs
+        weights = KdaWeights(self.taps, self.log_rate, self.bias, self.gain, self.floor, 1e-5)
+        return op(KdaInputs(*projections), gate, records, KdaState(self.histories, self.states), weights, rows)
 
     def expect(self, inputs, entry):
         """One request's output, history and state, in float64."""
@@ -53,7 +55,7 @@ def rows_of(shape):
     """For requests of (live rows, padding rows), in reverse order of their entries. One without any has entry 0."""
     starts = ints([0, *accumulate(map(sum, shape))])
     requests = ints([(len(shape) - n) * (i < own[0]) for n, own in enumerate(shape) for i in range(sum(own))])
-    return starts, requests, torch.where(requests > 0, 64, -1).int(), max(map(sum, shape))
+    return ChainRows(starts, requests, torch.where(requests > 0, 64, -1).int(), max(map(sum, shape)))
 
 
 def check(op, heads, shape, bounds=(4e-3, 1e-5), floor=-5.0):
@@ -95,7 +97,7 @@ def test_against_float64(path, heads, shape):
 )
 def test_long_runs_are_chunked(heads, shape, floor):
     """Between the chunked kernels the vectors are BF16."""
-    check(kda.tuned, heads, shape, (1.2e-2, 1e-2), floor)
+    check(kda.pick(tuned_backend()), heads, shape, (1.2e-2, 1e-2), floor)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_replay_leaves_the_state_of_plain_decoding_bit_for_bit(path, heads, ac
     columns = [records, *map(list, zip(*before, strict=True))]
     columns += [[getattr(layer, name) for layer in layers] for name in ("taps", "log_rate", "bias")]
     rows = rows_of([(live, window - live) for live in accepted])
-    path(replay)(*columns, torch.tensor(layer_directory(*columns)), -5.0, *rows)
+    path(replay)(KdaLayers(*columns), torch.tensor(layer_directory(*columns)), -5.0, rows)
     for layer, own, outputs, (histories, states) in zip(layers, inputs, verified, before, strict=True):
         for step in range(window):
             rows = rows_of([(1, 0) if step < live else (0, 1) for live in accepted])

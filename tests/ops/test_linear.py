@@ -1,11 +1,12 @@
 import pytest
 import torch
 
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, RoutingRule
 from dsa_runtime.kernels.gemm import split_linear
 from dsa_runtime.ops.linear import absorb, linear, per_head
 from dsa_runtime.ops.moe import adapted_experts, experts, route
 from dsa_runtime.ops.rowwise import quantize, rope
-from tests.tensors import BF16, angle_table, both_paths, error, on_gpu, random_weight
+from tests.tensors import BF16, angle_table, both_backends, error, on_gpu, random_weight, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -16,16 +17,16 @@ def meaning(values, scale, block):
     return values.double() * torch.kron(scale, torch.ones(block, 128))[: len(values), : values.shape[1]]
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize("form", ["fp8", "fp8 weight", "bf16"])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
     [(1, 200, 384), (37, 130, 208), (515, 576, 128), on_gpu(6, 2624, 6144), on_gpu(1000, 7168, 16384)],
 )
-def test_linear(tuned, form, rows, outputs, inputs):
+def test_linear(backend, form, rows, outputs, inputs):
     x, weight = torch.randn(rows, inputs, dtype=BF16), random_weight(outputs, inputs, form != "bf16")
     operand = quantize.reference(x, False) if form == "fp8" else (x, None)
-    out = linear.pick(tuned)(*operand, *weight, torch.float32)
+    out = linear.pick(backend)(*operand, *weight, torch.float32)
     # Hopper sums FP8 products with about 14 bits. An FP8 weight under a BF16 input is rounded to BF16.
     bound = {"fp8": 1e-3, "fp8 weight": 3e-3, "bf16": 1e-4}[form]
     assert error(out, meaning(*operand, 1) @ meaning(*weight, 128).T) < bound
@@ -44,17 +45,20 @@ def test_split_products_sum_to_the_whole(rows, outputs, inputs):
 def test_a_few_rows(rows, outputs, inputs):
     x = torch.randn(rows, inputs) * torch.rand(rows, inputs // 128).repeat_interleave(128, 1)
     operand, weight = quantize.reference(x, False), random_weight(outputs, inputs, True)
-    assert error(linear.tuned(*operand, *weight, BF16), meaning(*operand, 1) @ meaning(*weight, 128).T) < 3e-3
+    assert (
+        error(linear.pick(tuned_backend())(*operand, *weight, BF16), meaning(*operand, 1) @ meaning(*weight, 128).T)
+        < 3e-3
+    )
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize(("rows", "a", "b"), [(1, 192, 70), (19, 20, 32), (70, 16, 8), on_gpu(6, 512, 256)])
-def test_per_head(tuned, rows, a, b):
+def test_per_head(backend, rows, a, b):
     x, weight = torch.randn(rows, 3, a + 64, dtype=BF16), torch.randn(3, b, a, dtype=BF16).mT
     expected = torch.einsum("rha,hab->rhb", x[..., :a].double(), weight.double())
-    assert error(per_head.pick(tuned)(x[..., :a], weight), expected) < 3e-3
+    assert error(per_head.pick(backend)(x[..., :a], weight), expected) < 3e-3
     turning = angle_table(100), torch.randint(100, (rows,), dtype=torch.int32), rows == 1
-    absorbed, rotated = absorb.pick(tuned)(x, weight.contiguous(), *turning)
+    absorbed, rotated = absorb.pick(backend)(x, weight.contiguous(), *turning)
     assert error(absorbed, expected) < 3e-3
     assert error(rotated, rope.reference(x[..., a:].float(), *turning)) < 3e-3
 
@@ -70,23 +74,14 @@ def test_per_head(tuned, rows, a, b):
 )
 def test_route(hidden, count, k, groups, top_groups, normalize):
     x, (gate, _) = torch.randn(9, hidden, dtype=BF16), random_weight(count, hidden, False)
-    arguments = (
-        gate,
-        torch.randn(count) / 4 - 1,
-        k,
-        groups,
-        top_groups,
-        normalize,
-        2.5,
-        0 if normalize else 6,
-        normalize,
-    )
-    (chosen, weights), expected = route.tuned(x, *arguments), route.reference(x, *arguments)
+    first = 0 if normalize else 6
+    arguments = gate, torch.randn(count) / 4 - 1, RoutingRule(k, groups, top_groups, normalize, 2.5), first, normalize
+    (chosen, weights), expected = route.pick(tuned_backend())(x, *arguments), route.reference(x, *arguments)
     assert torch.equal(chosen, expected[0])
     assert error(weights, expected[1]) < 1e-4
     x[0] = torch.nan
-    picks = route.tuned(x, *arguments)[0][0].tolist()
-    assert len({pick + arguments[-2] for pick in picks} & set(range(count))) == k
+    picks = route.pick(tuned_backend())(x, *arguments)[0][0].tolist()
+    assert len({pick + first for pick in picks} & set(range(count))) == k
 
 
 @pytest.mark.parametrize("fp8", [True, False])
@@ -110,10 +105,11 @@ def test_experts(fp8, rows, hidden, width, count, k):
     x = torch.randn(rows, hidden, dtype=BF16)
     preference = torch.rand(rows, count + 2)  # the first and the last are another rank's
     preference[:, 2], preference[:, 3] = -1, 2  # an idle expert, and one that takes every row
-    routes = preference.topk(k).indices.int() - 1, torch.rand(rows, k)
+    routes = Routes(preference.topk(k).indices.int() - 1, torch.rand(rows, k))
     operand = quantize.reference(x, False) if fp8 else (x, None)
-    arguments = *operand, *routes, *stack(2 * width, hidden), *stack(hidden, width), 0.7 if k % 2 else torch.inf, BF16
-    assert error(experts.tuned(*arguments), experts.reference(*arguments)) < 1e-2
+    stacks = ExpertWeights(*stack(2 * width, hidden), *stack(hidden, width))
+    arguments = Operand(*operand), routes, stacks, 0.7 if k % 2 else torch.inf, BF16
+    assert error(experts.pick(tuned_backend())(*arguments), experts.reference(*arguments)) < 1e-2
     shapes = (8, hidden), (2 * width, 8), (24, width), (hidden, 24)
     adapted = x, [stack(*shape, False)[0] for shape in shapes], *arguments[:-1]
-    assert error(adapted_experts.tuned(*adapted), adapted_experts.reference(*adapted)) < 1e-2
+    assert error(adapted_experts.pick(tuned_backend())(*adapted), adapted_experts.reference(*adapted)) < 1e-2

@@ -3,6 +3,15 @@ import torch
 import torch.nn.functional as F
 from scipy.linalg import hadamard
 
+from dsa_runtime.kernels.arguments import (
+    Bounds,
+    IndexFormat,
+    PoolRows,
+    PoolWeights,
+    QueryProjection,
+    VisibleKeys,
+    VisiblePrefixes,
+)
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, pooled_queries, select_pooled, store_pooled
@@ -40,15 +49,18 @@ def test_pools_are_written_whatever_the_steps(path, hidden, fp8, fused):
         requests, positions, kept = map(ints, zip(*where, strict=True))
         rows, slots = x[requests, positions] * (2 * kept[:, None] - 1), 64 + 64 * requests + positions
         slots[requests == 1] *= 1 if counts[1] else -1
-        side = gain, bias, places, rings, requests, positions, slots, max(counts) + rejected, cache, 0, fp8, False
+        encoding = IndexFormat(hadamard=fp8, ue8m0=False)
+        pool_rows = PoolRows(requests, positions, slots, max(counts) + rejected)
+        side = PoolWeights(gain, bias, places), rings, pool_rows, cache, 0, encoding
         latent, product = torch.randn(len(rows), 128, dtype=BF16), rows.double() @ weight.double().T
         if not fused:
             path(store_pooled)(product[:, :256].float(), *side)
-            queries, gates = path(pooled_queries)(latent @ query_weight.T, product[:, 256:].float(), cache, fp8, False)
+            queries, gates = path(pooled_queries)(latent @ query_weight.T, product[:, 256:].float(), cache, encoding)
         elif number % 2:
             path(pooled_keys)(rows, weight, *side)
         else:
-            queries, gates = path(pooled_prologue)(rows, weight, *side, latent, None, query_weight, None, rows.is_cuda)
+            query = QueryProjection(latent, None, query_weight, None)
+            queries, gates = path(pooled_prologue)(rows, weight, *side, query, rows.is_cuda)
         if number % 2 == 0:
             wanted = (latent.double() @ query_weight.double().T).view(-1, 32, 128) @ rotation
             assert error(queries.double() * gates[..., None], wanted * product[:, 256:, None] / 64) < (
@@ -89,8 +101,9 @@ class Case:
 
     def select(self, op, k):
         words = max(scratch_words(self.context, k, backend, 4) for backend in (Backend.TRITON, Backend.HOPPER))
-        sight, scratch = (self.table, self.requests, self.prefix), poisoned((len(self.prefix) * words,), torch.float32)
-        return op(self.queries, self.gates, self.cache, *sight, scratch, self.context, self.window, k, 4)
+        visible = VisiblePrefixes(self.table, self.requests, self.prefix)
+        scratch = poisoned((len(self.prefix) * words,), torch.float32)
+        return op(self.queries, self.gates, self.cache, visible, scratch, Bounds(self.context, self.window), k, 4)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +135,7 @@ def test_select(path, shape, fp8, k):
 def test_the_shortcut_equals_scoring_up_to_the_open_pools_end(path, k):
     case = Case([(1, 0), (2, 2), (6, k + 4)], True)
     short, scored = (
-        path(select_all)(case.table, case.requests, case.prefix, None, k + 3),
+        path(select_all)(VisibleKeys(case.table, case.requests, case.prefix, None), k + 3),
         case.select(path(select_pooled), k),
     )
     assert torch.equal(short[:-1], scored[:-1]) and not torch.equal(short[-1], scored[-1])

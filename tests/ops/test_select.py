@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from dsa_runtime.kernels.arguments import Bounds, VisibleKeys
 from dsa_runtime.kernels.backend import find_backend
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.ops.selection import select, select_all
-from tests.tensors import BF16, FP8, I32, both_paths, index_cache, ints, on_gpu, poisoned
+from tests.tensors import BF16, FP8, I32, both_backends, index_cache, ints, on_gpu, poisoned, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -31,12 +32,12 @@ class Case:
     def slots(self, request, positions):
         return self.table[request, positions // 64] * 64 + positions % 64
 
-    def select(self, tuned, k, scratch_rows=None):
+    def select(self, backend, k, scratch_rows=None):
         words = (scratch_rows or len(self.prefix)) * scratch_words(self.context, k, find_backend(self.cache.device))
         fence = poisoned((words + 64,), torch.float32)
-        sight = self.table, self.requests, self.prefix, self.ancestors
-        out = select.pick(tuned)(
-            self.queries, self.gates, self.cache, *sight, fence[:words], self.context, self.window, k
+        visible = VisibleKeys(self.table, self.requests, self.prefix, self.ancestors)
+        out = select.pick(backend)(
+            self.queries, self.gates, self.cache, visible, fence[:words], Bounds(self.context, self.window), k
         )
         assert fence[words:].isnan().all()
         return out
@@ -57,7 +58,7 @@ class Case:
                 assert scores[picked].min() > scores[~picked].max() - 2e-3 * scores.std()
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize(
     ("shape", "heads", "fp8", "k"),
     [
@@ -72,17 +73,17 @@ class Case:
         on_gpu([(1, 2**20), (1, 5)], 32, True, 2048),
     ],
 )
-def test_select(tuned, shape, heads, fp8, k):
+def test_select(backend, shape, heads, fp8, k):
     case = Case(shape, heads, fp8)
-    case.check(case.select(tuned, k), k)
+    case.check(case.select(backend, k), k)
 
 
-@both_paths
-def test_a_small_scratch_changes_nothing(tuned):
+@both_backends
+def test_a_small_scratch_changes_nothing(backend):
     case = Case([(7, 200), (20, 130), (9, 150)])
-    whole = case.select(tuned, 32)
-    assert torch.equal(case.select(tuned, 32, scratch_rows=5), whole)
-    assert torch.equal(case.select(tuned, 32, scratch_rows=17), whole)
+    whole = case.select(backend, 32)
+    assert torch.equal(case.select(backend, 32, scratch_rows=5), whole)
+    assert torch.equal(case.select(backend, 32, scratch_rows=17), whole)
 
 
 @pytest.mark.gpu
@@ -90,7 +91,7 @@ def test_long_prefills_take_no_memory_beyond_the_scratch():
     case = Case([(1024, 131072)] * 4)  # 2 GB of scores
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = case.select(True, 2048, scratch_rows=64)
+    out = case.select(tuned_backend(), 2048, scratch_rows=64)
     assert torch.cuda.max_memory_allocated() - before < out.nbytes + 4 * 64 * 131072 + 2**22
     case.check(out, 2048)
 
@@ -100,8 +101,8 @@ def test_long_prefills_take_no_memory_beyond_the_scratch():
 def test_every_run_selects_the_same(shape):
     """Without a fence, a page's successor overwrites it in shared memory in about one such prefill in three."""
     case = Case(shape)
-    first = case.select(True, 2048)
-    assert all(torch.equal(case.select(True, 2048), first) for _ in range(300))
+    first = case.select(tuned_backend(), 2048)
+    assert all(torch.equal(case.select(tuned_backend(), 2048), first) for _ in range(300))
 
 
 def tree():
@@ -111,10 +112,10 @@ def tree():
     return case
 
 
-@both_paths
-def test_rows_that_are_not_ancestors_are_never_picked(tuned):
+@both_backends
+def test_rows_that_are_not_ancestors_are_never_picked(backend):
     case = tree()
-    case.check(case.select(tuned, 60), 60)
+    case.check(case.select(backend, 60), 60)
 
 
 @pytest.mark.gpu
@@ -123,21 +124,22 @@ def test_ancestors_across_the_slices_of_a_cluster(prefix):
     case = Case([(5, 32768)])
     case.prefix.fill_(prefix)
     case.ancestors = torch.tensor([0b1, -1, 0b101, 0x5555 << 30, -(2**63) + 1])
-    case.check(case.select(True, 2048), 2048)
+    case.check(case.select(tuned_backend(), 2048), 2048)
 
 
-@both_paths
-def test_the_shortcut_equals_scoring(tuned):
+@both_backends
+def test_the_shortcut_equals_scoring(backend):
     for case in (Case([(1, 0), (1, 1), (4, 65), (2, 100)]), tree()):
-        scored = case.select(tuned, 100)
+        scored = case.select(backend, 100)
         case.check(scored, 100)
-        assert torch.equal(select_all.pick(tuned)(case.table, case.requests, case.prefix, case.ancestors, 100), scored)
+        visible = VisibleKeys(case.table, case.requests, case.prefix, case.ancestors)
+        assert torch.equal(select_all.pick(backend)(visible, 100), scored)
 
 
 def test_pages_beyond_32_bit_offsets():
     case, far = Case([(2, 200)]), 2**31 // 8448 + 7
-    near = case.select(True, 48)
+    near = case.select(tuned_backend(), 48)
     cache = torch.empty(far + len(case.cache), 8448, dtype=torch.uint8)
     cache[far:] = case.cache
     case.cache, case.table = cache, case.table + far
-    assert torch.equal(case.select(True, 48), near + far * 64)
+    assert torch.equal(case.select(tuned_backend(), 48), near + far * 64)

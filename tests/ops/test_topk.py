@@ -5,7 +5,7 @@ import torch
 
 from dsa_runtime import DsaError, ops
 from dsa_runtime.ops.exact_topk import exact_topk
-from tests.tensors import I32, both_paths, ints, on_gpu
+from tests.tensors import I32, both_backends, ints, on_gpu
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -20,46 +20,46 @@ def oracle(scores, lengths, k):
     return rows
 
 
-def check(tuned, scores, k, lengths=None):
+def check(backend, scores, k, lengths=None):
     lengths = ints([scores.shape[1]] * len(scores) if lengths is None else lengths)
     torch.full((len(scores), k), 12345, dtype=I32)  # poisons the block that the output is likely to get
-    assert exact_topk.pick(tuned)(scores, lengths, k).tolist() == oracle(scores, lengths, k)
+    assert exact_topk.pick(backend)(scores, lengths, k).tolist() == oracle(scores, lengths, k)
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize(("width", "k"), [(1, 1), (5, 16), (1003, 100), (8192, 2048), (20001, 2048), (70000, 8192)])
-def test_random_rows_of_every_length(tuned, width, k):
+def test_random_rows_of_every_length(backend, width, k):
     lengths = [-3, 0, 1, k - 1, k, k + 1, width // 2, width, width + 9]
-    check(tuned, torch.randn(len(lengths), width), k, lengths)
+    check(backend, torch.randn(len(lengths), width), k, lengths)
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize("width", [8192, 2**20])
-def test_near_ties_with_the_best_last(tuned, width):
+def test_near_ties_with_the_best_last(backend, width):
     # Within 0.01% lie only about 1,600 float32 values, so the spread is as small as 8,192 distinct ones allow.
     distinct = (torch.arange(8192, dtype=I32) + 0x3FFF0000).view(torch.float32)
     for tail in (distinct, torch.linspace(1, 1.0001, 8192)):
-        check(tuned, torch.cat([tail[:1].expand(width - 8192), tail])[None], 2048)
+        check(backend, torch.cat([tail[:1].expand(width - 8192), tail])[None], 2048)
 
 
-@both_paths
-def test_ties_go_to_the_lowest_position_on_every_run(tuned):
+@both_backends
+def test_ties_go_to_the_lowest_position_on_every_run(backend):
     scores = torch.zeros(1, 8420)
     scores[0, ::3] = -0.0
     scores[0, torch.randperm(8420)[:100]] = torch.rand(100) + 1
-    check(tuned, scores, 2048)
-    assert len({tuple(exact_topk.pick(tuned)(scores, ints([8420]), 2048)[0].tolist()) for _ in range(25)}) == 1
+    check(backend, scores, 2048)
+    assert len({tuple(exact_topk.pick(backend)(scores, ints([8420]), 2048)[0].tolist()) for _ in range(25)}) == 1
 
 
-@both_paths
+@both_backends
 @pytest.mark.parametrize("width", [300, 20000])
-def test_nan_infinity_and_subnormals(tuned, width):
+def test_nan_infinity_and_subnormals(backend, width):
     scores = torch.randn(6, width)
     scores[0, 5] = scores[1, 40:] = scores[2] = torch.nan
     scores[3] = torch.tensor([torch.nan, -torch.inf, -torch.nan, 1.0] + [torch.nan] * 6).repeat(width // 10)
     scores[4] = torch.tensor([torch.inf, -torch.inf, 3e38, -3e38, 0.0]).repeat(width // 5)
     scores[5] = torch.randint(-50, 50, (width,)) * 1e-44
-    check(tuned, scores, width // 4)
+    check(backend, scores, width // 4)
 
 
 @pytest.mark.gpu
