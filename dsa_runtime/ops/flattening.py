@@ -44,9 +44,10 @@ class Flattening:
         if not self.has_parts:
             return function
         places = self._places
+        build = tuple.__new__  # several times faster than a NamedTuple's own constructor
 
         def call(*flat: object) -> object:
-            return function(*[flat[place] if part is None else part._make(flat[place]) for part, place in places])
+            return function(*[flat[place] if part is None else build(part, flat[place]) for part, place in places])
 
         return call
 
