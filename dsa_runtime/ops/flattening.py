@@ -46,7 +46,7 @@ class Flattening:
         places = self._places
         build = tuple.__new__  # several times faster than a NamedTuple's own constructor
 
-        def call(*flat: object) -> object:
+        def call(*flat: Any) -> object:
             return function(*[flat[place] if part is None else build(part, flat[place]) for part, place in places])
 
         return call
