@@ -5,11 +5,12 @@ import torch
 from demo_training.corpus import held_out_texts
 from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
+from tests.stepping import prefill, step
 
 
 def held_out_prompts(engine, count, length):
     """Windows spread evenly through the held-out modules."""
-    tokens = torch.tensor(engine._setup.intake.tokenizer.encode("".join(held_out_texts())))
+    tokens = torch.tensor(engine._core.inputs.tokenizer.encode("".join(held_out_texts())))
     return tokens.unfold(0, length, (len(tokens) - length) // count)[:count].tolist()
 
 
@@ -23,8 +24,8 @@ def tokens_per_round(engine, prompts, length, at_once=None):
     """Greedy, on held-out Python. A loop is easy to draft, so each request is run again, up to where its own begins."""
     prompts = held_out_prompts(engine, prompts, length)
     whole = engine.generate(prompts, SamplingParams(max_tokens=64))
-    params, step = [SamplingParams(max_tokens=len(before_a_loop(o.token_ids))) for o in whole], at_once or len(prompts)
-    parts = (slice(first, first + step) for first in range(0, len(prompts), step))
+    params, size = [SamplingParams(max_tokens=len(before_a_loop(o.token_ids))) for o in whole], at_once or len(prompts)
+    parts = (slice(first, first + size) for first in range(0, len(prompts), size))
     outputs = [output for part in parts for output in engine.generate(prompts[part], params[part])]
     return sum(len(output.token_ids) - 1 for output in outputs) / sum(output.rounds for output in outputs)
 
@@ -33,13 +34,11 @@ def mixed_requests(engine, count, length, rounds):
     """Drafts accepted for each request and round, with all requests in every round. Every other one samples."""
     prompts, longest = held_out_prompts(engine, count, length), 8 * rounds + 20
     params = [SamplingParams(max_tokens=longest, temperature=n % 2, seed=n, ignore_eos=True) for n in range(count)]
-    generations, engine._scheduler.decoding = list(map(engine.submit, prompts, params)), False
-    for generation in generations:
-        next(iter(generation))
-    engine._scheduler.decoding = True
+    generations = list(map(engine.submit, prompts, params))
+    prefill(engine, generations)
     for _ in range(rounds + 1):  # the last is still in flight
-        engine._step()
-    assert engine._tally.yields.total() == count * rounds
+        step(engine)
+    assert engine._core.scheduler.stats.rounds_by_tokens.total() == count * rounds
     return engine.stats()["tokens_per_round"] - 1
 
 

@@ -16,7 +16,7 @@ from dsa_runtime.models.pooled import PooledIndexer
 
 
 def _pieces(engine):
-    modules = engine._runner.model.layers.named_modules()
+    modules = engine._core.runner.model.layers.named_modules()
     return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | PooledIndexer | Moe)]
 
 
@@ -32,7 +32,7 @@ def recorded(engine):
         return lambda module, arguments, output: calls[name].append((arguments[:3], output))
 
     with ExitStack() as hooks:
-        hooks.enter_context(engine._runner.model.register_forward_pre_hook(note_batch))
+        hooks.enter_context(engine._core.runner.model.register_forward_pre_hook(note_batch))
         for name, module in _pieces(engine):
             hooks.enter_context(module.register_forward_hook(recorder(name)))
         yield calls
@@ -66,10 +66,10 @@ def assert_replays(engine, calls):
 
             hooks.enter_context(module.register_forward_pre_hook(before))
             hooks.enter_context(module.register_forward_hook(after))
-        for state in engine._runner.kv_cache.states():
+        for state in engine._core.runner.kv_cache.states():
             state.live.zero_()
         for batch in calls["batches"]:
-            engine._runner.model(batch, engine._runner.kv_cache)
+            engine._core.runner.model(batch, engine._core.runner.kv_cache)
     print(dict(worst))
     assert worst.keys() == {"Linear", "between pieces", "Moe", "Indexer"}
     assert worst["Linear"] < 0.004  # one BF16 step

@@ -106,7 +106,7 @@ def _stays(follower):
 
 
 def start_workers_on_one_gpu(monkeypatch):
-    monkeypatch.setattr("dsa_runtime.engine.ranks.WORKER", __name__)
+    monkeypatch.setattr("dsa_runtime.engine.multiproc_executor.WORKER", __name__)
     monkeypatch.setattr(Machine, "for_each_of", lambda self, processes: self)
     for name, value in (NCCL_ON_LOOPBACK | SHARING_ONE_GPU).items():
         monkeypatch.setenv(name, value)

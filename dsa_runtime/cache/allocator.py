@@ -7,9 +7,11 @@ class PageAllocator:
     """A page is held by requests, or else cached by the prefix tree, or else free. Both kinds of use are counted."""
 
     def __init__(self, pages: int) -> None:
-        self.capacity, self.held = pages, 0
+        self.capacity = pages
+        self.held = 0
         self._free = list(range(pages, 0, -1))  # page 0 is reserved
-        self._holders, self._nodes = [0] * (1 + pages), [0] * (1 + pages)
+        self._holders = [0] * (1 + pages)  # for each page, the requests that hold it
+        self._nodes = [0] * (1 + pages)  # and the tree's nodes that name it
 
     @property
     def free(self) -> int:

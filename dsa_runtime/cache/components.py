@@ -1,7 +1,7 @@
-"""The kinds of data that the prefix tree keeps, each in a pool of its own.
+"""The kinds of data that the prefix tree keeps, each with an allocator of its own.
 
 A component's data comes in numbered units. Page i holds a text's rows from 64 i on, all of them up to where its node
-ends, also if that node begins later. Checkpoint i is the recurrent state after i tokens.
+ends, also if that node begins later. Snapshot i is the recurrent state after i tokens.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from typing import Protocol
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.memory.paging import PAGE, cdiv
 
-Units = dict[int, int]  # from a unit's number within a text to its place in the pool
+Units = dict[int, int]  # from a unit's number within a text to its place in the cache
 
 
 class Component(Protocol):
     @property
-    def pool(self) -> PageAllocator: ...
+    def allocator(self) -> PageAllocator: ...
 
     def span(self, start: int, end: int) -> range:
         """The units that belong to a node with these positions."""
@@ -32,7 +32,7 @@ class Component(Protocol):
 class Full:
     """Rows for every token: latent, index and the drafter's, which share slots. They go only with their node."""
 
-    pool: PageAllocator
+    allocator: PageAllocator
 
     def span(self, start: int, end: int) -> range:
         return range(start // PAGE, cdiv(end, PAGE))
@@ -48,7 +48,7 @@ class Full:
 class SlidingWindow:
     """Rows of which the next token needs only the last `size`."""
 
-    pool: PageAllocator
+    allocator: PageAllocator
     size: int
 
     def span(self, start: int, end: int) -> range:
@@ -67,9 +67,9 @@ class SlidingWindow:
 
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """Checkpoints, from which a request can go on only exactly where they were taken."""
+    """Snapshots, from which a request can go on only exactly where they were taken."""
 
-    pool: PageAllocator
+    allocator: PageAllocator
 
     def span(self, start: int, end: int) -> range:
         return range(start + 1, end + 1)

@@ -10,13 +10,16 @@ from dsa_runtime.ops.window import move_rows
 
 
 class Mover:
-    """It leaves out the MTP layer, whose rows are written anew once the accepted tokens are known."""
+    """Puts a tree's accepted rows in order.
+
+    It leaves out the MTP layer, whose rows are written anew once the accepted tokens are known.
+    """
 
     def __init__(self, ledger: Ledger, kv_cache: KvCache, layers: int, tuned: bool) -> None:
         self.planes = kv_cache.planes(range(layers))
-        rows = torch.tensor(plane_directory(self.planes))
-        self.directory = ledger.empty("plane directory", rows.shape, rows.dtype).copy_(rows)
+        directory = torch.tensor(plane_directory(self.planes))
+        self.directory = ledger.empty("plane directory", directory.shape, directory.dtype).copy_(directory)
         self.move = move_rows.pick(tuned)
 
-    def __call__(self, row_starts: Tensor, slots: Tensor, homes: Tensor) -> None:
-        self.move(self.planes, self.directory, row_starts, slots, homes)
+    def __call__(self, row_starts: Tensor, slots: Tensor, final_slots: Tensor) -> None:
+        self.move(self.planes, self.directory, row_starts, slots, final_slots)

@@ -1,7 +1,7 @@
 """The prefix tree: which cached data a text can reuse, exact to the token. It lives on the host and touches no tensor.
 
-Nodes may part in the middle of a page, so several can name one. A request locks data by holding its pages in the pools,
-which keeps them from reuse whatever happens to the nodes.
+Nodes may part in the middle of a page, so several can name one. A request locks data by holding its pages in the
+allocators, which keeps them from reuse whatever happens to the nodes.
 """
 
 from array import array
@@ -46,7 +46,10 @@ class _Node:
 
 @dataclass(frozen=True)
 class Hit:
-    """`units` stay valid until the next eviction, unless they are held. Copy whatever will be written to."""
+    """A cached prefix of a text.
+
+    `units` stay valid until the next eviction, unless they are held. Copy whatever will be written to.
+    """
 
     length: int
     units: dict[Component, Units]
@@ -54,6 +57,8 @@ class Hit:
 
 
 class RadixTree:
+    """Texts by their common prefixes. Each node has a run of tokens, and every component's units for them."""
+
     def __init__(self, components: Sequence[Component]) -> None:
         """The first component is `Full`. Evicting one from a node also evicts those after it."""
         self.components = list(components)
@@ -65,14 +70,16 @@ class RadixTree:
     def match(self, namespace: Hashable, keys: Keys) -> Hit:
         """The longest prefix of `keys` from which every component can go on."""
         path = self._walk(namespace, keys)
-        shares = {c: [(node.end, node.units[c]) for node in path] for c in self.components}
+        paths = {c: [(node.end, node.units[c]) for node in path] for c in self.components}
         length = reach = path[-1].end if path else 0
-        while (shorter := min(c.deepest(share, length) for c, share in shares.items())) < length:
+        while (shorter := min(c.deepest(steps, length) for c, steps in paths.items())) < length:
             length = shorter
         self._touch(path, length)
         units = {}
-        for component, share in shares.items():
-            merged = {number: unit for _, own in share for number, unit in own.items()}  # the deepest page is fullest
+        for component, steps in paths.items():
+            merged = {
+                number: unit for _, node_units in steps for number, unit in node_units.items()
+            }  # the deepest page is fullest
             units[component] = {number: merged[number] for number in component.needs(length)}
         return Hit(length, units, reach)
 
@@ -91,8 +98,8 @@ class RadixTree:
         for component in self.components:
             offered = units[component]
             for node in path:
-                own, span = node.units[component], component.span(node.start, node.end)
-                if len(own) < len(span):
+                span = component.span(node.start, node.end)
+                if len(node.units[component]) < len(span):
                     numbers = min(span, offered.keys(), key=len)
                     self._give(node, component, {n: offered[n] for n in numbers if n in offered and n in span})
         self._touch(path, len(keys))
@@ -108,19 +115,22 @@ class RadixTree:
     def supersede(self, namespace: Hashable, keys: Keys, start: int) -> None:
         """Of a text just inserted, the windows and states from `start` on go first, but for its end and its forks."""
         for node in reversed(self._walk(namespace, keys)[:-1]):
-            for component in self.components[1:] if node.end >= start and len(node.children) == 1 else ():
-                if node in self._order[component] and node.units[component].keys().isdisjoint(
-                    component.needs(len(keys))
-                ):
+            if node.end < start or len(node.children) != 1:
+                continue
+            for component in self.components[1:]:
+                serves_the_end = not node.units[component].keys().isdisjoint(component.needs(len(keys)))
+                if node in self._order[component] and not serves_the_end:
                     self._order[component].move_to_end(node, last=False)
 
     def take(self, component: Component, count: int) -> list[int] | None:
         """New units for a request to hold, evicting as needed. None, with nothing evicted, if too many are held."""
-        pool = component.pool
-        if count > pool.free + pool.cached:
+        allocator = component.allocator
+        if count > allocator.free + allocator.cached:
             return None
-        order, passed, before = self._order[component], 0, [c.pool.free for c in self.components]
-        while pool.free < count:
+        order = self._order[component]
+        passed = 0  # nodes in use
+        before = [c.allocator.free for c in self.components]
+        while allocator.free < count:
             node = next(iter(order))
             if component is not self.components[0]:
                 self._evict_part(node, component)
@@ -128,9 +138,9 @@ class RadixTree:
                 passed += 1
                 self._touch_upwards(node)
             else:  # one in use goes only when the cached pages lie above it, where requests have their own copies
-                self._trim(node, count - pool.free)
-        self.evictions.update({c: c.pool.free - free for c, free in zip(self.components, before, strict=True)})
-        return pool.take(count)
+                self._trim(node, count - allocator.free)
+        self.evictions.update({c: c.allocator.free - free for c, free in zip(self.components, before, strict=True)})
+        return allocator.take(count)
 
     def flush(self) -> None:
         """Forget everything. Running requests keep what they hold."""
@@ -143,7 +153,8 @@ class RadixTree:
 
     def _walk(self, namespace: Hashable, keys: Keys) -> list[_Node]:
         """The nodes that `keys` run through. Where they leave one, it is split."""
-        path, node = [], self._root
+        path = []
+        node = self._root
         while node.end < len(keys) and (child := node.children.get(self._label(node, namespace, keys[node.end]))):
             common = common_length(keys[node.end :], child.keys)
             node = child if common == len(child.keys) else self._split(child, common)
@@ -155,13 +166,15 @@ class RadixTree:
         assert node.parent is not None
         upper = _Node(node.parent, node.label, node.keys[:count].copy(), node.start + count, {})
         node.parent.children[node.label] = upper
-        node.parent, node.label, node.keys = upper, int(node.keys[count]), node.keys[count:].copy()
+        node.parent = upper
+        node.label = int(node.keys[count])
+        node.keys = node.keys[count:].copy()
         upper.children[node.label] = node
-        for component, own in node.units.items():
+        for component, node_units in node.units.items():
             above, below = (component.span(part.start, part.end) for part in (upper, node))
             upper.units[component] = {}
-            self._give(upper, component, {number: unit for number, unit in own.items() if number in above})
-            self._drop(node, component, [number for number in own if number not in below])
+            self._give(upper, component, {number: unit for number, unit in node_units.items() if number in above})
+            self._drop(node, component, [number for number in node_units if number not in below])
         return upper
 
     def _merge(self, node: _Node) -> None:
@@ -170,31 +183,37 @@ class RadixTree:
         if node.parent is None or len(node.children) != 1 or any(node.units[other] for other in others):
             return
         [child] = node.children.values()
-        child.parent, child.label, child.keys = node.parent, node.label, np.concatenate([node.keys, child.keys])
+        child.parent = node.parent
+        child.label = node.label
+        child.keys = np.concatenate([node.keys, child.keys])
         node.parent.children[node.label] = child
-        self._drop(node, full, [number for number in (node.end // PAGE,) if number in node.units[full]])
+        if (shared_page := node.end // PAGE) in node.units[full]:  # the child's copy of it is fuller
+            self._drop(node, full, [shared_page])
         child.units[full] |= node.units[full]
         self._order[full].pop(node, None)
 
     def _share_first_page(self, leaf: _Node) -> None:
-        """The nodes that end inside it give up their own, less filled copy."""
-        full, number, node = self.components[0], leaf.start // PAGE, leaf.parent
+        """Let the nodes that end inside a new leaf's first page use it, in place of their less filled copies."""
+        full = self.components[0]
+        number = leaf.start // PAGE
+        node = leaf.parent
         while node is not None and number in node.units.get(full, ()):
             page = leaf.units[full][number]
-            full.pool.cache([page])
-            full.pool.uncache([node.units[full][number]])
-            node.units[full][number], node = page, node.parent
+            full.allocator.cache([page])
+            full.allocator.uncache([node.units[full][number]])
+            node.units[full][number] = page
+            node = node.parent
 
     def _give(self, node: _Node, component: Component, units: Units) -> None:
         if new := {number: unit for number, unit in units.items() if number not in node.units[component]}:
             node.units[component] |= new
-            component.pool.cache(new.values())
+            component.allocator.cache(new.values())
             self._order[component].setdefault(node)
 
     def _drop(self, node: _Node, component: Component, numbers: list[int]) -> None:
-        own = node.units[component]
-        component.pool.uncache([own.pop(number) for number in numbers])
-        if not own:
+        node_units = node.units[component]
+        component.allocator.uncache([node_units.pop(number) for number in numbers])
+        if not node_units:
             self._order[component].pop(node, None)
 
     def _touch(self, path: list[_Node], point: int) -> None:
@@ -214,7 +233,7 @@ class RadixTree:
 
     def _in_use(self, node: _Node) -> bool:
         full = self.components[0]
-        return full.pool.is_held(node.units[full][full.span(node.start, node.end)[-1]])
+        return full.allocator.is_held(node.units[full][full.span(node.start, node.end)[-1]])
 
     def _evict_part(self, node: _Node, component: Component) -> None:
         """Evict a component other than the first, beginning with what the node's end does not need.
@@ -222,30 +241,34 @@ class RadixTree:
         After that a leaf goes whole, while other nodes stay without the component.
         """
         unheld = {
-            c: [number for number, unit in node.units[c].items() if not c.pool.is_held(unit)]
+            c: [number for number, unit in node.units[c].items() if not c.allocator.is_held(unit)]
             for c in self.components[self.components.index(component) :]
         }
         old = {c: [number for number in numbers if number not in c.needs(node.end)] for c, numbers in unheld.items()}
         if not old[component] and not node.children and not self._in_use(node):
             return self._remove(node)
-        for other, numbers in (old if old[component] else unheld if unheld[component] else {}).items():
-            self._drop(node, other, numbers)
+        evicted = old if old[component] else unheld
+        if evicted[component]:
+            for other, numbers in evicted.items():
+                self._drop(node, other, numbers)
         if node.units[component] and not old[component]:
             self._order[component].move_to_end(node)
 
     def _trim(self, leaf: _Node, pages: int) -> None:
         """Evict a leaf's last pages."""
-        start, end = leaf.start, (cdiv(leaf.end, PAGE) - pages) * PAGE
+        start = leaf.start
+        end = (cdiv(leaf.end, PAGE) - pages) * PAGE
         if end <= start:
             return self._remove(leaf)
-        leaf.keys, leaf.end = leaf.keys[: end - start], end
-        for component, own in leaf.units.items():
+        leaf.keys = leaf.keys[: end - start]
+        leaf.end = end
+        for component, node_units in leaf.units.items():
             kept = component.span(start, end)
-            self._drop(leaf, component, [number for number in own if number not in kept])
+            self._drop(leaf, component, [number for number in node_units if number not in kept])
 
     def _remove(self, leaf: _Node) -> None:
         assert leaf.parent is not None and not leaf.children
         del leaf.parent.children[leaf.label]
-        for component, own in leaf.units.items():
-            self._drop(leaf, component, list(own))
+        for component, node_units in leaf.units.items():
+            self._drop(leaf, component, list(node_units))
         self._merge(leaf.parent)

@@ -28,6 +28,11 @@ def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -
     )
 
 
+def download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which holds the values once the work that has been queued so far is done."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
 class Region:
     """A function over static buffers, run at the smallest bucket of rows and context that holds the work.
 
@@ -50,9 +55,13 @@ class Region:
         contexts: Sequence[int],
         widths: Sequence[int] = (),
     ) -> None:
-        self.name, self.function = name, function
-        self.inputs, self.outputs = inputs, outputs
-        self.rows, self.contexts, self.widths = sorted(rows), sorted(contexts), sorted(widths)
+        self.name = name
+        self.function = function
+        self.inputs = inputs
+        self.outputs = outputs
+        self.rows = sorted(rows)
+        self.contexts = sorted(contexts)
+        self.widths = sorted(widths)
         self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
         self.streams: int | None = None  # in a replay, if that was measured
         self.launches = 0  # of graphs
@@ -73,6 +82,11 @@ class Region:
                 self._run(*bucket)
         return self.outputs[: len(values)]
 
+    def buckets(self) -> list[tuple[int, ...]]:
+        """The sizes of each graph."""
+        axes = [self.rows, self.contexts, self.widths] if self.widths else [self.rows, self.contexts]
+        return list(product(*axes))
+
     def capture(self, max_streams: int | None) -> int:
         """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes.
 
@@ -92,7 +106,8 @@ class Region:
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
         """Run the function itself meanwhile, so that its ranges and hooks fire."""
-        graphs, self.graphs = self.graphs, {}
+        graphs = self.graphs
+        self.graphs = {}
         try:
             yield
         finally:
@@ -100,7 +115,7 @@ class Region:
 
     def _capture(self) -> int:
         # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
-        buckets = sorted(product(self.rows, self.contexts, *[self.widths] * bool(self.widths)), reverse=True)
+        buckets = sorted(self.buckets(), reverse=True)
         self.inputs.zero_()
         for bucket in buckets:
             self._run(*bucket)  # compiles and loads the kernels, which a capture cannot do

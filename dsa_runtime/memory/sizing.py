@@ -1,81 +1,87 @@
-"""Sizing arithmetic. It allocates nothing and asks no device."""
+"""Sizing arithmetic: the graphs' buckets, and estimates of the memory that no ledger sees before a step runs."""
 
-from collections.abc import Iterable, Mapping
-from math import prod
+from collections.abc import Iterable
 
 import torch
 
-from dsa_runtime.config.shapes import DrafterShapes, Shapes
-from dsa_runtime.memory.layout import index_page, latent_page
+from dsa_runtime.config.layers import DenseMlpSpec, HyperConnectionSpec, KdaSpec, LayerSpec, MlaSpec, MoeSpec
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.paging import PAGE, cdiv
 
 LOGIT_ROWS = 256  # prompt logprobs are computed this many rows at a time
 RUNTIME_BYTES = 2**30  # loaded kernels and cuBLAS workspaces
 NODE_BYTES = 2**17  # that the driver takes for a layer in one graph
+SEGMENT_BYTES = 2 * 2**20  # the CUDA allocator rounds each large tensor up to this
 COLLECTIVE_BYTES = 2 * 2**30  # the buffers of a group's two NCCL communicators
 LATE_COLLECTIVE_BYTES = 2**28  # what NCCL may still take after its warm-up
-FETCH_BUFFERS = 2  # under the layer split: one for the layer that runs, and one for the next
-FETCHED, DRAFTER_CACHE = "fetched cache", "drafter cache"
-LEAST_WINDOWS = 16
+LEAST_CACHED_WINDOWS = 16
 
 
-def bytes_per_token(
-    shapes: Shapes, layers: Mapping[int, bool], latent_dtype: torch.dtype, index_dtype: torch.dtype, fetches: bool
-) -> dict[str, int]:
-    """For each pool of a rank that keeps these `cached_layers`. Only those that own an indexer have an index cache."""
-    pages = (
-        latent_page(shapes.latent, shapes.rope, latent_dtype),
-        index_page(shapes.index_dim, index_dtype, PAGE // shapes.index_pool),
-    )
-    latent, index = (cdiv(prod(shape) * dtype.itemsize, PAGE) for shape, dtype in pages)
-    kept = {"latent cache": latent * len(layers), "index cache": index * sum(layers.values())}
-    return kept | ({FETCHED: FETCH_BUFFERS * (latent + index)} if fetches else {})
+def buckets_up_to(largest: int, sizes: Iterable[int]) -> list[int]:
+    return [*(size for size in sizes if size < largest), largest]
 
 
-def drafter_bytes_per_token(own: DrafterShapes | None, dtype: torch.dtype) -> dict[str, int]:
-    """Of the layers that see all tokens."""
-    layers = 0 if own is None else own.slides.count(False)
-    return {DRAFTER_CACHE: layers * own.token_values * dtype.itemsize} if own and layers else {}
+def request_buckets(max_requests: int, pages: int) -> list[int]:
+    """The numbers of requests for which a round is captured."""
+    sizes = 1, 2, 4, 8, 16, 24, 32, *range(48, 128, 16), *range(128, max_requests, 64)
+    return buckets_up_to(min(max_requests, pages), sizes)
 
 
-def window_pages(size: int, requests: int, rows: int, chunk: int, cached_tokens: int | None) -> int:
-    """The most that requests can hold, with two rounds or chunks on their way, and what the prefix cache adds."""
-    each = cdiv(size + 3 * rows, PAGE) + 2
-    cached = max(requests, LEAST_WINDOWS) * each if cached_tokens is None else cdiv(cached_tokens, PAGE)
-    return requests * each + 2 * cdiv(chunk, PAGE) + cached
+def context_buckets(shapes: Shapes, pages: int) -> list[int]:
+    """The contexts for which a round is captured.
 
-
-def round_buckets(shapes: Shapes, requests: int, pages: int, fetches: bool) -> tuple[list[int], list[int]]:
-    """The requests and the contexts for which a round is captured.
-
-    The first context is the shortcut's. The rest can be coarse, since kernels stop at each row's real length. But a
-    round that fetches sends its whole bucket, so those are powers of two, and count the tokens of all its requests.
+    The first is the shortcut's. The rest can be coarse, since kernels stop at each row's real length.
     """
-
-    def up_to(most: int, sizes: Iterable[int]) -> list[int]:
-        return [*(size for size in sizes if size < most), most]
-
-    rows = up_to(min(requests, pages), (1, 2, 4, 8, 16, 24, 32, *range(48, 128, 16), *range(128, requests, 64)))
-    if fetches:
-        return rows, up_to(pages * PAGE, (PAGE << power for power in range(31)))
-    coarse = (size for size in (8192, 32768, 131072) if size > shapes.selection_width)
-    return rows, up_to(min(shapes.max_positions, pages * PAGE), (shapes.selection_width, *coarse))
+    shortcut = shapes.indexer.selection_width
+    coarse = (size for size in (8192, 32768, 131072) if size > shortcut)
+    return buckets_up_to(min(shapes.max_positions, pages * PAGE), (shortcut, *coarse))
 
 
-def working_bytes(s: Shapes, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:
-    """An upper estimate of what a step allocates and frees again.
+def sliding_pages(window_tokens: int, requests: int, window_rows: int, chunk: int, cached_tokens: int | None) -> int:
+    """The most pages that requests can hold, with two rounds or chunks on their way, and what the prefix cache adds."""
+    pages_each = cdiv(window_tokens + 3 * window_rows, PAGE) + 2
+    if cached_tokens is None:
+        cached_pages = max(requests, LEAST_CACHED_WINDOWS) * pages_each
+    else:
+        cached_pages = cdiv(cached_tokens, PAGE)
+    return requests * pages_each + 2 * cdiv(chunk, PAGE) + cached_pages
 
-    A layer's stages are summed although they do not live together, since the allocator cannot always reuse one
-    stage's blocks for the next.
-    """
-    attention = s.heads * (s.nope + 2 * s.rope + 2 * s.latent + 2 * s.value)
-    indexer = 6 * s.index_heads * s.index_dim + 4 * s.index_topk
-    mlp = max(4 * s.dense_width, s.experts_per_token * (4 * s.expert_width + s.hidden + 2 * s.experts))
-    recurrence = 0 if s.kda is None else 6 * s.kda.inputs
-    residual = 8 * s.hidden * (1 if s.hyper is None else s.hyper.streams)
-    d = s.drafter
-    drafter = 0 if d is None else 3 * len(d.taps) * s.hidden + 3 * d.width + 3 * d.heads * d.dim + d.token_values
-    states = rows * (attention + indexer + mlp + recurrence + residual + drafter) * dtype.itemsize
-    logits = 2 * logit_rows * s.vocab * 4
+
+def working_bytes(share: Shapes, vocab: int, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:
+    """An upper estimate of what a step allocates and frees again, on a rank with this share of a model."""
+    states = rows * _values_of_a_row(share) * dtype.itemsize
+    logits = 2 * logit_rows * vocab * 4
+    if tuned:
+        return states + logits
     # The references compute in float32 and widen one weight at a time, of which the head is the largest.
-    return states + logits if tuned else 2 * states + 4 * logits + s.vocab * s.hidden * 4
+    return 2 * states + 4 * logits + vocab * share.hidden * 4
+
+
+def _values_of_a_row(share: Shapes) -> int:
+    """The largest need of each stage is summed, since the allocator cannot always reuse one's blocks for the next."""
+    by_stage: dict[str, int] = {}
+    for layer in (*share.stored_layers, share.mtp.layer):
+        for name, values in _values_by_stage(layer, share.hidden).items():
+            by_stage[name] = max(by_stage.get(name, 0), values)
+    if (drafter := share.drafter) is not None:
+        taps = len(drafter.taps) * share.hidden
+        by_stage["drafter"] = 3 * (taps + drafter.width + drafter.heads * drafter.dim) + drafter.token_values
+    return sum(by_stage.values())
+
+
+def _values_by_stage(layer: LayerSpec, hidden: int) -> dict[str, int]:
+    streams = layer.residual.streams if isinstance(layer.residual, HyperConnectionSpec) else 1
+    values = {"residual": 8 * hidden * streams}
+    match layer.attention:
+        case MlaSpec() as mla:
+            values["attention"] = mla.heads * (mla.nope + 2 * mla.rope + 2 * mla.latent + 2 * mla.value)
+        case KdaSpec() as kda:
+            values["recurrence"] = 6 * kda.inputs
+    if (indexer := layer.indexer) is not None:
+        values["indexer"] = 6 * indexer.heads * indexer.dim + 4 * indexer.top_k
+    match layer.mlp:
+        case DenseMlpSpec() as dense:
+            values["mlp"] = 4 * dense.width
+        case MoeSpec() as moe:
+            values["mlp"] = moe.experts_per_token * (4 * moe.expert_width + hidden + 2 * moe.experts)
+    return values

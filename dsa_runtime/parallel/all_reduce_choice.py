@@ -14,11 +14,11 @@ from dsa_runtime.parallel.trial import ROWS, Trial
 
 Result = TypeVar("Result")
 
-TRIAL_TIMEOUT_SECONDS = 10  # the ranks are in step, so a longer wait means that their writes do not arrive
+TRIAL_TIMEOUT_SECONDS = 30  # the ranks are in step, so a longer wait means that their writes do not arrive
 
 
 class WrongSum(DsaError):
-    pass
+    """The fused all-reduce was asked for, and has failed its check."""
 
 
 class Choice(NamedTuple):
@@ -31,13 +31,17 @@ class _Unavailable(Exception):
 
 
 class AllReduceChooser:
-    """One rank's part. It leaves the fused all-reduce in `groups.fused` if that is to run."""
+    """One rank's part in the choice. It leaves the fused all-reduce in `groups.fused` if that is to run."""
 
     def __init__(self, groups: Groups, tensor_ranks: Sequence[int], width: int, device: torch.device) -> None:
         assert groups.world is not None and groups.host is not None and groups.tensor is not None
-        self.groups, self.world, self.host, self.tensor = groups, groups.world, groups.host, groups.tensor
+        self.groups = groups
+        self.world = groups.world
+        self.host = groups.host
+        self.tensor = groups.tensor
         self.peers = groups.world.subgroup("fused all-reduce", tensor_ranks)
-        self.width, self.device = width, device
+        self.width = width
+        self.device = device
 
     def choose(self, required: bool, invariant: bool, timeout_s: float) -> Choice:
         """If the fused all-reduce is `required`, it runs whatever its speed, or the start is refused."""
@@ -49,7 +53,11 @@ class AllReduceChooser:
             return Choice(f"NCCL ({reason})", "not tried")
 
         trial = Trial(fused, self.tensor, self.device)
-        if fault := self.world.first_complaint(trial.find_fault()):
+        fault = self.world.first_complaint(trial.find_fault())
+        if not fault and not required:
+            fused_times = self._slowest(trial.time_fused())
+            fault = self.world.first_complaint(trial.find_lost_data())
+        if fault:
             self.groups.fused = None
             if required:
                 raise WrongSum(cannot_fuse(fault))
@@ -58,7 +66,7 @@ class AllReduceChooser:
         fused.kernel.timeout_s = timeout_s
         if required:
             return Choice(f"fused up to {MAX_ROWS} rows, then NCCL (parallel.all_reduce=fused)", "right")
-        fused_times, nccl_times = self._slowest(trial.time_fused()), self._slowest(trial.time_nccl(invariant))
+        nccl_times = self._slowest(trial.time_nccl(invariant))
         fused.max_rows = rows_to_fuse(fused_times, nccl_times)
         times = f"a row takes {fused_times[0]:,.1f} µs fused, and {nccl_times[0]:,.1f} with NCCL"
         if not fused.max_rows:
@@ -91,8 +99,8 @@ class AllReduceChooser:
             result = step()
         except RuntimeError as error:
             complaint = f"torch could not share the GPUs' memory: {str(error).splitlines()[0].rstrip('.')}"
-        if reason := self.world.first_complaint(complaint):
-            raise _Unavailable(reason)
+        if complaints := list(filter(None, self.world.all_gather(complaint))):
+            raise _Unavailable(min(complaints, key=lambda text: symmetric.PEER_IS_LATE in text))  # the cause, if known
         return result
 
     def _slowest(self, times: list[float]) -> list[float]:

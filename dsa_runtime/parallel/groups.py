@@ -24,7 +24,10 @@ ABORT_SECONDS = 10  # that NCCL gets to give its memory back after a loss
 
 
 class Groups:
-    """Each is None where there is no one to talk to. They can be aborted from another thread, even while they join."""
+    """A rank's groups. Each is None where there is no one to talk to.
+
+    They can be aborted from another thread, even while they join.
+    """
 
     def __init__(self) -> None:
         self.tensor: Group | None = None
@@ -48,11 +51,12 @@ class Groups:
         return (group for group in (self.tensor, self.context) if group is not None)
 
     def join(self, store: dist.Store, layout: Layout, device: torch.device, timeout_s: float) -> None:
-        """All ranks call it together."""
+        """Make the groups. All ranks call it together, on GPUs inside `nccl.connecting`."""
         self.world = world = StoreGroup(store, range(layout.ranks), layout.rank, timeout_s, self._aborted)
         hosts = world.all_gather(_host_name())
         self.host = world.subgroup("host", [rank for rank, host in enumerate(hosts) if host == hosts[layout.rank]])
-        one_host, timeout = self.host.size == world.size, timedelta(seconds=timeout_s)
+        one_host = self.host.size == world.size
+        timeout = timedelta(seconds=timeout_s)
 
         def new_group(ranks: StoreGroup) -> Group:
             if device.type != "cuda":
@@ -64,8 +68,6 @@ class Groups:
             )
             return Group(backend, ranks.rank, ranks.size, graph_backend)
 
-        if device.type == "cuda":
-            self.nccl_left_alone = nccl.why_settings_are_the_users()
         if layout.tp > 1:
             self.tensor = new_group(world.subgroup("tensor", layout.tensor_ranks))
         if layout.cp > 1:

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsa_runtime.environment import temporary_variables
+
 GRAPH_MIXING = "NCCL_GRAPH_MIXING_SUPPORT"
 STREAM_SETTINGS = GRAPH_MIXING, "NCCL_LAUNCH_ORDER_IMPLICIT"  # those that change the shape of a captured graph
 
@@ -43,29 +45,23 @@ def excess_streams_warning(bound: int, why_left_alone: str | None) -> str:
     )
 
 
+@contextmanager
+def connecting() -> Iterator[str | None]:
+    """Hold this around the making of communicators. It yields the answer of `why_settings_are_the_users`."""
+    # torch reads this for each new group, which then gets no watchdog. On a lost rank that would end the process in
+    # std::terminate, while the engine names the rank. Nothing does block, since no call of ours is waited for.
+    variables = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+    why_left_alone = why_settings_are_the_users()
+    if why_left_alone is None:
+        variables[GRAPH_MIXING] = "0"
+    with temporary_variables(variables):
+        yield why_left_alone
+
+
 def new_communicator(store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
-    """It returns once all ranks have joined."""
+    """A communicator, once all ranks have joined it."""
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    # torch reads this for each new group, which then gets no watchdog. On a lost rank that would end the process in
-    # std::terminate, while `Crew` names the rank. Nothing does block, since no call of ours is waited for.
-    variables = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
-    if not why_settings_are_the_users():
-        variables[GRAPH_MIXING] = "0"
-    with _environment(variables):
-        backend = dist.ProcessGroupNCCL(store, rank, size, options)
-        backend.eager_connect_single_device(device)
+    backend = dist.ProcessGroupNCCL(store, rank, size, options)
+    backend.eager_connect_single_device(device)
     return backend
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Set variables for a while only, so that the program's own subprocesses do not inherit them."""
-    previous = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(previous)

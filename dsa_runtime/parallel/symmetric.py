@@ -1,6 +1,7 @@
 """A buffer on each of a host's GPUs that all of them can write, from torch's symmetric memory."""
 
 import re
+import time
 import uuid
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -10,7 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from dsa_runtime.parallel.store_group import StoreGroup
+from dsa_runtime.parallel.store_group import POLL_SECONDS, StoreGroup
+
+# torch would also set up multicast, which fails on some hosts, and which the fused all-reduce does not use.
+VARIABLES = {"TORCH_SYMM_MEM_DISABLE_MULTICAST": "1"}
+PATIENCE_SECONDS = 30
+PEER_IS_LATE = "another rank did not share its buffer"
 
 
 class SymmetricBuffers(NamedTuple):
@@ -38,6 +44,7 @@ class _RenumberedStore(dist.Store):
         self._store.set(self._key(key), value)
 
     def get(self, key: str) -> bytes:
+        self.wait([key])
         return self._store.get(self._key(key))
 
     def add(self, key: str, value: int) -> int:
@@ -47,7 +54,12 @@ class _RenumberedStore(dist.Store):
         return self._store.check([self._key(key) for key in keys])
 
     def wait(self, keys: list[str], *timeout: timedelta) -> None:
-        self._store.wait([self._key(key) for key in keys], *timeout)
+        """The ranks begin together, so one that is this late has failed, and will say why."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not self.check(keys):
+            if time.monotonic() > deadline:
+                raise RuntimeError(PEER_IS_LATE)
+            time.sleep(POLL_SECONDS)
 
 
 def allocate(words: int, fill: int, device: torch.device) -> Tensor:
@@ -60,7 +72,8 @@ def allocate(words: int, fill: int, device: torch.device) -> Tensor:
 
 def rendezvous(local: Tensor, ranks: StoreGroup) -> SymmetricBuffers:
     """All of `ranks` call it together. torch finds them by a process group's name, so they get one for the while."""
-    store, name = _RenumberedStore(dist.PrefixStore("symmetric memory", ranks.store)), f"dsa_runtime {uuid.uuid4()}"
+    store = _RenumberedStore(dist.PrefixStore("symmetric memory", ranks.store))
+    name = f"dsa_runtime {uuid.uuid4()}"
     group = dist.ProcessGroup(store, ranks.rank, ranks.size)
     c10d._register_process_group(name, group)  # type: ignore[arg-type]
     try:

@@ -17,6 +17,8 @@ CONTEXT_MEBIBYTES = 1_140  # what the driver and a new process's context take of
 
 @dataclass(frozen=True)
 class Machine:
+    """One rank's device, and the memory that was free on it when the rank started."""
+
     name: str
     device: torch.device  # "meta" for a GPU that is only planned for
     free_bytes: int
@@ -31,7 +33,7 @@ class Machine:
         return _free_gpu_bytes(self.device) if self.device.type == "cuda" else self.free_bytes
 
     def for_each_of(self, processes: int) -> "Machine":
-        """On one host, ranks take a GPU each, or share the CPU's memory."""
+        """The machine as each of a host's ranks sees it: they take a GPU each, or share the CPU's memory."""
         if not self.is_gpu:
             return replace(self, free_bytes=self.free_bytes // processes)
         if self.device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):

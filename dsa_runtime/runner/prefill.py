@@ -1,66 +1,74 @@
 """The device's side of prefill. Nothing here reads a device value on the host."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.batch import Batch
+from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.sampling.sampler import Sampler
+from dsa_runtime.scheduler.output import PrefillChunk
+from dsa_runtime.speculation.drafter import Drafter
 
 
-class Chunk(NamedTuple):
-    """Consecutive tokens of one request's prefill."""
-
-    entry: int
-    start: int
-    tokens: list[int]
-    following: int | None  # the token after them; without one, the final row chooses it
-    scored: int  # the leading rows that give the logprob of the token after them
+class PrefillResults(NamedTuple):
+    first_tokens: Tensor | None  # the sampler's results, for the chunks that are their requests' last
+    prompt_logprobs: Tensor | None  # for all scored rows
 
 
 class Prefill:
-    def __init__(
-        self,
-        forward: Callable[[Batch], Tensor],
-        sampler: Sampler,
-        absorb: Callable[[Batch, Tensor, Tensor, Tensor], None],
-    ) -> None:
-        """`absorb` is the drafter's."""
-        self.forward, self.sampler, self.absorb, self.table = forward, sampler, absorb, sampler.table
+    """Runs a step's chunks as one batch, samples where a prompt ends, and lets the drafter see the rows."""
 
-    def __call__(self, chunks: Sequence[Chunk], occupied: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
-        """Returns the results of the chunks that choose a token, and the logprobs of all scored rows."""
+    def __init__(self, sampler: Sampler, drafter: Drafter) -> None:
+        self.sampler = sampler
+        self.drafter = drafter
+        self.table = sampler.table
 
-        def ints(values: Sequence[int]) -> Tensor:
-            return upload(values, torch.int32, self.table.device)
-
+    def __call__(self, forward: Forward, chunks: Sequence[PrefillChunk]) -> PrefillResults:
+        first_tokens = prompt_logprobs = None
         starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        scored = [first + i for chunk, first in zip(chunks, starts, strict=False) for i in range(chunk.scored)]
         with stage("prefill"):
-            last_rows = ints([end - 1 for c, end in zip(chunks, starts[1:], strict=True) if c.following is None])
-            following = ints([token for chunk in chunks for token in (*chunk.tokens[1:], chunk.following or 0)])
-            batch = self.table.committed_rows(
-                ints([token for chunk in chunks for token in chunk.tokens]),
-                ints([chunk.start + i for chunk in chunks for i in range(len(chunk.tokens))]),
-                ints([chunk.entry for chunk in chunks for _ in chunk.tokens]),
-                ints(starts),
-                context=max(chunk.start + len(chunk.tokens) for chunk in chunks),
-                window=max(len(chunk.tokens) for chunk in chunks),
-            )
-            states, results, logprobs = self.forward(replace(batch, occupied=occupied)), None, None
+            last_rows = self._upload([end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last])
+            next_tokens = self._upload([token for chunk in chunks for token in _next_tokens(chunk)])
+            batch = self._batch(chunks, starts)
+            states = forward(batch)
+
             if len(last_rows):
                 with stage("accept"):
                     verdict = self.sampler.accept(states[last_rows], batch.take(last_rows), depth=0)
-                    results, following[last_rows] = verdict.results, verdict.tokens
+                    first_tokens = verdict.results
+                    next_tokens[last_rows] = verdict.tokens
             with stage("commit"):
-                self.absorb(batch, states, following, last_rows)
+                self.drafter.observe(batch, states, next_tokens, last_rows)
+
+            scored = [row for chunk, start in zip(chunks, starts, strict=False) for row in _scored_rows(chunk, start)]
             if scored:
-                rows = ints(scored)
-                logprobs = self.sampler.score(states[rows], following[rows])
-        return results, logprobs
+                rows = self._upload(scored)
+                prompt_logprobs = self.sampler.score(states[rows], next_tokens[rows])
+        return PrefillResults(first_tokens, prompt_logprobs)
+
+    def _batch(self, chunks: Sequence[PrefillChunk], starts: list[int]) -> Batch:
+        return self.table.committed_rows(
+            tokens=self._upload([token for chunk in chunks for token in chunk.tokens]),
+            positions=self._upload([position for chunk in chunks for position in range(chunk.start, chunk.end)]),
+            entries=self._upload([chunk.entry for chunk in chunks for _ in chunk.tokens]),
+            row_starts=self._upload(starts),
+            max_seq_len=max(chunk.end for chunk in chunks),
+            max_query_len=max(len(chunk.tokens) for chunk in chunks),
+        )
+
+    def _upload(self, values: Sequence[int]) -> Tensor:
+        return upload(values, torch.int32, self.table.device)
+
+
+def _next_tokens(chunk: PrefillChunk) -> list[int]:
+    """The token after each row. One that has yet to be sampled is 0."""
+    return [*chunk.tokens[1:], chunk.next_token or 0]
+
+
+def _scored_rows(chunk: PrefillChunk, first_row: int) -> range:
+    return range(first_row, first_row + chunk.scored_rows)

@@ -8,38 +8,44 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from dsa_runtime.batch import Batch
+from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.sampling.sampler import Sampler
 
 
-def _by_row(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """For a function whose first `count` arguments have rows. They are copied, since alignment can matter too."""
+def _by_row(function: Callable[..., Any], row_arguments: int) -> Callable[..., Any]:
+    """Call a function once for each row of its first arguments. They are copied, since alignment can matter too."""
 
     def run(*arguments: Any) -> Any:
-        rows = zip(*(tensor.split(1) for tensor in arguments[:count]), strict=True)
-        results = [function(*(part.clone() for part in row), *arguments[count:]) for row in rows]
+        rows = zip(*(tensor.split(1) for tensor in arguments[:row_arguments]), strict=True)
+        results = [function(*(part.clone() for part in row), *arguments[row_arguments:]) for row in rows]
         return tree_map(lambda *parts: torch.cat(parts), *results)
 
     return run
 
 
-def forward_by_row(forward: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-    """A row sees only earlier rows of its batch, so they can run in turn. Padding gets zeros."""
-    names = ["tokens", "positions", "requests", "slots", "prefix_lens"] + ["ancestors"] * (batch.ancestors is not None)
-    lone = replace(batch, row_starts=batch.row_starts.new_tensor([0, 1]), max_query_len=1)
-    live = (batch.slots >= 0).nonzero()[:, 0]
-    if not len(live):
+def forward_by_row(forward: Forward, batch: Batch) -> Tensor:
+    """A forward pass of one row at a time, which works since a row sees only earlier ones. Padding gets zeros."""
+    live_rows = (batch.slots >= 0).nonzero()[:, 0]
+    if not len(live_rows):
         return forward(batch)
 
-    def one(*fields: Any) -> Tensor:
-        return forward(replace(lone, **dict(zip(names, fields, strict=True))))
+    fields = ["tokens", "positions", "requests", "slots", "prefix_lens"]
+    if batch.ancestors is not None:
+        fields.append("ancestors")
+    single = replace(batch, row_starts=batch.row_starts.new_tensor([0, 1]), max_query_len=1)
 
-    states = _by_row(one, len(names))(*(getattr(batch, name)[live] for name in names))
-    return states.new_zeros(len(batch.tokens), states.shape[1]).index_copy_(0, live, states)
+    def forward_row(*values: Any) -> Tensor:
+        return forward(replace(single, **dict(zip(fields, values, strict=True))))
+
+    states = _by_row(forward_row, len(fields))(*(getattr(batch, field)[live_rows] for field in fields))
+    return states.new_zeros(len(batch.tokens), states.shape[1]).index_copy_(0, live_rows, states)
 
 
 class RowSampler(Sampler):
+    """A sampler on the references, which computes and samples one row's logits at a time."""
+
     def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable) -> None:
         super().__init__(_by_row(logits, 1), table, tuned=False, invariant=True)
-        self._sample, self._logprob = _by_row(self._sample, 3), _by_row(self._logprob, 2)
+        self._sample = _by_row(self._sample, 3)
+        self._logprob = _by_row(self._logprob, 2)

@@ -1,79 +1,108 @@
 """The state of running requests, on the device, where a step advances it without the host."""
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.config.sampling_params import STOP_TOKENS, SamplingParams
+from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.ops.window import lay_out
+from dsa_runtime.scheduler.output import NewRequest
 
 MIN_TEMPERATURE = 1e-6  # keeps 1 / temperature finite
 
 
 class RequestTable:
-    """A column for each request. Entry 0 never runs, and stands for padding."""
+    """An *entry* for each running request. Entry 0 never runs, and stands for padding.
+
+    The fields of one type are rows of one tensor, so that admitting a request takes one copy for each type.
+    """
 
     def __init__(
-        self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool, windowed: bool = False
+        self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool, sliding: bool = False
     ) -> None:
-        def fields(count: int, dtype: torch.dtype) -> Tensor:
-            return ledger.zeros("request table", (count, 1 + max_requests), dtype)
-
-        self.device, self.vocab, self.max_context = ledger.device, vocab, max_context
+        """With `sliding`, there is a second page table, for caches with a sliding window."""
+        self.device = ledger.device
+        self.vocab = vocab
+        self.max_context = max_context
         self._lay_out = lay_out.pick(tuned)
-        # One tensor, so that one command can map a page of either kind.
-        shape = (1 + windowed) * (1 + max_requests), cdiv(max_context, PAGE)
-        self.page_tables = ledger.zeros("request table", shape, torch.int32)
-        self.pages, self.window_pages = self.page_tables[: 1 + max_requests], self.page_tables[1 + max_requests :]
-        self.progress = fields(4 + STOP_TOKENS, torch.int32)
-        # A length counts cached tokens, so it is also the last token's position. A limit counts prompt and output.
-        self.lengths, self.last_tokens, self.running, self.limits = self.progress[:4]
-        self.stops = self.progress[4:]
-        self.filters = fields(3, torch.float32)  # temperature, top_p, min_p
-        self.draws = fields(3, torch.int64)  # top_k, seed, top_logprobs
+        entries = 1 + max_requests
 
-    def admit(self, entry: int, params: SamplingParams, seed: int, limit: int, stop_tokens: Collection[int]) -> None:
-        stops = [*stop_tokens, *[-1] * STOP_TOKENS][:STOP_TOKENS]
-        temperature = params.temperature and max(params.temperature, MIN_TEMPERATURE)
-        top_k = params.top_k if 0 < params.top_k < self.vocab else 0
-        signed_seed = (seed + 2**63) % 2**64 - 2**63
-        for table, values in (
-            (self.progress, [0, 0, 1, limit, *stops]),
-            (self.filters, [temperature, params.top_p, params.min_p]),
-            (self.draws, [top_k, signed_seed, min(params.top_logprobs, self.vocab)]),
-        ):
-            table[:, entry] = upload(values, table.dtype, self.device)
+        # Both page tables are one tensor, so that one command can map a page of either kind.
+        rows = 2 * entries if sliding else entries
+        self.page_tables = ledger.zeros("request table", (rows, cdiv(max_context, PAGE)), torch.int32)
+        self.pages = self.page_tables[:entries]
+        self.sliding_pages = self.page_tables[entries:]
+
+        self._progress = ledger.zeros("request table", (4 + STOP_TOKENS, entries), torch.int32)
+        self.lengths = self._progress[0]  # the tokens in the cache, which is also the last token's position
+        self.last_tokens = self._progress[1]
+        self.running = self._progress[2]
+        self.limits = self._progress[3]  # on the prompt and the output together
+        self.stops = self._progress[4:]
+
+        self._floats = ledger.zeros("request table", (3, entries), torch.float32)
+        self.temperature, self.top_p, self.min_p = self._floats
+        self._integers = ledger.zeros("request table", (3, entries), torch.int64)
+        self.top_k, self.seeds, self.top_logprobs = self._integers
+
+    def admit(self, request: NewRequest) -> None:
+        stops = request.stop_tokens + [-1] * (STOP_TOKENS - len(request.stop_tokens))
+        temperature = max(request.temperature, MIN_TEMPERATURE) if request.temperature else 0.0
+        top_k = request.top_k if 0 < request.top_k < self.vocab else 0
+        signed_seed = (request.seed + 2**63) % 2**64 - 2**63
+        self._write(self._progress, request.entry, [0, 0, 1, request.max_length, *stops])
+        self._write(self._floats, request.entry, [temperature, request.top_p, request.min_p])
+        self._write(self._integers, request.entry, [top_k, signed_seed, min(request.top_logprobs, self.vocab)])
 
     def committed_rows(
-        self, tokens: Tensor, positions: Tensor, entries: Tensor, starts: Tensor, context: int, window: int
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        entries: Tensor,
+        row_starts: Tensor,
+        max_seq_len: int,
+        max_query_len: int,
     ) -> Batch:
-        """Rows whose positions the host knows."""
-        slots = self.pages[entries, positions // PAGE] * PAGE + positions % PAGE
-        return Batch(tokens, positions, entries, slots, positions + 1, None, starts, self.pages, context, window)
+        """A batch of rows whose positions the host knows."""
+        return Batch(
+            tokens=tokens,
+            positions=positions,
+            requests=entries,
+            slots=self.pages[entries, positions // PAGE] * PAGE + positions % PAGE,
+            prefix_lens=positions + 1,
+            ancestors=None,
+            row_starts=row_starts,
+            page_table=self.pages,
+            max_seq_len=max_seq_len,
+            max_query_len=max_query_len,
+        )
 
     def new_rows(
-        self, entries: Tensor, tokens: Tensor, context: int, first: int = 0, ancestors: Tensor | None = None
+        self, entries: Tensor, tokens: Tensor, max_seq_len: int, first: int = 0, ancestors: Tensor | None = None
     ) -> Batch:
-        """Rows for tokens [requests, count], from `first` entries past each request's length on: see `lay_out`."""
-        count, state = tokens.shape[1], (self.lengths, self.running, self.limits, self.pages, self.max_context)
-        positions, requests, slots, prefix = self._lay_out(entries, ancestors, first, count, *state)
-        masks = None if ancestors is None else ancestors.flatten() * (slots >= 0)
-        starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)
+        """A batch for tokens [requests, count], from `first` slots past each request's length on: see `lay_out`."""
+        count = tokens.shape[1]
+        progress = self.lengths, self.running, self.limits, self.pages, self.max_context
+        positions, requests, slots, prefix_lens = self._lay_out(entries, ancestors, first, count, *progress)
+        if ancestors is not None:
+            ancestors = ancestors.flatten() * (slots >= 0)
+        row_starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)
         return Batch(
-            tokens.flatten(),
-            positions,
-            requests,
-            slots,
-            prefix,
-            masks,
-            starts,
-            self.pages,
-            context,
-            count,
+            tokens=tokens.flatten(),
+            positions=positions,
+            requests=requests,
+            slots=slots,
+            prefix_lens=prefix_lens,
+            ancestors=ancestors,
+            row_starts=row_starts,
+            page_table=self.pages,
+            max_seq_len=max_seq_len,
+            max_query_len=count,
             committed=False,
         )
+
+    def _write(self, fields: Tensor, entry: int, values: list[float]) -> None:
+        fields[:, entry] = upload(values, fields.dtype, self.device)

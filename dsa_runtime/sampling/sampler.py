@@ -1,6 +1,6 @@
 """From final states to tokens, under each request's settings in the request table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,53 +12,56 @@ from dsa_runtime.memory.sizing import LOGIT_ROWS
 from dsa_runtime.ops.sample import logprob, propose, sample
 from dsa_runtime.ops.window import accept
 from dsa_runtime.sampling.request_table import RequestTable
+from dsa_runtime.scheduler.output import Sample
 
 CANDIDATES = 1 + MAX_TOP_LOGPROBS  # the sample, then the likeliest tokens
 RESULT_WORDS = 2 * CANDIDATES  # a token's result: their ids, then the bits of their logprobs
 
 
 class Verdict(NamedTuple):
-    """What the op `accept` returns, and each row's sample."""
+    """What became of a batch's rows."""
 
-    results: Tensor
-    homes: Tensor
-    last_rows: Tensor
-    tokens: Tensor
-
-
-class Sample(NamedTuple):
-    token: int
-    logprob: float
-    likeliest: dict[int, float]
+    results: Tensor  # int32 [requests, depth + 1, RESULT_WORDS]: the new tokens, for `unpack`
+    final_slots: Tensor  # for each row, its slot once the accepted ones lie in order, or -1 if it was rejected
+    last_rows: Tensor  # each request's last accepted row
+    tokens: Tensor  # the sample after each row
 
 
-def unpack(results: Tensor, alternatives: int) -> list[list[Sample]]:
-    """Each request's new tokens, from results that have reached the host. None has more than these alternatives."""
-    words, end = results.numpy(), 1 + alternatives
-    ids, logprobs = words[..., :end].tolist(), words.view("float32")[..., CANDIDATES : CANDIDATES + end].tolist()
-    return [
-        [
-            Sample(tokens[0], values[0], {t: value for t, value in zip(tokens[1:], values[1:], strict=True) if t >= 0})
-            for tokens, values in zip(*request, strict=True)
-            if tokens[0] >= 0
-        ]
-        for request in zip(ids, logprobs, strict=True)
-    ]
+def unpack(results: Tensor, max_top_logprobs: int) -> list[list[Sample]]:
+    """Each request's new tokens, from results that have reached the host."""
+    words = results.numpy()
+    count = 1 + max_top_logprobs
+    ids = words[..., :count].tolist()
+    logprobs = words.view("float32")[..., CANDIDATES : CANDIDATES + count].tolist()
+    return [list(_samples(*request)) for request in zip(ids, logprobs, strict=True)]
+
+
+def _samples(ids: list[list[int]], logprobs: list[list[float]]) -> Iterator[Sample]:
+    """An id of -1 stands for no token."""
+    for tokens, values in zip(ids, logprobs, strict=True):
+        if tokens[0] >= 0:
+            likeliest = {token: value for token, value in zip(tokens[1:], values[1:], strict=True) if token >= 0}
+            yield Sample(tokens[0], values[0], likeliest)
 
 
 class Sampler:
+    """Samples for the model and for its drafter, with the same noise."""
+
     def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable, tuned: bool, invariant: bool) -> None:
-        self.logits, self.table = logits, table
-        self._sample, self._propose, self._accept = sample.pick(tuned), propose.pick(tuned), accept.pick(tuned)
+        """`logits` is the model's head."""
+        self.logits = logits
+        self.table = table
+        self._sample = sample.pick(tuned)
+        self._propose = propose.pick(tuned)
+        self._accept = accept.pick(tuned)
         self._logprob = logprob.pick(tuned, invariant)
-        (temperature, top_p, min_p), (top_k, seed, self._alternatives) = table.filters, table.draws
-        self._settings = temperature, top_k, top_p, min_p, seed
+        self._settings = table.temperature, table.top_k, table.top_p, table.min_p, table.seeds
 
     def accept(self, states: Tensor, batch: Batch, depth: int) -> Verdict:
         """Sample after every row, keep the drafts that agree with the samples, and advance the requests."""
-        table, logits = self.table, self.logits(states)
+        table = self.table
         samples, logprobs = self._sample(
-            logits, batch.requests, batch.positions + 1, *self._settings, self._alternatives, CANDIDATES
+            self.logits(states), batch.requests, batch.positions + 1, *self._settings, table.top_logprobs, CANDIDATES
         )
         verdict = self._accept(
             samples, logprobs, depth, batch.row_starts, batch.tokens, batch.positions, batch.requests, batch.slots,

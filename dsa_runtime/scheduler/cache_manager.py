@@ -1,163 +1,240 @@
 """Where requests get their pages, and leave them for later requests with the same prefix."""
 
 from collections.abc import Iterable
+from typing import Any, Self
 
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.cache.components import Component, Full, Units
 from dsa_runtime.cache.radix import Hit, Keys, RadixTree, common_length, keys_of
+from dsa_runtime.config.settings import Settings
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.paging import PAGE, MoveKind
-from dsa_runtime.scheduler.request import Request
-from dsa_runtime.scheduler.sliding_window import WindowPages
-from dsa_runtime.scheduler.snapshots import Checkpoints, Move
+from dsa_runtime.scheduler.output import Move, PageMapping
+from dsa_runtime.scheduler.request import Holdings, Request
+from dsa_runtime.scheduler.sliding_window import SlidingWindowPages, sliding_window_tokens
+from dsa_runtime.scheduler.snapshots import Snapshots
 
 
-class Pages:
-    """Without `reuse` nothing is published, so the tree stays empty."""
+class KvCacheManager:
+    """The host's books of the KV cache: the pages that each request holds, and the prefix tree over them."""
 
     def __init__(
         self,
-        count: int,
+        pages: int,
         reuse: bool,
         looks_ahead: bool,
-        checkpoints: Checkpoints | None = None,
-        window: WindowPages | None = None,
+        snapshots: Snapshots | None = None,
+        sliding_window: SlidingWindowPages | None = None,
     ) -> None:
-        self.allocator, self.reuse, self.looks_ahead = PageAllocator(count), reuse, looks_ahead
-        self.full, self.checkpoints, self.window = Full(self.allocator), checkpoints, window
+        """Without `reuse` nothing is published. A cache that `looks_ahead` also depends on each row's next token."""
+        self.reuse = reuse
+        self.looks_ahead = looks_ahead
+        self.allocator = PageAllocator(pages)
+        self.full = Full(self.allocator)
+        self.snapshots = snapshots
+        self.sliding_window = sliding_window
+
         self.components: dict[str, Component] = {"full": self.full}
-        if window is not None:
-            self.components["window"] = window.component
-        if checkpoints is not None:
-            self.components["state"] = checkpoints.component
+        if sliding_window is not None:
+            self.components["window"] = sliding_window.component
+        if snapshots is not None:
+            self.components["state"] = snapshots.component
         self.tree = RadixTree(list(self.components.values()))
-        self.moves: list[Move] = []  # for the start of the next step, in order
-        self.hits = self.hit_tokens = self.flushes = 0
+
+        self.hits = 0
+        self.hit_tokens = 0
+        self._flushes = 0
+        self._moves: list[Move] = []
+
+    @classmethod
+    def for_model(cls, shapes: Shapes, pages: int, snapshots: int, sliding_pages: int, settings: Settings) -> Self:
+        """With a component of the prefix tree for each kind of cache that the model's specs name."""
+        sliding_window = None
+        if window_tokens := sliding_window_tokens(shapes):
+            sliding_window = SlidingWindowPages(sliding_pages, window_tokens, 1 + settings.scheduler.max_requests)
+        return cls(
+            pages,
+            reuse=settings.cache.prefix,
+            looks_ahead=shapes.uses_mtp,
+            snapshots=Snapshots(snapshots) if shapes.has_state else None,
+            sliding_window=sliding_window,
+        )
 
     @property
-    def available(self) -> int:
+    def available_pages(self) -> int:
         return self.allocator.free + self.allocator.cached
-
-    def take(self, count: int) -> list[int]:
-        pages = self.tree.take(self.full, count)
-        assert pages is not None
-        return pages
 
     def match(self, request: Request, prefilling: Iterable[Request]) -> Hit | None:
         """What a request can reuse. None if it should wait, because another is computing more of its prefix."""
-        # The last token must run to give logits, and so must every row whose logprob is still wanted.
-        usable = len(request.tokens) - 1 if self.reuse else 0
-        if request.params.prompt_logprobs and len(request.prompt_logprobs) < request.prompt_length - 1:
-            usable = min(usable, len(request.prompt_logprobs))
-        hit = self.tree.match(request.namespace, self._keys(request, usable))
-        for other in prefilling if usable else ():
-            common = self._common(request, other, usable) if other.flushes == self.flushes else 0
-            if common >= (least := hit.length + PAGE) and (
-                self.checkpoints is None or self.checkpoints.awaits(other, least, common)
-            ):
-                return None
+        reusable = self._reusable_tokens(request)
+        hit = self.tree.match(request.namespace, self._keys(request, reusable))
+        if reusable and any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
+            return None
         return hit
 
-    def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
-        if self.checkpoints is not None and self.reuse:
-            shared = (self._common(other, request, len(other.tokens) - 1) for other in waiting)
-            self.checkpoints.plan_cuts(request, hit, shared)
+    def allocate(self, request: Request, hit: Hit, pages: int, entry: int) -> list[PageMapping] | None:
+        """Give a request its first pages, the hit's among them, and its state. None if too few pages are available."""
+        hit_pages = list(hit.units[self.full].values())
+        whole_pages = hit_pages[: hit.length // PAGE]
+        partial_pages = hit_pages[hit.length // PAGE :]  # at most one, of which the request gets a copy
 
-    def grant(self, request: Request, hit: Hit, count: int, entry: int) -> list[int] | None:
-        """A request's first `count` pages, and its state in `entry`. None if too few are available."""
-        found = list(hit.units[self.full].values())
-        whole, partial = found[: hit.length // PAGE], found[hit.length // PAGE :]
-        self.allocator.hold(whole)
-        if self.window is not None:
-            self.window.hold(request, hit)
+        held = Holdings(entry, hit.length, len(request.tokens), self._flushes)
+        self.allocator.hold(whole_pages)
+        if self.sliding_window is not None:
+            self.sliding_window.hold(held, hit)
         # This may evict the partial page. Its rows outlast that, since a step copies before it writes.
-        if (own := self.tree.take(self.full, count - len(whole))) is None:
-            self.allocator.release(whole)
-            if self.window is not None:
-                self.window.release(request)
+        new_pages = self.tree.take(self.full, pages - len(whole_pages))
+        if new_pages is None:
+            self.allocator.release(whole_pages)
+            if self.sliding_window is not None:
+                self.sliding_window.release(held)
             return None
-        request.flushes, request.entry, request.hit_length = self.flushes, entry, hit.length
-        if request.cached_tokens is None:  # not when it resumes
+
+        request.held = held
+        if request.cached_tokens is None:  # a preempted request that resumes is no hit
             request.cached_tokens = hit.length
-            self.hits, self.hit_tokens = self.hits + bool(hit.length), self.hit_tokens + hit.length
-        self.moves += [(MoveKind.COPY, page, own[0]) for page in partial]
-        if self.window is not None:
-            self.moves += self.window.start(self.tree, request, hit)
-        if self.checkpoints is not None:
-            self.moves.append(self.checkpoints.start(request, hit))
-        return whole + own
+            self.hits += bool(hit.length)
+            self.hit_tokens += hit.length
+        self._moves += [Move(MoveKind.COPY, page, new_pages[0]) for page in partial_pages]
+        if self.sliding_window is not None:
+            self._moves += self.sliding_window.start(self.tree, held, hit)
+        if self.snapshots is not None:
+            self._moves.append(self.snapshots.start(held, hit))
+        return _add_pages(held, whole_pages + new_pages)
 
-    def cover(self, request: Request, rows: int) -> list[tuple[int, int, int]]:
-        """The mappings that extend its window to `rows` tokens."""
-        return [] if self.window is None else self.window.cover(self.tree, request, rows)
+    def grow(self, request: Request, pages: int) -> list[PageMapping]:
+        """Give a request more pages, which must be available."""
+        if not pages:
+            return []
+        new_pages = self.tree.take(self.full, pages)
+        assert new_pages is not None
+        return _add_pages(request.held, new_pages)
 
-    def slide(self, request: Request, rows: int) -> None:
-        if self.window is not None:
-            self.window.slide(request, rows)
+    def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
+        """Choose where a newly admitted request's chunks end, so that its snapshots serve others."""
+        if self.snapshots is not None and self.reuse:
+            shared = (self._common_length(other, request, len(other.tokens) - 1) for other in waiting)
+            self.snapshots.plan_cuts(request.held, hit, shared)
+
+    def cover(self, request: Request, tokens: int) -> list[PageMapping]:
+        """Extend a request's sliding window to these tokens."""
+        if self.sliding_window is None:
+            return []
+        return self.sliding_window.cover(self.tree, request.held, tokens)
+
+    def slide(self, request: Request, tokens: int) -> None:
+        """Let go of what lies before the sliding window of a request that has these tokens."""
+        if self.sliding_window is not None:
+            self.sliding_window.slide(request.held, tokens)
+
+    def snapshot(self, request: Request, tokens: int) -> list[Move]:
+        """The moves that keep a request's recurrent state after these tokens, for `publish` to offer."""
+        if self.snapshots is None:
+            return []
+        return self.snapshots.take(self.tree, request.held, tokens)
+
+    def publish(self, request: Request, tokens: int) -> None:
+        """Offer a request's first tokens to the prefix tree. Steps that have ended must have written them."""
+        held = request.held
+        held.published = tokens
+        units: dict[Component, Units] = {self.full: dict(enumerate(held.pages))}
+        if self.sliding_window is not None:
+            units[self.sliding_window.component] = held.sliding_pages
+        if self.snapshots is not None:
+            units[self.snapshots.component] = self.snapshots.units_at(held, tokens)
+
+        is_whole = all(units.values())  # pages that no snapshot ends could never be hit
+        if self.reuse and is_whole and request.error is None and held.flushes == self._flushes:
+            self.tree.insert(request.namespace, self._keys(request, tokens), units)
+            self._demote(request, tokens)
+        self.slide(request, tokens)
+        if self.snapshots is not None:
+            self.snapshots.release(held, tokens)
 
     def release(self, request: Request) -> None:
-        self.allocator.release(request.pages)
-        if self.window is not None:
-            self.window.release(request)
+        """Publish what a request has generated, and take back all that it holds."""
+        cached_tokens = len(request.tokens) - 1  # the last token has not been run
+        if cached_tokens > request.held.prefill_end:
+            if request.device_stopped_with_it:
+                self._moves += self.snapshot(request, cached_tokens)
+            self.publish(request, cached_tokens)
+        self.allocator.release(request.held.pages)
+        if self.sliding_window is not None:
+            self.sliding_window.release(request.held)
+        request.held = Holdings()
 
-    def save(self, request: Request, rows: int) -> list[Move]:
-        """What keeps the request's state after `rows` tokens, for `publish` to offer."""
-        return [] if self.checkpoints is None else self.checkpoints.save(self.tree, request, rows)
-
-    def publish(self, request: Request, rows: int) -> None:
-        """Offer a request's first rows, which steps that have landed wrote for tokens that it kept."""
-        request.published = rows
-        units: dict[Component, Units] = {self.full: dict(enumerate(request.pages))}
-        if self.window is not None:
-            units[self.window.component] = request.window_pages
-        if self.checkpoints is not None:
-            units[self.checkpoints.component] = self.checkpoints.held(request, rows)
-        # Pages that no checkpoint ends could never be hit.
-        if self.reuse and request.error is None and request.flushes == self.flushes and all(units.values()):
-            self.tree.insert(request.namespace, self._keys(request, rows), units)
-            self._demote(request, rows)
-        self.slide(request, rows)
-        if self.checkpoints is not None:
-            self.checkpoints.hand_over(request, rows)
+    def take_moves(self) -> list[Move]:
+        """The moves with which the next step must begin, in their order."""
+        moves = self._moves
+        self._moves = []
+        return moves
 
     def flush(self) -> None:
-        """Running requests publish no more, since that would bring their whole prefixes back."""
+        """Forget all prefixes. Running requests publish no more, since that would bring theirs back."""
         self.tree.flush()
-        self.flushes += 1
+        self._flushes += 1
 
-    def keep_counts(self, old: "Pages") -> None:
-        self.hits, self.hit_tokens = old.hits, old.hit_tokens
+    def continue_counts(self, previous: "KvCacheManager") -> None:
+        self.hits = previous.hits
+        self.hit_tokens = previous.hit_tokens
         for name, component in self.components.items():
-            self.tree.evictions[component] = old.tree.evictions[old.components[name]]
+            self.tree.evictions[component] = previous.tree.evictions[previous.components[name]]
 
-    def report(self) -> dict[str, object]:
+    def report(self) -> dict[str, Any]:
         components = {
             name: {
-                "free": c.pool.free,
-                "cached": c.pool.cached,
-                "held": c.pool.held,
-                "evictions": self.tree.evictions[c],
+                "free": component.allocator.free,
+                "cached": component.allocator.cached,
+                "held": component.allocator.held,
+                "evictions": self.tree.evictions[component],
             }
-            for name, c in self.components.items()
+            for name, component in self.components.items()
         }
         return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
 
-    def _demote(self, request: Request, rows: int) -> None:
+    def _reusable_tokens(self, request: Request) -> int:
+        """The last token must run to give logits, and so must every one whose logprob is still wanted."""
+        if not self.reuse:
+            return 0
+        scored = len(request.prompt_logprobs)
+        if request.params.prompt_logprobs and scored < request.prompt_length - 1:
+            return scored
+        return len(request.tokens) - 1
+
+    def _is_worth_waiting_for(self, other: Request, request: Request, hit: Hit, reusable: int) -> bool:
+        """Whether another request's prefill will add at least a page to a request's hit."""
+        if other.held.flushes != self._flushes:
+            return False
+        least = hit.length + PAGE
+        common = self._common_length(request, other, reusable)
+        if common < least:
+            return False
+        return self.snapshots is None or self.snapshots.promise(other.held, least, common)
+
+    def _demote(self, request: Request, tokens: int) -> None:
         """Neither a long prompt's chunks nor a conversation's earlier turns should push out another's end."""
-        keys = self._keys(request, rows)
-        if rows < request.prefill_end and rows not in request.cuts:
+        held = request.held
+        keys = self._keys(request, tokens)
+        if tokens < held.prefill_end and tokens not in held.cuts:
             for component in self.tree.components[1:]:
                 self.tree.demote(request.namespace, keys, component)
-        elif rows > request.prefill_end and request.hit_length < request.prefill_end - 1:  # a repeat may come again
-            self.tree.supersede(request.namespace, keys, request.hit_length)
+        elif tokens > held.prefill_end and held.hit_length < held.prefill_end - 1:  # a repeat may come again
+            self.tree.supersede(request.namespace, keys, held.hit_length)
 
-    def _common(self, request: Request, other: Request, rows: int) -> int:
-        """Of a request's first rows, those that another's prompt has too."""
-        if other.namespace != request.namespace:
+    def _common_length(self, request: Request, running: Request, tokens: int) -> int:
+        """Of a request's first tokens, those that a running request's prefill has too."""
+        if running.namespace != request.namespace:
             return 0
-        return common_length(self._keys(request, rows), self._keys(other, other.prefill_end))
+        return common_length(self._keys(request, tokens), self._keys(running, running.held.prefill_end))
 
-    def _keys(self, request: Request, rows: int) -> Keys:
-        # Only for new tokens, since converting a long prompt costs more than matching it.
-        if len(request.keys) < min(rows, len(request.tokens) - self.looks_ahead):
+    def _keys(self, request: Request, tokens: int) -> Keys:
+        # They are made anew only for new tokens, since converting a long prompt costs more than matching it.
+        if len(request.keys) < min(tokens, len(request.tokens) - self.looks_ahead):
             request.keys = keys_of(request.tokens, self.looks_ahead)
-        return request.keys[:rows]
+        return request.keys[:tokens]
+
+
+def _add_pages(held: Holdings, pages: list[int]) -> list[PageMapping]:
+    mappings = [PageMapping(held.entry, number, page) for number, page in enumerate(pages, start=len(held.pages))]
+    held.pages += pages
+    return mappings

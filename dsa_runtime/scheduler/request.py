@@ -1,112 +1,165 @@
-"""A request as the host sees it, and what it gives back."""
+"""A request as the scheduler sees it. The scheduler is its one owner: all others get `RequestUpdate`s."""
 
 import math
 import secrets
-from dataclasses import dataclass
-from typing import Literal
+from enum import Enum, auto
 
 from dsa_runtime.cache.radix import keys_of
-from dsa_runtime.config.sampling_params import STOP_TOKENS, SamplingParams
+from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.errors import DsaError
+from dsa_runtime.scheduler.messages import Delta, EngineCoreRequest, FinishReason, RequestUpdate
+from dsa_runtime.scheduler.output import NewRequest, Sample
 from dsa_runtime.text.detokenizer import Detokenizer
 
-FinishReason = Literal["stop", "length", "abort"]
+MAX_TOP_K = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Output:
-    text: str | None  # None without a tokenizer
-    token_ids: list[int]
-    finish_reason: FinishReason
-    logprobs: list[float] | None
-    top_logprobs: list[dict[int, float]] | None
-    prompt_logprobs: list[float] | None
-    cached_tokens: int
-    rounds: int
+class RequestStatus(Enum):
+    WAITING = auto()
+    RUNNING = auto()  # it holds an entry and pages
+    PREEMPTED = auto()  # it has given those up, and waits again with the tokens that it has
+    FINISHING = auto()  # it has ended, but still holds them, since a step in flight may use them
+    FINISHED = auto()
 
 
-@dataclass(frozen=True)
-class Delta:
-    """What a request has added since its previous delta."""
+_NEXT_STATUSES = {
+    RequestStatus.WAITING: {RequestStatus.RUNNING, RequestStatus.FINISHED},
+    RequestStatus.RUNNING: {RequestStatus.PREEMPTED, RequestStatus.FINISHING},
+    RequestStatus.PREEMPTED: {RequestStatus.RUNNING, RequestStatus.FINISHED},
+    RequestStatus.FINISHING: {RequestStatus.FINISHED},
+    RequestStatus.FINISHED: set(),
+}
 
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None = None
+
+class Holdings:
+    """What a running request holds, and how far its prefill has come. It runs ahead by the steps in flight."""
+
+    def __init__(self, entry: int = 0, hit_length: int = 0, prefill_end: int = 0, flushes: int = 0) -> None:
+        self.entry = entry  # in the device's request table
+        self.pages: list[int] = []
+        self.sliding_pages: dict[int, int] = {}  # by their number within the request
+        self.sliding_pages_end = 0  # the number after the last one that the device knows
+        self.snapshots: dict[int, int] = {}  # those that steps in flight take, by position
+        self.cuts: set[int] = set()  # where a chunk must end, since a snapshot there will be wanted
+
+        self.hit_length = hit_length  # the tokens that the prefix cache served
+        self.prefill_end = prefill_end  # the tokens that the request had when it was admitted
+        self.prefilled = hit_length  # by the chunks that have been scheduled
+        self.published = hit_length  # to the prefix cache
+        self.flushes = flushes  # of the prefix cache, before the request was admitted
+        self.steps_in_flight = 0
 
 
 class Request:
-    def __init__(
-        self, prompt: list[int], params: SamplingParams, stop_tokens: frozenset[int], text: Detokenizer | None
-    ) -> None:
-        self.tokens, self.prompt_length = list(prompt), len(prompt)
-        self.params, self.stop_tokens, self.text = params, stop_tokens, text
-        self.limit = len(prompt) + params.max_tokens
-        self.seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.logprobs: list[float] = []
-        self.top_logprobs: list[dict[int, float]] = []
-        self.prompt_logprobs: list[float] = []
-        self.deltas: list[Delta] = []
-        self.rounds = 0
-        self.namespace: str | None = None
-        self.cached_tokens: int | None = None  # at its first admission
-        self.finish_reason: FinishReason | None = None
-        self.error: Exception | None = None  # why it was aborted, unless its caller asked for that
-        # The scheduler's fields. They run ahead of `tokens` by the steps in flight.
-        self.entry = 0  # in the device's request table
-        self.pages: list[int] = []
-        self.window_pages: dict[int, int] = {}  # of the drafter's sliding window, by their number within the request
-        self.window_end = 0  # the number after the last that the device knows
-        self.checkpoints: dict[int, int] = {}  # that steps in flight save, by position
-        self.cuts: set[int] = set()  # where a chunk must end, since a checkpoint there will be wanted
-        self.hit_length = 0  # at its latest admission
-        self.prefill_end = 0
-        self.prefilled = 0
-        self.published = 0
-        self.flushes = 0  # of the prefix cache, before its admission
-        self.keys = keys_of([], looks_ahead=False)
-        self.in_flight = 0  # steps
+    def __init__(self, given: EngineCoreRequest) -> None:
+        self.id = given.id
+        self.params = given.params
+        self.namespace = given.namespace
+        self.stop_tokens = given.stop_tokens
+        self.prompt_length = len(given.prompt)
+        self.max_length = len(given.prompt) + given.params.max_tokens
+        self.seed = secrets.randbits(64) if given.params.seed is None else given.params.seed % 2**64
 
-    def append(self, token: int, logprob: float, likeliest: dict[int, float]) -> None:
-        if not math.isfinite(logprob):
-            cause = f"The model's logits are not finite at position {len(self.tokens)}."
-            return self.abort(DsaError(f"{cause} Check the checkpoint's weights and scales."))
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        self.top_logprobs.append(likeliest)
-        is_stop = token in self.stop_tokens
-        text = "" if self.text is None or is_stop else self.text.push(token)
-        if is_stop or (self.text is not None and self.text.stopped):
-            self._end("stop", text, [token])
-        elif len(self.tokens) == self.limit:
-            self._end("length", text, [token])
-        else:
-            self.deltas.append(Delta(text, [token]))
+        self.status = RequestStatus.WAITING
+        self.held = Holdings()
+        self.tokens = list(given.prompt)  # and then the output
+        self.keys = keys_of([], looks_ahead=False)  # `tokens` for the prefix tree, as far as it has asked for them
+        self.prompt_logprobs: list[float] = []
+        self.cached_tokens: int | None = None  # at its first admission
+        self.rounds = 0
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
+
+        self._detokenizer = None
+        if given.tokenizer is not None:
+            self._detokenizer = Detokenizer(given.tokenizer, given.params.stop or ())
+        self._new_samples: list[Sample] = []
+        self._new_deltas: list[Delta] = []
 
     @property
-    def in_step_with_device(self) -> bool:
-        """Once no step is in flight. The device runs on past an end that only the host can see."""
-        stopped = self.tokens[-1] in list(self.stop_tokens)[:STOP_TOKENS] or len(self.tokens) == self.limit
-        return self.finish_reason is None or (self.finish_reason != "abort" and stopped)
+    def is_finished(self) -> bool:
+        return self.status in (RequestStatus.FINISHING, RequestStatus.FINISHED)
+
+    @property
+    def device_stopped_with_it(self) -> bool:
+        """Whether the device's state is that after `tokens`, once no step is in flight.
+
+        The device runs on past an end that only the host can see, such as a stop string.
+        """
+        if self.finish_reason is None:
+            return True
+        if self.finish_reason == "abort":
+            return False
+        return self.tokens[-1] in self._device_stop_tokens() or len(self.tokens) == self.max_length
+
+    def change_status(self, status: RequestStatus) -> None:
+        assert status in _NEXT_STATUSES[self.status], f"a request cannot go from {self.status} to {status}"
+        self.status = status
+
+    def for_device(self) -> NewRequest:
+        return NewRequest(
+            entry=self.held.entry,
+            max_length=self.max_length,
+            stop_tokens=self._device_stop_tokens(),
+            temperature=self.params.temperature,
+            top_p=self.params.top_p,
+            top_k=min(self.params.top_k, MAX_TOP_K),
+            min_p=self.params.min_p,
+            seed=self.seed,
+            top_logprobs=self.params.top_logprobs,
+        )
+
+    def append(self, sample: Sample) -> None:
+        """Add a token, and end the request if that token does."""
+        if not math.isfinite(sample.logprob):
+            cause = f"The model's logits are not finite at position {len(self.tokens)}."
+            self.abort(DsaError(f"{cause} Check the checkpoint's weights and scales."))
+            return
+        self.tokens.append(sample.token)
+        self._new_samples.append(sample)
+
+        text = ""
+        stopped = sample.token in self.stop_tokens
+        if self._detokenizer is not None and not stopped:
+            text = self._detokenizer.push(sample.token)
+            stopped = self._detokenizer.stopped
+
+        if stopped:
+            self._finish("stop", text, [sample.token])
+        elif len(self.tokens) == self.max_length:
+            self._finish("length", text, [sample.token])
+        else:
+            self._new_deltas.append(Delta(text, [sample.token]))
 
     def abort(self, error: Exception | None = None) -> None:
-        if self.finish_reason is None:
+        if not self.is_finished:
             self.error = error
-            self._end("abort", "", [])
+            self._finish("abort", "", [])
 
-    def _end(self, reason: FinishReason, text: str, tokens: list[int]) -> None:
-        self.deltas.append(Delta(text + ("" if self.text is None else self.text.finish()), tokens, reason))
-        self.finish_reason = reason  # last, since other threads take it to mean that all else is there
-
-    def output(self) -> Output:
-        assert self.finish_reason is not None
-        params = self.params
-        return Output(
-            text=None if self.text is None else "".join(delta.text for delta in self.deltas),
-            token_ids=self.tokens[self.prompt_length :],
-            finish_reason=self.finish_reason,
-            logprobs=self.logprobs if params.logprobs or params.top_logprobs else None,
-            top_logprobs=self.top_logprobs if params.top_logprobs else None,
-            prompt_logprobs=self.prompt_logprobs if params.prompt_logprobs else None,
+    def take_update(self) -> RequestUpdate | None:
+        """What is new since the last call, if anything is."""
+        if not self._new_deltas:
+            return None
+        update = RequestUpdate(
+            request_id=self.id,
+            deltas=self._new_deltas,
+            logprobs=[sample.logprob for sample in self._new_samples],
+            top_logprobs=[sample.top_logprobs for sample in self._new_samples],
+            prompt_logprobs=self.prompt_logprobs if self.is_finished else [],
             cached_tokens=self.cached_tokens or 0,
             rounds=self.rounds,
+            error=self.error,
         )
+        self._new_samples = []
+        self._new_deltas = []
+        return update
+
+    def _device_stop_tokens(self) -> list[int]:
+        return list(self.stop_tokens)[:STOP_TOKENS]
+
+    def _finish(self, reason: FinishReason, text: str, tokens: list[int]) -> None:
+        if self._detokenizer is not None:
+            text += self._detokenizer.finish()
+        self._new_deltas.append(Delta(text, tokens, reason))
+        self.finish_reason = reason
+        self.change_status(RequestStatus.FINISHING if self.status is RequestStatus.RUNNING else RequestStatus.FINISHED)

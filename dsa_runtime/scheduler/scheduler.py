@@ -1,169 +1,250 @@
 """Continuous batching, on the host alone.
 
-It plans step n + 1 while step n runs, so it reserves for the most that the step in flight may have added.
+It schedules step n + 1 while step n runs, so it reserves for the most that the step in flight may have added.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from dsa_runtime.cache.radix import Hit
 from dsa_runtime.config.speculative import SpeculativeConfig
 from dsa_runtime.memory.paging import PAGE, cdiv
-from dsa_runtime.scheduler.cache_manager import Pages
-from dsa_runtime.scheduler.request import Request
-from dsa_runtime.scheduler.snapshots import Move
-
-
-class Span(NamedTuple):
-    request: Request
-    start: int
-    end: int
-
-    @property
-    def last(self) -> bool:
-        return self.end == self.request.prefill_end
-
-
-@dataclass
-class Plan:
-    admitted: list[Request] = field(default_factory=list)
-    moves: list[Move] = field(default_factory=list)
-    mappings: list[tuple[int, int, int]] = field(default_factory=list)  # entry, number within the request, page
-    prefill: list[Span] = field(default_factory=list)
-    decode: list[Request] = field(default_factory=list)
-    saves: list[Move] = field(default_factory=list)  # of the state after each chunk
-    context: int = 0  # no row of the round sees further
-    width: int = 0  # the round's rows for each request on average, if windows are sized by confidence
-
-    @property
-    def requests(self) -> list[Request]:
-        return [*self.decode, *(span.request for span in self.prefill)]
-
-
-def _decodes(request: Request) -> bool:
-    """Whether it may still want a token after the step in flight, which gives it at least one."""
-    ready = not request.finish_reason and request.prefilled == request.prefill_end
-    return ready and len(request.tokens) + request.in_flight < request.limit
+from dsa_runtime.scheduler.cache_manager import KvCacheManager
+from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
+from dsa_runtime.scheduler.output import PrefillChunk, Sample, SchedulerOutput, StepOutput
+from dsa_runtime.scheduler.request import Request, RequestStatus
+from dsa_runtime.scheduler.stats import SchedulerStats
 
 
 class Scheduler:
     """First come, first served. When pages run out, the newest request gives up its own and is computed again later."""
 
     def __init__(
-        self, pages: Pages, max_requests: int, chunk_tokens: int, max_context: int, window: SpeculativeConfig
+        self,
+        cache: KvCacheManager,
+        speculative: SpeculativeConfig,
+        stats: SchedulerStats,
+        max_requests: int,
+        chunk_tokens: int,
+        max_context: int,
     ) -> None:
-        self.pages, self.chunk_tokens = pages, chunk_tokens
-        self.max_context, self.window = max_context, window
-        self.free_entries = list(range(max_requests, 0, -1))
+        self.cache = cache
+        self.speculative = speculative
+        self.stats = stats
+        self.chunk_tokens = chunk_tokens
+        self.max_context = max_context
         self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self.preemptions = 0
-        self.decoding = True  # a measurement turns it off until its whole batch is prefilled
+        self.running: dict[int, Request] = {}  # by entry, oldest first; those that are finishing too
+        self._free_entries = list(range(max_requests, 0, -1))
+        self._unreported: dict[int, Request] = {}  # by id, until its end is in an update
+        self._changed: dict[int, Request] = {}  # by id, those that may have an update
 
-    def plan(self) -> Plan:
-        """The next step. It is empty if there is no work, or if the step in flight must end first."""
-        plan = Plan()
-        while True:
-            ends = {r: self._round_end(r, r.in_flight) for r in self.running if self.decoding and _decodes(r)}
-            growth = {request: max(cdiv(end, PAGE) - len(request.pages), 0) for request, end in ends.items()}
-            if sum(growth.values()) <= self.pages.available:
-                break
-            if any(r.in_flight for r in self.running):  # it may free pages, and a victim's tokens must all be known
-                return plan
-            self._preempt(self.running[-1])
-        for request, pages in growth.items():
-            self._map(request, self.pages.take(pages), plan)
-            plan.mappings += self.pages.cover(request, ends[request])
-        plan.decode, plan.context = list(ends), max(ends.values(), default=0)
+    def add_request(self, given: EngineCoreRequest) -> None:
+        request = Request(given)
+        self._unreported[request.id] = request
+        self.waiting.append(request)
 
-        budget = self.chunk_tokens
-        for request in self.running:
-            budget -= self._prefill(request, budget, plan)
-        passed = 0  # requests that wait for another to compute their prefix; each keeps its place and an entry
-        while budget and passed < min(len(self.waiting), len(self.free_entries)):
-            request = self.waiting[passed]
-            prefilling = (r for r in self.running if r.published < r.prefill_end and not r.finish_reason)
-            if (hit := self.pages.match(request, prefilling)) is None:
-                passed += 1
-            elif self._admit(request, hit, plan):
-                budget -= self._prefill(request, budget, plan)
-            else:
-                break
-        for request in plan.requests:
-            request.in_flight += 1
-        if plan.requests:  # or it is not launched
-            plan.moves, self.pages.moves = self.pages.moves, []
-        return plan
-
-    def landed(self, plan: Plan) -> None:
-        for request in plan.requests:
-            request.in_flight -= 1
-        for request, _, end in plan.prefill:
-            self.pages.publish(request, end)
-        for request in plan.decode:
-            self.pages.slide(request, len(request.tokens) - 1)
-
-    def retire(self) -> None:
-        """Free what finished requests hold, unless a step in flight still uses it."""
-        for request in [r for r in self.running if r.finish_reason and not r.in_flight]:
-            self._release(request)
-
-    def abort(self, request: Request) -> None:
-        request.abort()
-        if request in self.waiting:
+    def abort_request(self, request_id: int) -> None:
+        """End a request with the tokens that it has. One that has ended is left alone."""
+        request = self._unreported.get(request_id)
+        if request is None or request.is_finished:
+            return
+        if request.status is not RequestStatus.RUNNING:
             self.waiting.remove(request)
+        request.abort()
+        self._changed[request.id] = request
 
-    def _round_end(self, request: Request, steps_before: int) -> int:
-        """A bound on the cache entries that the request has once a round's rows are written."""
-        length = len(request.tokens) - 1 + steps_before * (self.window.depth + 1)
-        # Rows past the limit are padding, but a tree's siblings take more entries than positions.
-        last = request.limit - 1 + (self.window.reach if self.window.branching > 1 else 0)
-        return min(length + self.window.reach, last, self.max_context)
+    def abandon(self, error: Exception | None) -> list[RequestUpdate]:
+        """Abort every request and free nothing, for a scheduler that will not be used again."""
+        for request in self._unreported.values():
+            request.abort(error)
+        self._changed = dict(self._unreported)
+        return self.take_updates()
 
-    def _admit(self, request: Request, hit: Hit, plan: Plan) -> bool:
-        # With room for the first round, or it might be preempted as soon as its prefill is done.
-        pages = self.pages.grant(request, hit, cdiv(self._round_end(request, 1), PAGE), self.free_entries[-1])
-        if pages is None:
-            return False
-        self.running.append(request)
-        self.waiting.remove(request)
-        self.free_entries.pop()
-        request.prefill_end = len(request.tokens)
-        request.prefilled = request.published = hit.length
-        self.pages.plan_cuts(request, hit, islice(self.waiting, len(self.free_entries)))
-        self._map(request, pages, plan)
-        plan.admitted.append(request)
+    def schedule(self, decode: bool = True) -> SchedulerOutput:
+        """The next step. It has no entries if there is no work, or if the step in flight must end first.
+
+        Without `decode`, it has no round.
+        """
+        self._release_finished()
+        step = SchedulerOutput()
+        if decode and not self._schedule_round(step):
+            return step
+        self._schedule_prefill(step)
+
+        requests = [self.running[entry] for entry in step.entries]
+        for request in requests:
+            request.held.steps_in_flight += 1
+        if requests:  # otherwise the step is not launched, and the moves wait for one that is
+            step.moves = self.cache.take_moves()
+            step.max_top_logprobs = max(request.params.top_logprobs for request in requests)
+        self.stats.prefill_tokens += sum(len(chunk.tokens) for chunk in step.prefill)
+        self.stats.decode_steps += bool(step.decode)
+        return step
+
+    def update_from_output(self, step: SchedulerOutput, output: StepOutput) -> None:
+        """Give a step's tokens to its requests, and free what those that have ended hold."""
+        for chunk, logprobs in zip(step.prefill, output.prompt_logprobs, strict=True):
+            request = self.running[chunk.entry]
+            if logprobs and not request.is_finished:
+                known = len(request.prompt_logprobs) - chunk.start  # a preempted request computes some again
+                request.prompt_logprobs += logprobs[known:]
+
+        for entry, samples in zip(step.decode, output.decoded, strict=True):
+            request = self.running[entry]
+            if not request.is_finished:
+                request.rounds += 1
+                self.stats.rounds_by_tokens[self._append(request, samples)] += 1
+
+        last_chunks = [chunk for chunk in step.prefill if chunk.is_last]
+        for chunk, samples in zip(last_chunks, output.first_tokens, strict=True):
+            self.stats.first_tokens += self._append(self.running[chunk.entry], samples)
+
+        for entry in step.entries:
+            self.running[entry].held.steps_in_flight -= 1
+        for chunk in step.prefill:
+            self.cache.publish(self.running[chunk.entry], chunk.end)
+        for entry in step.decode:
+            request = self.running[entry]
+            self.cache.slide(request, len(request.tokens) - 1)
+        self._release_finished()
+
+    def take_updates(self) -> list[RequestUpdate]:
+        """What has become of the requests since the last call."""
+        updates = []
+        for request in self._changed.values():
+            if (update := request.take_update()) is not None:
+                updates.append(update)
+            if request.is_finished:
+                self._unreported.pop(request.id, None)
+        self._changed = {}
+        return updates
+
+    def _schedule_round(self, step: SchedulerOutput) -> bool:
+        """False if there are too few pages, and the step in flight must end before a request can be preempted."""
+        while True:
+            requests = [request for request in self.running.values() if _wants_a_round(request)]
+            ends = [self._round_end(request, request.held.steps_in_flight) for request in requests]
+            new_pages = [_missing_pages(request, end) for request, end in zip(requests, ends, strict=True)]
+            if sum(new_pages) <= self.cache.available_pages:
+                break
+            if any(request.held.steps_in_flight for request in self.running.values()):
+                return False  # it may free pages, and a victim's tokens must all be known
+            self._preempt(next(reversed(self.running.values())))
+
+        for request, end, count in zip(requests, ends, new_pages, strict=True):
+            step.mappings += self.cache.grow(request, count)
+            step.mappings += self.cache.cover(request, end)
+            step.decode.append(request.held.entry)
+        step.max_seq_len = max(ends, default=0)
         return True
 
-    def _prefill(self, request: Request, budget: int, plan: Plan) -> int:
-        end = min((cut for cut in request.cuts if cut > request.prefilled), default=request.prefill_end)
-        count = 0 if request.finish_reason else min(end - request.prefilled, budget)
-        if count:
-            plan.prefill.append(Span(request, request.prefilled, request.prefilled + count))
-            request.prefilled += count
-            plan.mappings += self.pages.cover(request, request.prefilled)
-            if request.prefilled < request.prefill_end:  # at the end, the cut a token earlier serves as well
-                plan.saves += self.pages.save(request, request.prefilled)
-        return count
+    def _schedule_prefill(self, step: SchedulerOutput) -> None:
+        tokens_left = self.chunk_tokens
+        for request in self.running.values():
+            tokens_left -= self._schedule_chunk(request, tokens_left, step)
 
-    def _map(self, request: Request, pages: list[int], plan: Plan) -> None:
-        for page in pages:
-            plan.mappings.append((request.entry, len(request.pages), page))
-            request.pages.append(page)
+        # A request is passed over while another computes its prefix. It keeps its place, and a free entry.
+        passed_over = 0
+        while tokens_left and passed_over < min(len(self.waiting), len(self._free_entries)):
+            request = self.waiting[passed_over]
+            hit = self.cache.match(request, prefilling=filter(_is_prefilling, self.running.values()))
+            if hit is None:
+                passed_over += 1
+            elif self._admit(request, hit, step):
+                tokens_left -= self._schedule_chunk(request, tokens_left, step)
+            else:
+                break
+
+    def _schedule_chunk(self, request: Request, tokens_left: int, step: SchedulerOutput) -> int:
+        """Returns the tokens of the request's chunk, which are 0 if it needs none."""
+        held = request.held
+        start = held.prefilled
+        next_cut = min((cut for cut in held.cuts if cut > start), default=held.prefill_end)
+        end = min(next_cut, start + tokens_left)
+        if end == start or request.is_finished:
+            return 0
+        step.prefill.append(_chunk(request, start, end))
+        held.prefilled = end
+        step.mappings += self.cache.cover(request, end)
+        if end < held.prefill_end:  # at the end, the cut a token earlier serves as well
+            step.snapshots += self.cache.snapshot(request, end)
+        return end - start
+
+    def _admit(self, request: Request, hit: Hit, step: SchedulerOutput) -> bool:
+        # With room for the first round, or it might be preempted as soon as its prefill is done.
+        pages = cdiv(self._round_end(request, steps_before=1), PAGE)
+        mappings = self.cache.allocate(request, hit, pages, self._free_entries[-1])
+        if mappings is None:
+            return False
+        self.running[self._free_entries.pop()] = request
+        self.waiting.remove(request)
+        request.change_status(RequestStatus.RUNNING)
+        self.cache.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
+        step.mappings += mappings
+        step.new_requests.append(request.for_device())
+        return True
+
+    def _round_end(self, request: Request, steps_before: int) -> int:
+        """A bound on the tokens that the request has in the cache once a round's rows are written."""
+        length = len(request.tokens) - 1 + steps_before * (self.speculative.depth + 1)
+        limit = request.max_length - 1  # rows past it are padding
+        if self.speculative.branching > 1:  # but a tree's siblings take more slots than positions
+            limit += self.speculative.reach
+        return min(length + self.speculative.reach, limit, self.max_context)
+
+    def _append(self, request: Request, samples: list[Sample]) -> int:
+        """Returns the tokens that the request took. The device runs past an end that only the host can see."""
+        length = len(request.tokens)
+        for sample in samples:
+            if request.is_finished:
+                break
+            request.append(sample)
+            self._changed[request.id] = request
+        return len(request.tokens) - length
 
     def _preempt(self, request: Request) -> None:
-        self.waiting.appendleft(request)
         self._release(request)
-        self.preemptions += 1
+        request.change_status(RequestStatus.PREEMPTED)
+        self.waiting.appendleft(request)
+        self.stats.preemptions += 1
+
+    def _release_finished(self) -> None:
+        for request in list(self.running.values()):
+            if request.status is RequestStatus.FINISHING and not request.held.steps_in_flight:
+                self._release(request)
+                request.change_status(RequestStatus.FINISHED)
 
     def _release(self, request: Request) -> None:
-        self.running.remove(request)
-        if (rows := len(request.tokens) - 1) > request.prefill_end:  # the device may have run further
-            if request.in_step_with_device:
-                self.pages.moves += self.pages.save(request, rows)
-            self.pages.publish(request, rows)
-        self.pages.release(request)
-        self.free_entries.append(request.entry)
-        request.pages, request.entry = [], 0
+        entry = request.held.entry
+        del self.running[entry]
+        self.cache.release(request)
+        self._free_entries.append(entry)
+
+
+def _wants_a_round(request: Request) -> bool:
+    """Whether it may still want a token after the steps in flight, each of which gives it at least one."""
+    held = request.held
+    if request.is_finished or held.prefilled < held.prefill_end:
+        return False
+    return len(request.tokens) + held.steps_in_flight < request.max_length
+
+
+def _is_prefilling(request: Request) -> bool:
+    return not request.is_finished and request.held.published < request.held.prefill_end
+
+
+def _missing_pages(request: Request, tokens: int) -> int:
+    return max(cdiv(tokens, PAGE) - len(request.held.pages), 0)
+
+
+def _chunk(request: Request, start: int, end: int) -> PrefillChunk:
+    scored_end = min(end, request.prompt_length - 1)
+    is_scored = request.params.prompt_logprobs and len(request.prompt_logprobs) < scored_end
+    return PrefillChunk(
+        entry=request.held.entry,
+        start=start,
+        tokens=request.tokens[start:end],
+        next_token=None if end == request.held.prefill_end else request.tokens[end],
+        scored_rows=scored_end - start if is_scored else 0,
+    )

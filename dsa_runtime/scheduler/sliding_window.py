@@ -1,50 +1,66 @@
-"""The pages of the drafter's sliding window: a request holds only its latest, and the prefix tree may keep the rest."""
+"""The pages of a cache with a sliding window: a request holds only its latest, and the prefix tree may keep more."""
 
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.cache.components import SlidingWindow
 from dsa_runtime.cache.radix import Hit, RadixTree
+from dsa_runtime.config.caches import DraftCacheSpec
+from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.paging import PAGE, MoveKind, cdiv
-from dsa_runtime.scheduler.request import Request
-from dsa_runtime.scheduler.snapshots import Move
+from dsa_runtime.scheduler.output import Move, PageMapping
+from dsa_runtime.scheduler.request import Holdings
 
 
-class WindowPages:
-    """The pool is sized for all requests at once, so none ever waits for it."""
+def sliding_window_tokens(shapes: Shapes) -> int:
+    """The longest sliding window of any of a model's caches, or 0 if all keep every token."""
+    windows = (spec.sliding_window or 0 for _, spec in shapes.cache_specs if isinstance(spec, DraftCacheSpec))
+    return max(windows, default=0)
 
-    def __init__(self, count: int, size: int, first_row: int) -> None:
-        """Its page table lies below the full pages', from `first_row` on."""
-        self.component, self.first_row = SlidingWindow(PageAllocator(count), size), first_row
 
-    def hold(self, request: Request, hit: Hit) -> None:
-        request.window_pages = {n: page for n, page in hit.units[self.component].items() if n < hit.length // PAGE}
-        request.window_end = 0
-        self.component.pool.hold(request.window_pages.values())
+class SlidingWindowPages:
+    """The host's books of those pages. There are enough for all requests at once, so none ever waits for one."""
 
-    def start(self, tree: RadixTree, request: Request, hit: Hit) -> list[Move]:
-        """It gets its own copy of a page that it will add to."""
-        if (partial := hit.units[self.component].get(hit.length // PAGE)) is None:
+    def __init__(self, pages: int, window_tokens: int, first_row: int) -> None:
+        """Their page table lies below that of the other pages, from `first_row` on."""
+        self.allocator = PageAllocator(pages)
+        self.component = SlidingWindow(self.allocator, window_tokens)
+        self.first_row = first_row
+
+    def hold(self, held: Holdings, hit: Hit) -> None:
+        """Give a request the whole pages of its hit."""
+        pages = hit.units[self.component]
+        held.sliding_pages = {number: page for number, page in pages.items() if number < hit.length // PAGE}
+        self.allocator.hold(held.sliding_pages.values())
+
+    def start(self, tree: RadixTree, held: Holdings, hit: Hit) -> list[Move]:
+        """Give a request its own copy of the page that it will add to, if its hit ends inside one."""
+        number = hit.length // PAGE
+        partial_page = hit.units[self.component].get(number)
+        if partial_page is None:
             return []
-        request.window_pages[hit.length // PAGE] = page = self._take(tree)
-        return [(MoveKind.COPY_SLIDING, partial, page)]
+        held.sliding_pages[number] = self._take_page(tree)
+        return [Move(MoveKind.COPY_SLIDING, partial_page, held.sliding_pages[number])]
 
-    def cover(self, tree: RadixTree, request: Request, rows: int) -> list[tuple[int, int, int]]:
-        """The mappings that it still lacks to hold `rows` tokens."""
-        own = request.window_pages
-        numbers = range(request.window_end or min(own, default=0), cdiv(rows, PAGE))
-        own |= {number: self._take(tree) for number in numbers if number not in own}
-        request.window_end = max(request.window_end, numbers.stop)
-        return [(self.first_row + request.entry, number, own[number]) for number in numbers]
+    def cover(self, tree: RadixTree, held: Holdings, tokens: int) -> list[PageMapping]:
+        """The mappings that a request still lacks to hold these tokens."""
+        pages = held.sliding_pages
+        numbers = range(held.sliding_pages_end or min(pages, default=0), cdiv(tokens, PAGE))
+        for number in numbers:
+            if number not in pages:
+                pages[number] = self._take_page(tree)
+        held.sliding_pages_end = max(held.sliding_pages_end, numbers.stop)
+        return [PageMapping(self.first_row + held.entry, number, pages[number]) for number in numbers]
 
-    def slide(self, request: Request, rows: int) -> None:
-        """It has at least `rows` tokens, in steps that have landed."""
-        first = self.component.needs(rows).start
-        self.component.pool.release([request.window_pages.pop(n) for n in list(request.window_pages) if n < first])
+    def slide(self, held: Holdings, tokens: int) -> None:
+        """Let go of the pages that a request no longer needs, since steps that have ended gave it these tokens."""
+        first_needed = self.component.needs(tokens).start
+        passed = [number for number in held.sliding_pages if number < first_needed]
+        self.allocator.release([held.sliding_pages.pop(number) for number in passed])
 
-    def release(self, request: Request) -> None:
-        self.component.pool.release(request.window_pages.values())
-        request.window_pages = {}
+    def release(self, held: Holdings) -> None:
+        self.allocator.release(held.sliding_pages.values())
+        held.sliding_pages = {}
 
-    def _take(self, tree: RadixTree) -> int:
+    def _take_page(self, tree: RadixTree) -> int:
         taken = tree.take(self.component, 1)
         assert taken is not None
         return taken[0]

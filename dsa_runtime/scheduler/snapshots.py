@@ -1,4 +1,4 @@
-"""Recurrent state in the prefix cache: when it is saved, and where a request starts from."""
+"""Recurrent state in the prefix cache: when a snapshot of it is taken, and which one a request starts from."""
 
 from collections.abc import Iterable
 
@@ -6,55 +6,60 @@ from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.cache.components import RecurrentState, Units
 from dsa_runtime.cache.radix import Hit, RadixTree
 from dsa_runtime.memory.paging import PAGE, MoveKind
-from dsa_runtime.scheduler.request import Request
-
-Move = tuple[MoveKind, int, int]
-
-
-def _cut_near(request: Request, rows: int) -> None:
-    """Each cut costs a step, so one that is less than a page earlier will do."""
-    if not any(rows - PAGE < cut <= rows for cut in request.cuts):
-        request.cuts.add(rows)
+from dsa_runtime.scheduler.output import Move
+from dsa_runtime.scheduler.request import Holdings
 
 
-class Checkpoints:
-    """Moves run in the order in which they were made, so a checkpoint may be evicted once its load has been queued."""
+class Snapshots:
+    """The host's books of the saved recurrent states.
+
+    Moves run in the order in which they were made, so a snapshot may be evicted once its load has been queued.
+    """
 
     def __init__(self, count: int) -> None:
         self.component = RecurrentState(PageAllocator(count))
 
-    def start(self, request: Request, hit: Hit) -> Move:
-        if saved := hit.units[self.component]:
-            return MoveKind.LOAD, saved[hit.length], request.entry
-        return MoveKind.RESET, 0, request.entry
+    def start(self, held: Holdings, hit: Hit) -> Move:
+        """The move that gives a newly admitted request its state."""
+        if snapshots := hit.units[self.component]:
+            return Move(MoveKind.LOAD, snapshots[hit.length], held.entry)
+        return Move(MoveKind.RESET, 0, held.entry)
 
-    def plan_cuts(self, request: Request, hit: Hit, shared: Iterable[int]) -> None:
-        """`shared` are the lengths that it has in common with requests that are still to come.
+    def plan_cuts(self, held: Holdings, hit: Hit, shared_lengths: Iterable[int]) -> None:
+        """Cut a prompt before its last token, which a repeat must run again, and where it parts from other texts.
 
-        One cut lies before the prompt's last token, which a repeat must run again, and one where it leaves the tree.
+        Those are the texts in the tree, and those of waiting requests, with which it has `shared_lengths` in common.
         """
-        request.cuts = {len(request.tokens) - 1}
-        for rows in sorted({hit.reach, *shared}):
-            if rows >= hit.length + PAGE:
-                _cut_near(request, rows)
+        held.cuts = {held.prefill_end - 1}
+        for length in sorted({hit.reach, *shared_lengths}):
+            if length >= hit.length + PAGE:
+                _cut_near(held, length)
 
-    def awaits(self, other: Request, least: int, most: int) -> bool:
-        """Whether a prefilling request will leave a checkpoint in this range. If it still can, it is told to."""
-        if most > other.prefilled:
-            _cut_near(other, most)
-        return any(least <= rows <= most for rows in (*other.checkpoints, *other.cuts) if rows > other.published)
+    def promise(self, held: Holdings, least: int, most: int) -> bool:
+        """Whether a prefilling request will leave a snapshot in this range. If it still can, it is told to."""
+        if most > held.prefilled:
+            _cut_near(held, most)
+        positions = (*held.snapshots, *held.cuts)
+        return any(least <= position <= most for position in positions if position > held.published)
 
-    def save(self, tree: RadixTree, request: Request, rows: int) -> list[Move]:
-        """The request holds the checkpoint until `hand_over`. Without room there is none."""
-        if (taken := tree.take(self.component, 1)) is None:
+    def take(self, tree: RadixTree, held: Holdings, tokens: int) -> list[Move]:
+        """The move that saves a request's state, which it holds until `release`. Without room there is none."""
+        taken = tree.take(self.component, 1)
+        if taken is None:
             return []
-        request.checkpoints[rows] = taken[0]
-        return [(MoveKind.STORE, request.entry, taken[0])]
+        held.snapshots[tokens] = taken[0]
+        return [Move(MoveKind.STORE, held.entry, taken[0])]
 
-    def held(self, request: Request, rows: int) -> Units:
-        return {rows: request.checkpoints[rows]} if rows in request.checkpoints else {}
+    def units_at(self, held: Holdings, tokens: int) -> Units:
+        return {tokens: held.snapshots[tokens]} if tokens in held.snapshots else {}
 
-    def hand_over(self, request: Request, rows: int) -> None:
-        """The tree has it by now, if it wanted it."""
-        if rows in request.checkpoints:
-            self.component.pool.release([request.checkpoints.pop(rows)])
+    def release(self, held: Holdings, tokens: int) -> None:
+        """Let go of a request's snapshot. The tree has it by now, if it wanted it."""
+        if tokens in held.snapshots:
+            self.component.allocator.release([held.snapshots.pop(tokens)])
+
+
+def _cut_near(held: Holdings, position: int) -> None:
+    """Each cut costs a step, so one that is less than a page earlier will do."""
+    if not any(position - PAGE < cut <= position for cut in held.cuts):
+        held.cuts.add(position)

@@ -7,7 +7,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from dsa_runtime.scheduler.request import Delta, Request
+from dsa_runtime.engine.output_processor import OutputCollector
+from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.calls import Call
 from dsa_runtime.serve.reply import Piece, ReplyParser
 from dsa_runtime.text.tokenizer import Tokenizer
@@ -24,10 +25,10 @@ def _spelling(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _scored(request: Request, first: int, deltas: Sequence[Delta]) -> list[tuple[int, float, dict[int, float]]]:
+def _scored(results: OutputCollector, first: int, deltas: Sequence[Delta]) -> list[tuple[int, float, dict[int, float]]]:
     """Each token of `deltas`, the first of which is the output's number `first`, with its logprob and top logprobs."""
     tokens = (token for delta in deltas for token in delta.token_ids)
-    return [(token, request.logprobs[at], request.top_logprobs[at]) for at, token in enumerate(tokens, first)]
+    return [(token, results.logprobs[at], results.top_logprobs[at]) for at, token in enumerate(tokens, first)]
 
 
 class TextChoice:
@@ -35,21 +36,21 @@ class TextChoice:
 
     NAMES = "cmpl", "text_completion", "text_completion"  # the id's prefix; `object` when whole, and in a chunk
 
-    def __init__(self, call: Call, number: int, tokenizer: Tokenizer) -> None:
-        self.request = call.requests[number]
+    def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
+        self.results = results
         self.number = number
         self.tokenizer = tokenizer
         self.text_offset = 0  # in characters, of the next token
 
     def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
         """The chunk for the request's deltas from number `first` on. Each but an abort's has one token."""
-        logprobs = self._logprobs(first, deltas) if self.request.params.logprobs else None
+        logprobs = self._logprobs(first, deltas) if self.results.request.params.logprobs else None
         text = "".join(delta.text for delta in deltas)
         return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason}
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, likeliest in _scored(self.request, first, deltas):
+        for token, logprob, likeliest in _scored(self.results, first, deltas):
             data = self.tokenizer.bytes_of(token)
             alternatives = {
                 _spelling(self.tokenizer.bytes_of(other)): max(value, LEAST_LOGPROB)
@@ -68,8 +69,8 @@ class ChatChoice:
 
     NAMES = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, call: Call, number: int, tokenizer: Tokenizer) -> None:
-        self.request = call.requests[number]
+    def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
+        self.results = results
         self.stream = call.stream
         self.tokenizer = tokenizer
         self.parser = ReplyParser(call.thinking, call.tools)
@@ -87,7 +88,7 @@ class ChatChoice:
         return {
             "index": 0,
             "delta" if self.stream else "message": message,
-            "logprobs": self._logprobs(first, deltas) if self.request.params.logprobs else None,
+            "logprobs": self._logprobs(first, deltas) if self.results.request.params.logprobs else None,
             "finish_reason": finish_reason,
         }
 
@@ -116,7 +117,7 @@ class ChatChoice:
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
         content = []
-        for token, logprob, likeliest in _scored(self.request, first, deltas):
+        for token, logprob, likeliest in _scored(self.results, first, deltas):
             alternatives = [self._token(other, value) for other, value in likeliest.items()]
             content.append(self._token(token, logprob) | {"top_logprobs": alternatives})
         return {"content": content}
@@ -126,13 +127,13 @@ class ChatChoice:
         return {"token": _spelling(data), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
 
 
-def usage(requests: Sequence[Request]) -> Json:
+def usage(collectors: Sequence[OutputCollector]) -> Json:
     """OpenAI's counts of tokens, over all the requests of a call."""
-    prompt = sum(request.prompt_length for request in requests)
-    total = sum(len(request.tokens) for request in requests)
+    prompt_tokens = sum(len(collector.request.prompt) for collector in collectors)
+    completion_tokens = sum(collector.generated_tokens for collector in collectors)
     return {
-        "prompt_tokens": prompt,
-        "completion_tokens": total - prompt,
-        "total_tokens": total,
-        "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens or 0 for request in requests)},
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in collectors)},
     }

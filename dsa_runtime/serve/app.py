@@ -13,13 +13,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.errors import DsaError, TooLong
 from dsa_runtime.serve import calls
 from dsa_runtime.serve.answers import ChatChoice, Json, TextChoice, usage
+from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call, Refusal
 from dsa_runtime.serve.metrics import Metrics
-from dsa_runtime.serve.pump import Job, Pump
 
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -37,11 +37,18 @@ def _error(refusal: Refusal) -> Json:
 
 
 class Endpoint:
-    def __init__(self, pump: Pump, key: str | None) -> None:
-        settings = pump.setup.settings
-        self.pump, self.key, self.limits, self.metrics = pump, key, settings.serve, Metrics(pump)
-        self.name, self.started = settings.serve.name or pump.setup.source.name, int(time.time())
-        self.most = settings.scheduler.max_requests + settings.serve.max_queue
+    """The routes' handlers, over one engine."""
+
+    def __init__(self, engine: AsyncEngine, key: str | None) -> None:
+        settings = engine.core.config.settings
+        self.engine = engine
+        self.inputs = engine.core.inputs
+        self.key = key
+        self.limits = settings.serve
+        self.metrics = Metrics(engine.core)
+        self.name = settings.serve.name or engine.core.config.source.name
+        self.started = int(time.time())
+        self.max_load = settings.scheduler.max_requests + settings.serve.max_queue
         self.watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
     async def health(self) -> Response:
@@ -54,7 +61,7 @@ class Endpoint:
     async def models(self, request: Request) -> Response:
         self._authorize(request)
         model = {"id": self.name, "object": "model", "created": self.started, "owned_by": "dsa-runtime"}
-        return _json({"object": "list", "data": [model | {"max_model_len": self.pump.setup.capacity.max_context}]})
+        return _json({"object": "list", "data": [model | {"max_model_len": self.inputs.max_context}]})
 
     async def completions(self, request: Request) -> Response:
         return await self._answer(request, calls.completion, TextChoice)
@@ -62,14 +69,16 @@ class Endpoint:
     async def chat(self, request: Request) -> Response:
         return await self._answer(request, calls.chat, ChatChoice)
 
-    async def _answer(self, request: Request, parse: Callable[[bytes, Setup, str], Call], form: Form) -> Response:
+    async def _answer(
+        self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call], form: Form
+    ) -> Response:
         arrived = time.perf_counter()
         try:
             call = await self._accept(request, parse)
         except Refusal as refusal:
             self.metrics.calls.labels(refusal.status).inc()
             raise
-        job = self.pump.add(call.requests)
+        job = self.engine.add(call.requests)
         self.watchers.add(watcher := asyncio.create_task(self._watch(request, job)))
         watcher.add_done_callback(self.watchers.discard)
 
@@ -77,29 +86,30 @@ class Endpoint:
         head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": self.name}
         chunks = self._chunks(call, job, form, arrived)
         if call.stream:
-            events = _events(head | {"object": part}, chunks, call)
+            events = _events(head | {"object": part}, chunks, call, job)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         choices = sorted([choice async for choice in chunks], key=lambda choice: choice["index"])
-        return _json(head | {"object": whole, "choices": choices, "usage": usage(call.requests)})
+        return _json(head | {"object": whole, "choices": choices, "usage": usage(job.collectors)})
 
-    async def _accept(self, request: Request, parse: Callable[[bytes, Setup, str], Call]) -> Call:
+    async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call]) -> Call:
         self._authorize(request)
         self._require_room(1)  # before the work of reading it
         try:
-            call = await asyncio.to_thread(parse, await self._body(request), self.pump.setup, self.name)
+            call = await asyncio.to_thread(parse, await self._body(request), self.inputs, self.name)
         except DsaError as error:
             raise Refusal(
                 400, str(error), code="context_length_exceeded" if isinstance(error, TooLong) else None
             ) from error
         except ClientDisconnect as error:
             raise Refusal(400, "The body was cut short.") from error
-        if len(call.requests) > self.most:
-            raise Refusal(400, f"This server takes at most {self.most} prompts at once.", "prompt")
+        if len(call.requests) > self.max_load:
+            raise Refusal(400, f"This server takes at most {self.max_load} prompts at once.", "prompt")
         self._require_room(len(call.requests))
         return call
 
     async def _body(self, request: Request) -> bytes:
-        most, body = int(self.limits.max_body_mb * 1e6), bytearray()
+        most = int(self.limits.max_body_mb * 1e6)
+        body = bytearray()
         too_large = Refusal(413, f"The body is larger than {most:,} bytes, which serve.max_body_mb allows.")
         if int(request.headers.get("content-length", 0)) > most:
             raise too_large
@@ -110,18 +120,19 @@ class Endpoint:
         return bytes(body)
 
     async def _watch(self, request: Request, job: Job) -> None:
-        """The server also reports a disconnect once the answer is complete."""
+        """Abort a job when its caller leaves. The server also reports a disconnect once the answer is complete."""
         try:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            self.pump.drop(job)
+            self.engine.abort(job)
 
     async def _chunks(self, call: Call, job: Job, form: Form, arrived: float) -> AsyncIterator[Json]:
-        """Without `stream`, one for each request."""
-        tokenizer = self.pump.setup.intake.tokenizer
+        """The answer's choices, piece by piece. Without `stream` there is one piece for each request."""
+        tokenizer = self.inputs.tokenizer
         assert tokenizer is not None
-        choices, outcome = [form(call, number, tokenizer) for number in range(len(call.requests))], "aborted"
+        choices = [form(call, number, collector, tokenizer) for number, collector in enumerate(job.collectors)]
+        outcome = "aborted"
         try:
             async for number, first, deltas in job.deltas():
                 if not first and deltas[0].token_ids:
@@ -131,7 +142,7 @@ class Endpoint:
                 if call.stream:
                     yield choices[number].chunk(first, deltas)
                 elif deltas[-1].finish_reason:
-                    yield choices[number].chunk(0, call.requests[number].deltas)
+                    yield choices[number].chunk(0, job.collectors[number].deltas)
             outcome = "200"
             self.metrics.duration.observe(time.perf_counter() - arrived)
         except (DsaError, RuntimeError) as error:
@@ -139,7 +150,7 @@ class Endpoint:
             raise Refusal(500, str(error)) from error
         finally:
             self.metrics.calls.labels(outcome).inc()
-            self.pump.drop(job)
+            self.engine.abort(job)
 
     def _authorize(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -149,16 +160,16 @@ class Endpoint:
             raise Refusal(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     def _require_health(self) -> None:
-        if self.pump.failure is not None:
+        if self.engine.failure is not None:
             raise Refusal(503, "The engine has failed. The server's log has the cause.")
 
     def _require_room(self, count: int) -> None:
         self._require_health()
-        if self.pump.load + count > self.most:
+        if self.engine.load + count > self.max_load:
             raise Refusal(429, f"{self.limits.max_queue} requests may wait, and the queue is full. Try again later.")
 
 
-async def _events(head: Json, chunks: AsyncIterator[Json], call: Call) -> AsyncIterator[str]:
+async def _events(head: Json, chunks: AsyncIterator[Json], call: Call, job: Job) -> AsyncIterator[str]:
     def event(value: Json) -> str:
         return f"data: {json.dumps(value)}\n\n"
 
@@ -166,20 +177,20 @@ async def _events(head: Json, chunks: AsyncIterator[Json], call: Call) -> AsyncI
         async for choice in chunks:
             yield event(head | {"choices": [choice]})
         if call.stream_usage:
-            yield event(head | {"choices": [], "usage": usage(call.requests)})
+            yield event(head | {"choices": [], "usage": usage(job.collectors)})
     except Refusal as refusal:  # the status has already gone out
         yield event(_error(refusal))
     yield "data: [DONE]\n\n"
 
 
-def make_app(pump: Pump, key: str | None) -> FastAPI:
+def make_app(engine: AsyncEngine, key: str | None) -> FastAPI:
     @asynccontextmanager
     async def running(_: FastAPI) -> AsyncIterator[None]:
-        pump.begin()
+        engine.start()
         try:
             yield
         finally:
-            pump.end()
+            engine.stop()
 
     async def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -187,12 +198,13 @@ def make_app(pump: Pump, key: str | None) -> FastAPI:
         refusal = error if isinstance(error, Refusal) else Refusal(500, "The server failed. Its log has the cause.")
         return _json(_error(refusal), refusal.status)
 
-    own, app = Endpoint(pump, key), FastAPI(lifespan=running, openapi_url=None)
+    endpoint = Endpoint(engine, key)
+    app = FastAPI(lifespan=running, openapi_url=None)
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    app.get("/health")(own.health)
-    app.get("/metrics")(own.report)
-    app.get("/v1/models")(own.models)
-    app.post("/v1/completions")(own.completions)
-    app.post("/v1/chat/completions")(own.chat)
+    app.get("/health")(endpoint.health)
+    app.get("/metrics")(endpoint.report)
+    app.get("/v1/models")(endpoint.models)
+    app.post("/v1/completions")(endpoint.completions)
+    app.post("/v1/chat/completions")(endpoint.chat)
     return app

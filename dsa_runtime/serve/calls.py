@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from dsa_runtime.config.schema import Between, Count, check
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.scheduler.request import Request
+from dsa_runtime.scheduler.messages import EngineCoreRequest
 from dsa_runtime.serve.reply import THINK
 
 MAX_STOPS = 16  # each stop string is searched for at every token
@@ -56,7 +56,7 @@ class Refusal(Exception):
 class Call:
     """One HTTP call: its requests, and how to answer."""
 
-    requests: list[Request]
+    requests: list[EngineCoreRequest]
     stream: bool
     stream_usage: bool
     thinking: bool = False  # the prompt has opened the reasoning
@@ -101,14 +101,14 @@ def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
     return params
 
 
-def _call(given: Mapping[str, Any], requests: list[Request]) -> Call:
+def _call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Call:
     options = check("stream_options", given.get("stream_options", {}), dict)
     usage = check("stream_options.include_usage", options.pop("include_usage", None) or False, bool)
     for key, value in options.items():
         if value:
             raise Refusal(400, f"stream_options.{key[:100]} is not supported. Leave it out.", "stream_options")
-    for request in requests:
-        request.namespace = check("cache_salt", given.get("cache_salt"), str | None)
+    namespace = check("cache_salt", given.get("cache_salt"), str | None)
+    requests = [replace(request, namespace=namespace) for request in requests]
     return Call(requests, check("stream", given.get("stream", False), bool), usage)
 
 
@@ -124,7 +124,7 @@ def _prompts(prompt: object) -> dict[str, object]:
     return {f"prompt[{number}]": each for number, each in enumerate(prompt)}
 
 
-def completion(body: bytes, setup: Setup, model: str) -> Call:
+def completion(body: bytes, inputs: InputProcessor, model: str) -> Call:
     """A call to /v1/completions."""
     given = _fields(body, (*COMMON, "prompt"), model)
     prompts = _prompts(given.get("prompt"))
@@ -137,7 +137,7 @@ def completion(body: bytes, setup: Setup, model: str) -> Call:
     for place, prompt in prompts.items():
         with blame(place):
             text_or_ids = prompt if isinstance(prompt, str) else check("ids", prompt, tuple[int, ...])
-            requests.append(setup.request(text_or_ids, params))
+            requests.append(inputs.process(text_or_ids, params))
     return _call(given, requests)
 
 
@@ -195,7 +195,7 @@ def _chat_max_tokens(given: Mapping[str, Any], default: int) -> int:
     return default
 
 
-def chat(body: bytes, setup: Setup, model: str) -> Call:
+def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
     """A call to /v1/chat/completions."""
     given = _fields(body, (*COMMON, *CHAT), model)
     messages = []
@@ -208,15 +208,15 @@ def chat(body: bytes, setup: Setup, model: str) -> Call:
     if check("tool_choice", given.get("tool_choice", "auto"), Literal["auto", "none"]) == "none":
         tools = ()
     schemas = _tool_schemas(tools)
-    tokenizer = setup.intake.tokenizer
+    tokenizer = inputs.tokenizer
     assert tokenizer is not None
     variables = check("chat_template_kwargs", given.get("chat_template_kwargs", {}), dict)
-    tokens = tokenizer.encode_chat(messages, tools, variables, setup.source.shapes.max_positions)
+    tokens = tokenizer.encode_chat(messages, tools, variables, inputs.shapes.max_positions)
 
-    room = max(setup.capacity.max_context - len(tokens), 1)
+    room = max(inputs.max_context - len(tokens), 1)
     logprobs = {key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
     params = _params(given, max_tokens=_chat_max_tokens(given, room), **logprobs)
     if params.top_logprobs and not params.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs")
     thinking = tokenizer.backend.decode(tokens[-16:], skip_special_tokens=False).rstrip().endswith(THINK)
-    return replace(_call(given, [setup.request(tokens, params)]), thinking=thinking, tools=schemas)
+    return replace(_call(given, [inputs.process(tokens, params)]), thinking=thinking, tools=schemas)

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dsa_runtime.engine.engine import Engine
+from dsa_runtime.engine.core import EngineCore
 
 PREFIX = "dsa_runtime"
 SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300
@@ -26,18 +26,23 @@ COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.registry = engine, CollectorRegistry()
-        own = self.registry
-        self.calls = Counter("calls", "Calls for text, by outcome", ["outcome"], namespace=PREFIX, registry=own)
-        self.first_token, self.duration = (
-            Histogram(f"{name}_seconds", f"From a call to its {end}", namespace=PREFIX, registry=own, buckets=SECONDS)
-            for name, end in (("first_token", "first token"), ("call", "last token"))
-        )
-        own.register(self)
+    """The server's own counts and latencies, and the engine's statistics as they are at each scrape."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
+        self.registry = CollectorRegistry()
+        self.calls = Counter("calls", "Calls for text, by outcome", ["outcome"], PREFIX, registry=self.registry)
+        self.first_token = self._histogram("first_token_seconds", "From a call to its first token")
+        self.duration = self._histogram("call_seconds", "From a call to its last token")
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.engine.stats()
+        stats = self.core.stats()
         stats |= stats["prefix_cache"]
-        for family, names in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
-            yield from (family(f"{PREFIX}_{name}", meaning, value=stats[name]) for name, meaning in names.items())
+        for name, meaning in GAUGES.items():
+            yield GaugeMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
+        for name, meaning in COUNTERS.items():
+            yield CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(name, meaning, namespace=PREFIX, registry=self.registry, buckets=SECONDS)

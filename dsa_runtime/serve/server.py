@@ -8,17 +8,20 @@ import sys
 import uvicorn
 
 from dsa_runtime.serve.app import make_app
-from dsa_runtime.serve.pump import Pump
+from dsa_runtime.serve.async_engine import AsyncEngine
 
 SWITCH_SECONDS = 2e-4  # Python's default would let the event loop keep the engine waiting for longer than a round
 LAST_WORDS_SECONDS = 5  # after the drain, for telling the open calls that they were cut short
 
 
 class Server(uvicorn.Server):
-    def __init__(self, pump: Pump, key: str | None) -> None:
-        self.pump, self.drain_s = pump, pump.setup.settings.serve.drain_s
+    """Serves one engine, and lets its open calls finish before it shuts down."""
+
+    def __init__(self, engine: AsyncEngine, key: str | None) -> None:
+        self.engine = engine
+        self.drain_s = engine.core.config.settings.serve.drain_s
         patience = self.drain_s + LAST_WORDS_SECONDS
-        super().__init__(uvicorn.Config(make_app(pump, key), log_level="warning", timeout_graceful_shutdown=patience))
+        super().__init__(uvicorn.Config(make_app(engine, key), log_level="warning", timeout_graceful_shutdown=patience))
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         for listener in sockets or ():  # connections inherit it; without it a small chunk can wait 40 ms
@@ -39,9 +42,9 @@ class Server(uvicorn.Server):
             signal.signal(signal.SIGTERM, previous)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if calls := len(self.pump.jobs):
+        if calls := len(self.engine.jobs):
             print(
                 f"draining {calls} open, for up to {self.drain_s} s; Ctrl-C ends at once", file=sys.stderr, flush=True
             )
-        asyncio.get_running_loop().call_later(self.drain_s, self.pump.drop_all)
+        asyncio.get_running_loop().call_later(self.drain_s, self.engine.abort_all)
         await super().shutdown(sockets)

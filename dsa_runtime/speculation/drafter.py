@@ -1,36 +1,68 @@
 """What a round asks of a drafter."""
 
-from dataclasses import replace
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.sampling.request_table import RequestTable
+from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config.speculative import SpeculativeConfig
+from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.parts import Build
+from dsa_runtime.sampling.sampler import Sampler
+from dsa_runtime.scheduler.output import DraftForecast
+
+PendingForecast = Callable[[], DraftForecast]  # to be called once the round has ended
 
 
-class Drafter(Protocol):
-    """Both methods run inside the round's graph, so neither reads a device value on the host."""
+@dataclass(frozen=True)
+class DrafterParts:
+    """What any drafter is made from."""
 
-    def draft(self, entries: Tensor, context: int) -> Batch:
+    build: Build
+    model: Decoder
+    kv_cache: KvCache
+    sampler: Sampler
+    speculative: SpeculativeConfig
+
+
+class Drafter(ABC):
+    """Guesses the next tokens. All but `run_round` is inside the round's graph, and reads nothing on the host."""
+
+    def __init__(self, parts: DrafterParts) -> None:
+        self.sampler = parts.sampler
+        self.table = parts.sampler.table
+        self.speculative = parts.speculative
+
+    @abstractmethod
+    def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
         """The rows to verify. A request's first is its last token, parents precede children, and siblings differ."""
 
-    def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
+    @abstractmethod
+    def observe(self, batch: Batch, states: Tensor, next_tokens: Tensor, last_rows: Tensor) -> None:
         """Learn of rows that the model has run, from their states and the token that follows each.
 
         The round does not look into the states: a model that serves a drafter with earlier layers' can add columns.
         Rows with slot -1 were rejected. `last_rows` are those from which the next round drafts.
         """
 
+    def shorten(self, batch: Batch, width: int) -> Batch:
+        """The likeliest of `draft`'s rows, `width` for each request on average. Only a `WindowPolicy` asks for it."""
+        raise NotImplementedError
 
-class NoDrafter:
+    def run_round(self, launch: Callable[[], Tensor], requests: int) -> tuple[Tensor, PendingForecast | None]:
+        """Launch a round. A drafter whose `WindowPolicy` learns from its rounds adds what it expected of this one."""
+        return launch(), None
+
+
+class NoDrafter(Drafter):
     """Plain decoding is the round with no drafts."""
 
-    def __init__(self, table: RequestTable) -> None:
-        self.table = table
+    def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
+        batch = self.table.new_rows(entries, self.table.last_tokens[entries, None], max_seq_len)
+        return replace(batch, committed=True)
 
-    def draft(self, entries: Tensor, context: int) -> Batch:
-        return replace(self.table.new_rows(entries, self.table.last_tokens[entries, None], context), committed=True)
-
-    def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
+    def observe(self, batch: Batch, states: Tensor, next_tokens: Tensor, last_rows: Tensor) -> None:
         """There is nothing to keep."""

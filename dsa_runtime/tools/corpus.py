@@ -10,7 +10,7 @@ import random
 from itertools import cycle, islice
 from pathlib import Path
 
-from dsa_runtime.engine.intake import Intake
+from dsa_runtime.engine.input_processor import InputProcessor
 
 CORPUS = Path(__file__).with_name("corpus.txt.gz")
 
@@ -19,13 +19,13 @@ def documents() -> list[str]:
     return gzip.decompress(CORPUS.read_bytes()).decode("utf-8").split("\f")
 
 
-def source_tokens(intake: Intake, count: int) -> list[int]:
+def source_tokens(inputs: InputProcessor, count: int) -> list[int]:
     """The first `count` tokens of the text, repeated if need be. Without a tokenizer they are seeded random ids."""
-    if intake.tokenizer is None:
-        return random.Random(0).choices(range(intake.shapes.vocab), k=count)
+    if inputs.tokenizer is None:
+        return random.Random(0).choices(range(inputs.shapes.vocab), k=count)
     tokens: list[int] = []
     for document in documents():
         if len(tokens) < count:
-            ids = intake.tokenizer.encode(document, special_tokens=not tokens)
-            tokens += [token for token in ids if token < intake.shapes.vocab]
+            ids = inputs.tokenizer.encode(document, special_tokens=not tokens)
+            tokens += [token for token in ids if token < inputs.shapes.vocab]
     return list(islice(cycle(tokens), count))

@@ -8,29 +8,33 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from dsa_runtime.engine.engine import Engine, Generation
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.errors import blame
 from dsa_runtime.prompt_file import PromptLine
 
 
-def generate(config: Mapping[Any, Any], prompts: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> None:
-    setup = Setup(config)
-    params = replace(setup.sampling, stop=[*(setup.sampling.stop or ()), *stops])
-    for place, prompt, namespace in prompts:
-        with blame(place):
-            setup.request(prompt, params, namespace)
-    caveat = {"ranks": setup.layout.describe()} if setup.layout.alone else {}
-    with Engine(setup) as engine:
+def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> None:
+    checked = preflight(config)
+    defaults = checked.inputs.default_params
+    params = replace(defaults, stop=[*(defaults.stop or ()), *stops])
+    for line in lines:
+        with blame(line.place):
+            checked.inputs.process(line.prompt, params, line.namespace)
+    layout = checked.config.layout
+    caveat = {"ranks": layout.describe()} if layout.alone else {}
+
+    with Engine(checked) as engine:
         started = time.perf_counter()
-        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in prompts]
-        for (place, prompt, _), generation in zip(prompts, generations, strict=True):
+        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in lines]
+        for line, generation in zip(lines, generations, strict=True):
             if as_json:
                 print(json.dumps(asdict(generation.result()) | caveat), flush=True)
                 continue
-            print(f"--- {place}\n" if len(prompts) > 1 else "", end="", flush=True)
-            if isinstance(prompt, str) and sys.stdout.isatty():  # context for a reader, but no part of the output
-                print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
-            _stream(generation, as_text=setup.intake.tokenizer is not None)
+            if len(lines) > 1:
+                print(f"--- {line.place}", flush=True)
+            if isinstance(line.prompt, str) and sys.stdout.isatty():  # it helps a reader, but is no part of the output
+                print(f"\n{line.prompt}", end="", file=sys.stderr, flush=True)
+            _stream(generation, as_text=checked.inputs.tokenizer is not None)
         print(_summary(engine.stats(), time.perf_counter() - started), *caveat.values(), sep="; ", file=sys.stderr)
 
 

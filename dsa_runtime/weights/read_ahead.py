@@ -22,7 +22,9 @@ from dsa_runtime.weights.checkpoint import BadShard
 READ_BYTES = 16 * 2**20
 READERS = 8  # on a host, at least: one alone keeps neither an NVMe array nor a network file system busy
 SHARDS_AHEAD = 2
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller, in cgroups v2 and v1
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def read_ahead(shards: Sequence[Path], host: StoreGroup | None) -> Iterator[Path]:
@@ -30,14 +32,15 @@ def read_ahead(shards: Sequence[Path], host: StoreGroup | None) -> Iterator[Path
     rank, ranks = (0, 1) if host is None else (host.rank, host.size)
     threads = cdiv(READERS, ranks)
     parts = range(rank * threads, (rank + 1) * threads)
-    pool, reads = ThreadPoolExecutor(threads, "read ahead"), deque[list[Future[None]]]()
+    readers = ThreadPoolExecutor(threads, "read ahead")
+    reads = deque[list[Future[None]]]()
     upcoming = deque(shards)
     drops = rank == 0 and sum(shard.stat().st_size for shard in shards if shard.exists()) > page_cache_room()
 
     def start_next() -> None:
         if upcoming:
             shard = upcoming.popleft()
-            reads.append([pool.submit(_read_part, shard, part, ranks * threads) for part in parts])
+            reads.append([readers.submit(_read_part, shard, part, ranks * threads) for part in parts])
 
     try:
         for _ in range(SHARDS_AHEAD):
@@ -52,15 +55,26 @@ def read_ahead(shards: Sequence[Path], host: StoreGroup | None) -> Iterator[Path
             start_next()
             yield shard
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        readers.shutdown(wait=False, cancel_futures=True)
 
 
 def page_cache_room() -> int:
-    """The bytes that the page cache can hold: the host's available memory, or a container's limit if that is less."""
+    """The bytes that the page cache can hold: the host's available memory, or a cgroup's limit if that is less."""
     kibibytes = re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    room = int(kibibytes[0]) * 1024
-    return room if limit == "max" else min(room, int(limit))
+    return min([int(kibibytes[0]) * 1024, *_cgroup_limits()])
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits of this process's cgroup and of those above it, which containers, Slurm and systemd set."""
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if name := LIMIT_FILES.get(controller):
+            for group in (Path(path), *Path(path).parents):
+                file = CGROUPS / controller / str(group).lstrip("/") / name
+                if os.access(file, os.R_OK) and (limit := file.read_text().strip()) != "max":
+                    yield int(limit)
 
 
 def _drop(shard: Path) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsa_runtime import ops
-from dsa_runtime.memory.sizing import round_buckets
+from dsa_runtime.memory.sizing import context_buckets
 from dsa_runtime.ops.exact_topk import exact_topk
 from tests.benchmarks.checks import check_chain, checked_attend, checked_prologue, checked_select
 from tests.benchmarks.peers import Peers
@@ -73,7 +73,7 @@ def attend_floor(cache, selection, heads):
 )
 def test_chain(timed, shape, fp8, arm):
     # Just past 32K the engine replays its graph for 128K, which the peers are spared.
-    bucket = min(size for size in round_buckets(GLM, 1, GLM.max_positions, False)[1] if size >= shape[2])
+    bucket = min(size for size in context_buckets(GLM, GLM.max_positions) if size >= shape[2])
     work = Workload(*shape, bucket=bucket if arm == "ours" else None)
     caches, forms = work.latent_caches(GLM.layers, fp8), sides(arm, work)
     for side in forms:

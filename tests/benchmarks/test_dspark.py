@@ -8,11 +8,10 @@ from statistics import median
 import pytest
 import torch
 
-from dsa_runtime import SamplingParams
-from dsa_runtime.config.compose import compose
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime import Engine, SamplingParams
 from tests.checkpoints import random_prompts
 from tests.demo import before_a_loop, held_out_prompts
+from tests.stepping import driven, prefill
 
 pytestmark = pytest.mark.gpu
 
@@ -26,8 +25,8 @@ DRAFTERS = {
 RANK = "model=glm-5.2 model.weights=random model.layers=7 parallel.tp=8 parallel.alone=true cache.dtype=fp8"
 
 
-def engine_for(overrides):
-    return Stepper(compose([*overrides.split(), f"scheduler.max_requests={BATCHES[-1]}", "cache.prefix=false"]))
+def with_limits(overrides):
+    return [*overrides.split(), f"scheduler.max_requests={BATCHES[-1]}", "cache.prefix=false"]
 
 
 def seconds_of(work):
@@ -43,7 +42,7 @@ def decode(engine, jobs, batch):
     seconds, outputs = 0, []
     for first in range(0, len(jobs), batch):
         running = [engine.submit(*job) for job in jobs[first : first + batch]]
-        engine.prefill([generation._request for generation in running])
+        prefill(engine, running)
         seconds += seconds_of(partial(outputs.extend, (generation.result() for generation in running)))
     tokens = sum(len(output.token_ids) - 1 for output in outputs)
     return tokens / seconds, tokens / sum(output.rounds for output in outputs)
@@ -52,7 +51,7 @@ def decode(engine, jobs, batch):
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_the_embedded_model(tabulate, name):
     speeds, yields = {"Drafter": name}, {"Drafter": name}
-    with engine_for(DRAFTERS[name]) as engine:
+    with Engine.from_overrides(with_limits(DRAFTERS[name])) as engine:
         prompts = held_out_prompts(engine, BATCHES[-1], 512)
         params = [SamplingParams(max_tokens=96, temperature=0.8 * (n % 2), seed=n) for n in range(len(prompts))]
         lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
@@ -67,21 +66,24 @@ def test_the_embedded_model(tabulate, name):
 
 @pytest.mark.parametrize("name", ["none", "mtp", "DSpark, by confidence"])
 def test_true_widths(tabulate, name):
-    with engine_for(f"{RANK} {DRAFTERS[name]} cache.tokens={BATCHES[-1] * 8192}") as engine:
-        prompts, widths = random_prompts(*[4096] * BATCHES[-1], vocab=100_000), engine.setup.window.widths or (0,)
-        requests = engine.start(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
+    with driven(with_limits(f"{RANK} {DRAFTERS[name]} cache.tokens={BATCHES[-1] * 8192}")) as engine:
+        prompts, widths = (
+            random_prompts(*[4096] * BATCHES[-1], vocab=100_000),
+            engine.core.config.speculative.widths or (0,),
+        )
+        requests = engine.add_cold(prompts, SamplingParams(max_tokens=4000, ignore_eos=True))
         engine.prefill(requests)
         times = {width: {} for width in widths}
         for batch in reversed(BATCHES):
-            engine._abort(requests[batch:])
+            engine.abort(requests[batch:])
             for width in widths:
                 if width:
-                    engine.pin_width(width)
+                    engine.width = width
                 times[width][batch] = (
                     median(seconds_of(lambda: [engine.step() for _ in range(10)]) for _ in range(3)) * 100
                 )
-        assert engine.stats()["launches_per_round"] == 1 and engine.stats()["streams"]["round"] <= 2
+        assert engine.core.stats()["launches_per_round"] == 1 and engine.core.stats()["streams"]["round"] <= 2
     for width, own in times.items():
-        row = {"Drafter": "DSpark" if width else name, "Rows a request": width or engine.setup.window.rows}
+        row = {"Drafter": "DSpark" if width else name, "Rows a request": width or engine.core.config.speculative.rows}
         row |= {f"{batch} at once": f"{own[batch]:.2f}" for batch in BATCHES}
         tabulate("A round at 4K, ms: GLM-5.2's widths, 7 layers of rank 0 of 8 alone, random weights", row)

@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_runtime.cache.kv_cache import KvCache, PoolFormat
+from dsa_runtime.cache.allocation import CacheAllocator, CacheSizes, CacheTypes
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.states import allocate_state
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
@@ -94,7 +95,8 @@ def test_the_shortcut(tabulate, shape):
     work, layers = Workload(*shape, indexers=0, bucket=2051 if shape[1] < 64 else None), FLASH.cached_layers
     x, latent = (torch.randn(work.rows, width, dtype=BF16) for width in (FLASH.hidden, FLASH.query_rank))
     ledger, scratch = Ledger(x.device), torch.empty(2**24)
-    index = PoolFormat(FLASH, work.pages, BF16, FP8).allocate(ledger, layers, scratch).index
+    allocator = CacheAllocator(ledger, CacheTypes(BF16, BF16, FP8), CacheSizes(work.pages, shape[0]), scratch)
+    index = allocator.allocate((layer, FLASH.indexer.caches[0]) for layer in layers).index
     rings = {layer: allocate_state(ledger, (8, 256), torch.float32, shape[0], 0) for layer in layers}
     for tensor in (*index.values(), *(ring.live for ring in rings.values())):
         tensor.zero_()

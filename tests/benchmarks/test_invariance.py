@@ -2,10 +2,8 @@
 
 import pytest
 
-from dsa_runtime.config.compose import compose
-from dsa_runtime.engine.setup import Setup
-from dsa_runtime.tools.stepper import Stepper
 from tests.benchmarks.test_rank import LABEL, RANK, measure
+from tests.stepping import driven
 
 pytestmark = pytest.mark.gpu
 
@@ -18,15 +16,15 @@ TARGET = 0.25  # for decoding
 
 def seconds(spec, deterministic):
     limits = f"spec={spec}", "scheduler.max_requests=64", f"cache.tokens={16 * 8192}"
-    with Stepper(Setup(compose([*RANK, *limits, f"deterministic={deterministic}"]))) as engine:
+    with driven([*RANK, *limits, f"deterministic={deterministic}"]) as engine:
         for cell in CELLS[spec]:
             workload, found = measure(engine, *cell)
-            engine._abort(workload._requests)
+            engine.abort(workload.collectors)
             yield found
 
 
 @pytest.mark.parametrize("spec", CELLS)
-def test_the_cost_of_fixed_orders(tabulate, spec):
+def test_the_cost_of_fixed_scheduled(tabulate, spec):
     times = list(seconds(spec, False)), list(seconds(spec, True))
     for (phase, batch, context, _), usual, fixed in zip(CELLS[spec], *times, strict=True):
         cost, row = fixed / usual - 1, {"Work": f"{phase}, {batch} at {context // 1024}K, spec={spec}"}

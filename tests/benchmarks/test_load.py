@@ -16,7 +16,7 @@ from dsa_runtime import Engine
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.models.parts import Variant
-from dsa_runtime.runner.capacity import inventory
+from dsa_runtime.runner.memory_plan import inventory
 from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.weights.checkpoint import SCALE
 from dsa_runtime.weights.read_ahead import READ_BYTES

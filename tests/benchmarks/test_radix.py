@@ -27,11 +27,11 @@ def test_match_insert_and_evict(benchmark, tabulate, millions):
     while tree.evictions[full] < 30 * PROMPT // 64:
         prompts.append(keys := np.concatenate([np.arange(CHUNK), chance.integers(150_000, size=PROMPT - CHUNK)]))
         pages = tree.match(None, keys).units[full]
-        full.pool.hold(pages.values())
+        full.allocator.hold(pages.values())
         pages |= dict(enumerate(timed("Evict", tree.take, full, PROMPT // 64 - len(pages)), start=len(pages)))
         for end in range(CHUNK, PROMPT + 1, CHUNK):
             timed("Insert", tree.insert, None, keys[:end], {full: pages})
-        full.pool.release(pages.values())
+        full.allocator.release(pages.values())
     for prompt in prompts[-9:]:
         timed("Keys", keys_of, prompt.tolist(), True)
     assert benchmark(tree.match, None, prompts[-5]).length == PROMPT
@@ -51,10 +51,10 @@ def test_match_a_popular_prompt(benchmark, tabulate):
         for keys in (np.concatenate([prompt[:point], chance.integers(150_000, size=50)]), prompt):
             hit = tree.match(None, keys)
             pages = list(hit.units[full].values())[: hit.length // 64]
-            full.pool.hold(pages)
+            full.allocator.hold(pages)
             pages += tree.take(full, -(-len(keys) // 64) - len(pages))
             tree.insert(None, keys, {full: dict(enumerate(pages))})
-            full.pool.release(pages)
+            full.allocator.release(pages)
     assert benchmark(tree.match, None, prompt).length == PROMPT
     if benchmark.stats:
         row = {

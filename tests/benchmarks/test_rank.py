@@ -1,19 +1,16 @@
 """One full-depth GLM-5.2 rank of eight, with random weights and no collectives. It needs an H200's memory."""
 
-from dataclasses import replace
 from statistics import fmean, median
 
 import pytest
 
-from dsa_runtime.config.compose import compose
 from dsa_runtime.config.settings import ProfileSettings
-from dsa_runtime.engine.setup import Setup
-from dsa_runtime.memory.sizing import bytes_per_token
 from dsa_runtime.models.mlp import Moe
+from dsa_runtime.runner.memory_plan import plan_memory
 from dsa_runtime.tools.profile.record import record_gpu
 from dsa_runtime.tools.profile.workload import Workload
-from dsa_runtime.tools.stepper import Stepper
 from tests.benchmarks.timing import ceilings
+from tests.stepping import driven
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +28,7 @@ def report(tabulate):
 
 def touched_experts(workload):
     """For each MoE layer, the routed experts that one step chooses."""
-    counts, runner = {}, workload.engine.runner
+    counts, runner = {}, workload.driver.core.runner
 
     def count(moe, arguments):
         counts[moe] = len(moe.router(arguments[0], moe.gate, moe.correction, moe.rule, 0, False)[0].unique())
@@ -46,20 +43,18 @@ def touched_experts(workload):
 
 def floor_bytes(workload, touched):
     """Each weight and each selected or scored key once. Activations count for nothing."""
-    setup, runner = workload.setup, workload.engine.runner
-    shapes, dtypes = setup.source.shapes, (setup.execution.latent_dtype, setup.execution.index_dtype)
+    shapes, runner = workload.config.shapes, workload.driver.core.runner
     idle = runner.model.head.weight.nbytes  # the embedding's
     for moe, count in touched.items():
         expert = sum(stack[0].nbytes for stack in moe.stacks)
         idle += (shapes.experts - count) * expert
-    token = bytes_per_token(shapes, shapes.cached_layers, *dtypes, fetches=False)
+    token = plan_memory(workload.config).per_token
     keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)
     return runner.ledger.bytes["weights"] - idle + workload.batch * keys
 
 
 def measure(engine, phase, batch, context, steps):
-    engine.setup.settings = replace(engine.setup.settings, profile=ProfileSettings(phase, batch, context, 2 * steps))
-    workload = Workload(engine.setup)
+    workload = Workload(ProfileSettings(phase, batch, context, 2 * steps), engine.core.config, engine.core.capacity)
     workload.begin(engine)
     workload.steps = min(steps, 5)
     return workload, median(workload.run(steps) for _ in range(3 if phase == "decode" else 1))
@@ -69,7 +64,7 @@ def measure(engine, phase, batch, context, steps):
 def test_a_rank_of_eight(report, spec):
     bandwidth, requests = ceilings().bytes, max(batch for batch, _, _ in CELLS[spec])
     limits = f"scheduler.max_requests={requests}", f"cache.tokens={max(b * c for b, c, _ in CELLS[spec])}"
-    with Stepper(Setup(compose([*RANK, *limits, f"spec={spec}"]))) as engine:
+    with driven([*RANK, *limits, f"spec={spec}"]) as engine:
 
         def by_stage(name, workload):
             stages = record_gpu(workload).stages()
@@ -79,7 +74,7 @@ def test_a_rank_of_eight(report, spec):
 
         for batch, context, target in CELLS[spec]:
             workload, seconds = measure(engine, "decode", batch, context, 10)
-            name = f"{batch} at {context // 1024}K" + f", {engine.setup.window}" * (spec != "none")
+            name = f"{batch} at {context // 1024}K" + f", {engine.core.config.speculative}" * (spec != "none")
             row = {"Requests": name, "Step, ms": f"{seconds * 1e3:.2f}"}
             if target:
                 least = floor_bytes(workload, touched := touched_experts(workload))
@@ -92,7 +87,7 @@ def test_a_rank_of_eight(report, spec):
                 }
             report(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
             by_stage(name, workload)
-            engine._abort(workload._requests)
+            engine.abort(workload.collectors)
         if spec == "none":
             workload, seconds = measure(engine, "prefill", 1, 32768, 1)
             report(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 import pytest
@@ -11,6 +12,7 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
 from tests.checkpoints import random_prompts
 from tests.demo import before_a_loop, held_out_prompts, tokens_per_round
+from tests.stepping import step
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +30,7 @@ def test_embedded_model(benchmark, tabulate, spec, temperature, requests):
 
         def prefill():
             generations.extend(engine.submit(*job) for job in islice(jobs, requests))
-            engine._step()
+            step(engine)
             torch.cuda.synchronize()
 
         def decode():
@@ -71,9 +73,9 @@ def test_true_widths(benchmark, tabulate, spec):
     with Engine.from_overrides([*model, "scheduler.max_requests=1", spec]) as engine:
         engine.submit(*random_prompts(16384), params)
         while not engine.stats()["decode_steps"]:
-            engine._step()
-        benchmark.pedantic(engine._step, iterations=10, rounds=7, warmup_rounds=1)
-        events = trace(lambda: [engine._step() for _ in range(20)])
+            step(engine)
+        benchmark.pedantic(partial(step, engine), iterations=10, rounds=7, warmup_rounds=1)
+        events = trace(lambda: [step(engine) for _ in range(20)])
         calls, stats = Counter(event["name"] for event in events), engine.stats()
     launches = calls["cudaGraphLaunch"] - calls["_transfer_kernel"]  # a new page is mapped between rounds
     assert launches == 20

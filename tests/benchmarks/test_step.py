@@ -5,14 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_runtime.config.compose import compose
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.ops.registry import Op
 from dsa_runtime.tools.profile.record import record_gpu
-from dsa_runtime.tools.stepper import Stepper
 from tests.benchmarks.test_rank import LABEL, RANK, measure
 from tests.benchmarks.timing import best_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
+from tests.stepping import driven
 
 pytestmark = pytest.mark.gpu
 
@@ -32,13 +31,13 @@ def microseconds():
     """For each batch: the chain, the step, and the step's parts under the profiler."""
     limits = f"cache.tokens={BATCHES[-1] * CONTEXT}", f"scheduler.max_requests={BATCHES[-1]}"
     chains = [chain_seconds(requests) for requests in BATCHES]
-    with Stepper(compose([*RANK, f"model.layers={LAYERS}", "spec=none", *limits])) as engine:
+    with driven([*RANK, f"model.layers={LAYERS}", "spec=none", *limits]) as engine:
         for requests, alone in zip(BATCHES, chains, strict=True):
             workload, seconds = measure(engine, "decode", requests, CONTEXT, 30)
             stages = {name: stage["us"] for name, stage in record_gpu(workload).stages().items()}
             parts = {name: stages.pop(name) for name in ("prologue", "select", "attend", "idle")}
             yield {"Chain": alone * 1e6, "Step": seconds * 1e6} | parts | {"the rest": sum(stages.values())}
-            engine._abort(workload._requests)
+            engine.abort(workload.collectors)
 
 
 def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypatch):

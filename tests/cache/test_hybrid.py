@@ -28,8 +28,8 @@ class Hybrid:
         self.full, self.window = Full(PageAllocator(60)), SlidingWindow(PageAllocator(12), WINDOW)
         self.recurrent = RecurrentState(PageAllocator(6))
         self.tree, ledger = RadixTree([self.full, self.window, self.recurrent]), Ledger(torch.device("cpu"))
-        self.rows = {c: torch.full((1 + c.pool.capacity, 64, 8), torch.nan) for c in (self.full, self.window)}
-        self.state = allocate_state(ledger, (8,), torch.float32, requests=1, checkpoints=6)
+        self.rows = {c: torch.full((1 + c.allocator.capacity, 64, 8), torch.nan) for c in (self.full, self.window)}
+        self.state = allocate_state(ledger, (8,), torch.float32, requests=1, snapshots=6)
         self.state.live.fill_(torch.nan)
         full, window = ([rows.view(torch.uint8)] for rows in self.rows.values())
         self.transfer = Transfer(ledger, torch.zeros(1, 1, dtype=torch.int32), False, full, window, [self.state])
@@ -52,14 +52,14 @@ class Hybrid:
         hit = self.tree.match(None, keys)
         held, page = hit.units, hit.length // 64
         for component, units in held.items():
-            component.pool.hold(units.values())
+            component.allocator.hold(units.values())
         moves = [(MoveKind.LOAD, held[self.recurrent][hit.length], ENTRY) if hit.length else (MoveKind.RESET, 0, ENTRY)]
         for component, kind in (
             ((self.full, MoveKind.COPY), (self.window, MoveKind.COPY_SLIDING)) if hit.length % 64 else ()
         ):
             source, [held[component][page]] = held[component][page], self.tree.take(component, 1)
             moves.append((kind, source, held[component][page]))
-            component.pool.release([source])
+            component.allocator.release([source])
         self.transfer(moves)
         return hit.length, held
 
@@ -91,7 +91,7 @@ class Hybrid:
                 self.tree.insert(None, keys[:end], held)
                 for component, units in held.items():
                     needed = () if end == length else component.needs(end)
-                    component.pool.release([units.pop(number) for number in list(units) if number not in needed])
+                    component.allocator.release([units.pop(number) for number in list(units) if number not in needed])
             start = end
         return output, cached
 
@@ -108,4 +108,4 @@ def test_all_components_resume_at_one_point_under_eviction(length, drafts):
     # A changed next token takes the last checkpoint from a drafter. The early windows were evicted to make room.
     assert cached[:5] == [0, length, 1000 if drafts else length, 1000, 0]
     assert model.tree.evictions[model.window] > 0
-    assert all(component.pool.held == 0 for component in model.tree.components)
+    assert all(component.allocator.held == 0 for component in model.tree.components)

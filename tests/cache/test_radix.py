@@ -14,7 +14,7 @@ def publish(tree, keys, checkpoints=(), keep=False):
         units[component] = dict(zip(numbers, tree.take(component, len(numbers)), strict=True))
     tree.insert(None, np.array(keys), units)
     for component, held in () if keep else units.items():
-        component.pool.release(held.values())
+        component.allocator.release(held.values())
 
 
 def matched(tree, keys):
@@ -34,7 +34,7 @@ def test_the_least_recently_used_leaf_goes_first_and_a_locked_one_stays():
     for text in (first, second, third):
         publish(tree, text)
     matched(tree, first)
-    tree.take(full, full.pool.free + 1)
+    tree.take(full, full.allocator.free + 1)
     assert [matched(tree, text) for text in (locked, first, second, third)] == [128, 128, 64, 128]
     tree.take(full, 2)
     assert [matched(tree, text) for text in (locked, first, third)] == [128, 64, 64]
@@ -45,8 +45,8 @@ def test_old_window_rows_go_while_their_node_stays_and_take_its_state_along():
     tree, text = RadixTree([full, window, state]), list(range(256))
     publish(tree, text[:128], [128])
     publish(tree, text, [256])
-    tree.take(window, window.pool.free + 2)
-    assert (full.pool.cached, window.pool.cached, state.pool.cached) == (4, 2, 1)
+    tree.take(window, window.allocator.free + 2)
+    assert (full.allocator.cached, window.allocator.cached, state.allocator.cached) == (4, 2, 1)
     assert (matched(tree, text), matched(tree, text[:255])) == (256, 0)
 
 
@@ -64,7 +64,7 @@ def test_a_leaf_keeps_its_trailing_window_and_goes_whole_without_it():
     tree.take(window, 14)
     assert matched(tree, text) == 1024
     tree.take(window, 1)
-    assert full.pool.cached == 0
+    assert full.allocator.cached == 0
 
 
 def test_a_hit_makes_its_checkpoint_the_most_recently_used():
@@ -82,7 +82,7 @@ def test_turns_of_a_conversation_leave_no_page_behind(hybrid):
     tree = RadixTree([full, state][: 1 + hybrid])
     for length in range(16, 641, 16):
         publish(tree, list(range(length)), [length])
-    assert (full.pool.cached, len(tree._order[full])) == (10, 40 if hybrid else 1)
+    assert (full.allocator.cached, len(tree._order[full])) == (10, 40 if hybrid else 1)
 
 
 def test_a_path_closes_again_behind_evicted_branches():

@@ -42,7 +42,7 @@ class Machine(RuleBasedStateMachine):
         self.complete = True  # nothing has been evicted since the last flush
 
     def take(self, component, count):
-        pool, before = component.pool, self.tree.evictions.total()
+        pool, before = component.allocator, self.tree.evictions.total()
         held = {unit for request in self.running for unit in request.held[component].values()}
         had_room, units = pool.free >= count, self.tree.take(component, count)
         assert (units is None) == (count > pool.capacity - len(held))
@@ -89,13 +89,13 @@ class Machine(RuleBasedStateMachine):
         request = Request(namespace, text, hit.length, hit.units)
         self.running.append(request)
         for component, units in hit.units.items():
-            component.pool.hold(units.values())
+            component.allocator.hold(units.values())
         for component in self.paged if hit.length % 64 else ():
             if (copy := self.take(component, 1)) is None:
                 return self.release(request)
             source = request.held[component][hit.length // 64]
             self.memory[component][copy[0]] = namespace, text[: hit.length]
-            component.pool.release([source])
+            component.allocator.release([source])
             request.held[component][hit.length // 64] = copy[0]
 
     @precondition(lambda self: self.running)
@@ -120,7 +120,7 @@ class Machine(RuleBasedStateMachine):
             self.published += [(request.namespace, text, c, n) for c, held in request.held.items() for n in held]
             assert self.tree.match(request.namespace, keys_of(text, False)).length == end
         for component, held in request.held.items():
-            component.pool.release([held.pop(n) for n in list(held) if n not in component.needs(end)])
+            component.allocator.release([held.pop(n) for n in list(held) if n not in component.needs(end)])
 
     @precondition(lambda self: self.published)
     @rule(which=st.integers(0, 999), more=st.sampled_from([10, 130, 200]))
@@ -142,19 +142,19 @@ class Machine(RuleBasedStateMachine):
     def release(self, request):
         self.running = [other for other in self.running if other is not request]
         for component, held in request.held.items():
-            component.pool.release(held.values())
+            component.allocator.release(held.values())
 
     @rule(which=st.integers(0, 2), count=st.integers(1, 12))
     def evict(self, which, count):
         component = self.tree.components[which % len(self.tree.components)]
-        component.pool.release(self.take(component, count) or ())
+        component.allocator.release(self.take(component, count) or ())
 
     @precondition(lambda self: len(self.published) > 12)
     @rule()
     def flush(self):
         self.tree.flush()
         self.published, self.complete = [], True
-        assert all(component.pool.cached == 0 for component in self.tree.components)
+        assert all(component.allocator.cached == 0 for component in self.tree.components)
 
     @invariant()
     def every_unit_is_free_or_cached_or_held(self):
@@ -162,7 +162,7 @@ class Machine(RuleBasedStateMachine):
         for node in nodes:
             nodes += node.children.values()
         for component in self.tree.components:
-            pool = component.pool
+            pool = component.allocator
             held = {unit for request in self.running for unit in request.held[component].values()}
             cached = {unit for node in nodes for unit in node.units[component].values()} - held
             assert sorted([*pool._free, *cached, *held]) == list(range(1, pool.capacity + 1))

@@ -31,8 +31,8 @@ def test_commands_keep_their_order_across_replays(tuned, fp8):
 def test_a_state_comes_back_from_its_checkpoint(tuned, int8):
     table = torch.zeros(1, 1, dtype=I32)
     ledger = Ledger(table.device)
-    convolution = allocate_state(ledger, (3, 10), BF16, requests=4, checkpoints=2)
-    recurrent = allocate_state(ledger, (3, 25, 32), torch.float32, requests=4, checkpoints=2, int8=int8)
+    convolution = allocate_state(ledger, (3, 10), BF16, requests=4, snapshots=2)
+    recurrent = allocate_state(ledger, (3, 25, 32), torch.float32, requests=4, snapshots=2, int8=int8)
     for state in (convolution, recurrent):  # channels of very different sizes, the first all zeros
         state.live.normal_().mul_(torch.arange(state.live.shape[-2])[:, None] ** 4)
     before = convolution.live.clone(), recurrent.live.clone()

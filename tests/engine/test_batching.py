@@ -51,7 +51,7 @@ def test_preemption_changes_no_text(model, alone, tokens, chunk):
 
 def test_padding_rows_and_unwritten_memory_are_never_read(model, alone):
     with model.engine("scheduler.max_requests=4") as engine:
-        pools = engine._runner.kv_cache
+        pools = engine._core.runner.kv_cache
         tensors = [*pools.latent.values(), *pools.index.values()]
         for tensor in (*tensors, pools.scratch):
             tensor.fill_(torch.nan)
@@ -112,7 +112,7 @@ def test_an_interrupted_step_leaves_the_engine_usable(model, alone, monkeypatch)
     with model.engine() as engine:
         bystander = engine.submit([1, 2])
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(engine._runner.round, "function", interrupt)
+            patch.setattr(engine._core.runner.round, "function", interrupt)
             engine.generate(PROMPTS, MIXED)
         for wait in (bystander.result, lambda: list(bystander)):
             with pytest.raises(RuntimeError, match=r"A step failed .* KeyboardInterrupt"):

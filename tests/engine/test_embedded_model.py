@@ -54,7 +54,7 @@ def test_the_stream_adds_up_to_the_result(engine):
 
 @torch.no_grad()
 def test_it_matches_the_model_that_was_trained(engine):
-    tokens = torch.tensor([engine._setup.intake.tokenizer.encode(ast.__doc__)])
+    tokens = torch.tensor([engine._core.inputs.tokenizer.encode(ast.__doc__)])
     [output] = engine.generate(tokens, SamplingParams(max_tokens=1, prompt_logprobs=True))
     model = export.load_model(Shape(), DEMO)
     expected = model.lm_head(model(tokens, Selection("indexer")))[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from dsa_runtime import DsaError, SamplingParams
-from dsa_runtime.speculation.mtp import _MtpDrafter
+from dsa_runtime.speculation.mtp import MtpDrafter
 from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
+from tests.stepping import running, step
 
 PARAMS = SamplingParams(max_tokens=10, temperature=2, seed=0, logprobs=True)
 COLD = "cache.prefix=false"
@@ -32,7 +33,7 @@ def parting_at(length):
 
 @pytest.mark.parametrize("spec", ["none", "mtp", "tree"])
 def test_hits_are_exact_to_the_token(model, spec, monkeypatch):
-    drafted, start, shorter = [], _MtpDrafter._start, spec != "none"
+    drafted, start, shorter = [], MtpDrafter._start, spec != "none"
 
     def record(self, entries):
         result = start(self, entries)
@@ -48,9 +49,9 @@ def test_hits_are_exact_to_the_token(model, spec, monkeypatch):
         assert found.cached_tokens == cached
         return found.token_ids
 
-    monkeypatch.setattr(_MtpDrafter, "_start", record)
+    monkeypatch.setattr(MtpDrafter, "_start", record)
     with model.engine(f"spec={spec}") as warm, model.engine(f"spec={spec}", COLD) as cold:
-        pools = warm._runner.kv_cache
+        pools = warm._core.runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values()):
             tensor.fill_(torch.nan)
         answer = check(BASE, 0)
@@ -72,9 +73,9 @@ def test_a_burst_computes_its_prefix_once(model):
 def test_only_a_request_that_can_share_waits_and_it_holds_up_no_other(model, namespace, admitted):
     with model.engine() as engine:
         jobs = (BASE, None), (BASE, namespace), (BASE[::-1], None)
-        requests = [engine.submit(prompt, PARAMS, namespace=name)._request for prompt, name in jobs]
-        engine._step()
-        assert engine._scheduler.running == [requests[i] for i in admitted]
+        ids = [engine.submit(prompt, PARAMS, namespace=name)._collector.request.id for prompt, name in jobs]
+        step(engine)
+        assert [request.id for request in running(engine)] == [ids[i] for i in admitted]
 
 
 def test_a_preempted_request_resumes_from_what_is_still_cached(model):
@@ -121,7 +122,7 @@ def test_namespaces_share_nothing_and_a_flush_forgets(model):
 def test_an_abort_keeps_what_was_published_while_the_pages_are_reused(model):
     with model.engine("cache.tokens=320", "scheduler.chunk_tokens=50") as engine:
         generation = engine.submit(BASE, PARAMS)
-        engine._step()
+        step(engine)
         generation.abort()
         engine.generate(random_prompts(230), PARAMS)
         [output] = engine.generate([BASE], PARAMS)
@@ -146,14 +147,14 @@ def test_random_requests_on_a_small_pool(model, spec, count, longest):
                 generation.result()
             elif live and chance.random() < 0.1:
                 chance.choice(live[-6:]).abort()
-            pool, running = engine._scheduler.pages.allocator, engine._scheduler.running
-            assert pool.held == len({page for request in running for page in request.pages})
+            allocator = engine._core.scheduler.cache.allocator
+            assert allocator.held == len({page for request in running(engine) for page in request.held.pages})
         for generation in live:
             generation.result()
         outputs, stats = [generation.result() for *_, generation in sample], engine.stats()
         assert_idle(engine)
         engine.flush_cache()
-        assert sorted(pool._free) == list(range(1, 11))
+        assert sorted(allocator._free) == list(range(1, 11))
     assert stats["preemptions"] > 0 and stats["prefix_cache"]["hits"] > count / 2
     with model.engine(*common, COLD) as cold:
         expected = cold.generate([prompt for prompt, *_ in sample], [params for _, params, _ in sample])

@@ -99,14 +99,14 @@ def test_a_long_prompt_does_not_push_out_a_conversation(flash):
 def test_no_request_disturbs_a_cached_prefix(flash):
     prefix, *endings = random_prompts(69, *range(1, 51))
     with flash.engine("spec=mtp", "scheduler.max_requests=8", "cache.checkpoints=200") as engine:
-        pools = engine._runner.kv_cache
+        pools = engine._core.runner.kv_cache
         shared = prefix + engine.generate([prefix], replace(PARAMS, max_tokens=2))[0].token_ids
 
         def cached():
-            pages, saved = engine._scheduler.pages.tree.match(None, keys_of(shared, True)).units.values()
+            pages, saved = engine._core.scheduler.cache.tree.match(None, keys_of(shared, True)).units.values()
             rows = [pool[list(pages.values())].flatten(0, 1)[:70] for pool in pools.latent.values()]
             rows += [pool[list(pages.values())].view(32, -1)[: 70 // 4] for pool in pools.index.values()]
-            return torch.cat([part.flatten() for part in (*rows, *(s.checkpoints[saved[70]] for s in pools.states()))])
+            return torch.cat([part.flatten() for part in (*rows, *(s.snapshots[saved[70]] for s in pools.states()))])
 
         engine.generate([[1]], replace(PARAMS, max_tokens=1))  # a request's last state is saved by the next step
         before = cached()
@@ -151,7 +151,7 @@ def test_a_hit_inside_a_pool_restores_the_drafters_open_pool(flash):
         states = []
         for namespace in (None, "cold"):
             engine.generate([first[:90] + other], replace(PARAMS, max_tokens=1), namespace=namespace)
-            states.append(engine._runner.round.function.drafter.states[1].clone())
+            states.append(engine._core.runner.drafter.states[1].clone())
         assert engine.stats()["prefix_cache"]["hit_tokens"] == 82
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 

@@ -10,6 +10,7 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import SCORED, distance
+from tests.stepping import step
 from tests.tensors import on_gpu
 
 TUNED = "model.dtype=bfloat16", "kernels=tuned", "scheduler.max_requests=4"
@@ -29,7 +30,7 @@ PARAMS = SamplingParams(max_tokens=30, temperature=1, seed=0, logprobs=True, pro
 def test_against_transformers(wide_flash, overrides, lengths, params):
     prompts = random_prompts(*lengths)
     with wide_flash.engine(*TUNED, *overrides.split()) as engine:
-        pools = engine._runner.kv_cache
+        pools = engine._core.runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.view(torch.uint8).fill_(255)
         for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
@@ -74,7 +75,7 @@ def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
     with Engine.from_overrides([*model, "scheduler.max_requests=2", spec]) as engine:
         assert engine.stats()["streams"] == {"round": 2, "transfer": 1}
         params, prompts = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=True), random_prompts(2561, 1)
-        expected, launch = engine.generate(prompts, params), engine._runner.launch
+        expected, launch = engine.generate(prompts, params), engine._core.runner.launch
 
         def guarded(plan):
             torch.cuda.set_sync_debug_mode("error")
@@ -83,11 +84,11 @@ def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        engine._runner.launch = guarded
+        engine._core.runner.launch = guarded
         engine.flush_cache()
         generations = [engine.submit(prompt, params) for prompt in prompts]
         for _ in range(4):
-            engine._step()
-        events = trace(lambda: [engine._step() for _ in range(3)])
+            step(engine)
+        events = trace(lambda: [step(engine) for _ in range(3)])
         assert Counter(event["name"] for event in events if "Launch" in event["name"]) == {"cudaGraphLaunch": 3}
         assert [generation.result() for generation in generations] == expected

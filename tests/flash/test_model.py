@@ -32,7 +32,7 @@ def test_against_transformers(flash, overrides):
     """Every length mod 4, below and well past index_topk."""
     prompts = random_prompts(57, 58, 59, 1, 88, 14)
     with flash.engine("device=cpu", *overrides.split()) as engine:
-        pools = engine._runner.kv_cache
+        pools = engine._core.runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.fill_(torch.nan)
         for prompt, output in zip(prompts, engine.generate(prompts, SCORED), strict=True):
@@ -83,7 +83,7 @@ def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypat
         with flash.engine(
             f"indexer.shortcut={shortcut}", "indexer.quant=fp8", "spec=none", "cache.prefix=false"
         ) as engine:
-            indexer, scored = engine._runner.model.layers[1].attention.indexer, []
+            indexer, scored = engine._core.runner.model.layers[1].attention.indexer, []
             select = indexer.select
             monkeypatch.setattr(indexer, "select", lambda *a, f=select, seen=scored: seen.append(len(a[0])) or f(*a))
             outputs.append([*(engine.generate([p], params) for p in prompts[:2]), engine.generate(prompts[2:], SCORED)])

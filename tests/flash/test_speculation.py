@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime import SamplingParams
-from dsa_runtime.runner.model_runner import DRAFTERS
+from dsa_runtime.speculation.methods import METHODS, Method
 from dsa_runtime.speculation.mtp import ChainDrafter
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import edited
@@ -41,7 +41,7 @@ def test_a_drafter_that_is_right_a_chosen_number_of_times(flash, plain, monkeypa
             tokens[:, right + 1 :] = (tokens[:, right + 1 :] + 1) % 211
             return self.table.new_rows(entries, tokens.to(entries), context)
 
-    monkeypatch.setitem(DRAFTERS, "mtp", Told)
+    monkeypatch.setitem(METHODS, "mtp", Method(Told))
     with flash.engine("spec.steps=5") as engine:
         for found, wanted in zip(engine.generate(PROMPTS, PARAMS), plain, strict=True):
             assert (found.token_ids, found.rounds) == (wanted.token_ids, -(-13 // (right + 1)))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import count_streams, trace
 from tests.demo import held_out_loss, pick_keys_at_random
+from tests.stepping import step
 from tests.tensors import poisoned
 
 pytestmark = pytest.mark.gpu
@@ -60,7 +62,7 @@ def test_so_do_the_kernels_for_other_gpus(triton_alone):
 
 def check_against_float32(overrides):
     with demo(*overrides.split()) as engine:
-        prompts = [engine._setup.intake.tokenizer.encode(prompt) for prompt in PROMPTS]
+        prompts = [engine._core.inputs.tokenizer.encode(prompt) for prompt in PROMPTS]
         outputs = engine.generate(prompts, PARAMS)
         kernels = engine.stats()["path"]["kernels"]
         assert engine.stats()["launches_per_round"] == 1
@@ -78,7 +80,7 @@ def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(sp
     with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
     with demo(spec) as engine:
-        pools, drafters = engine._runner.kv_cache, [context.pool for context in engine._runner.contexts]
+        pools, drafters = engine._core.runner.kv_cache, engine._core.runner.kv_cache.paged()
         for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch, *drafters):
             tensor.view(torch.uint8).fill_(255)
         assert engine.generate(PROMPTS, PARAMS) == expected
@@ -105,7 +107,7 @@ def test_a_hit_is_one_transfer_launch_and_reads_the_rows_that_were_written(spec)
     with demo(spec, "scheduler.chunk_tokens=300", "cache.prefix=true") as warm:
         warm.generate([prompt], PARAMS[0])
         generation = warm.submit(prompt, PARAMS[1])
-        names = Counter(event["name"] for event in trace(warm._step))
+        names = Counter(event["name"] for event in trace(partial(step, warm)))
         assert (names["cudaGraphLaunch"], names["_transfer_kernel"]) == (1, 1)
         assert generation.result() == replace(expected, cached_tokens=300)
 
@@ -120,10 +122,10 @@ def test_the_shortcut_is_bit_identical_in_a_graph():
 def test_a_round_is_one_launch(spec, streams):
     with demo(spec, f"graphs.max_streams={streams}") as engine:
         engine.submit(list(range(193)), PARAMS[1])  # no new page falls due in the next rounds
-        engine._step(), engine._step()
-        events = trace(lambda: [engine._step() for _ in range(3)])
+        step(engine), step(engine)
+        events = trace(lambda: [step(engine) for _ in range(3)])
         assert Counter(event["name"] for event in events if "Launch" in event["name"]) == {"cudaGraphLaunch": 3}
-        assert count_streams(engine._step) == engine.stats()["streams"]["round"] == streams
+        assert count_streams(partial(step, engine)) == engine.stats()["streams"]["round"] == streams
 
 
 def test_callers_on_other_streams_get_the_same_text():
@@ -140,7 +142,7 @@ def test_callers_on_other_streams_get_the_same_text():
 def test_launching_never_waits_for_the_device(spec):
     with demo(spec, "scheduler.chunk_tokens=100") as engine:
         params = SamplingParams(max_tokens=70, prompt_logprobs=True, ignore_eos=True)
-        expected, launch = engine.generate(PROMPTS, params), engine._runner.launch
+        expected, launch = engine.generate(PROMPTS, params), engine._core.runner.launch
 
         def guarded(plan):
             torch.cuda.set_sync_debug_mode("error")
@@ -149,5 +151,5 @@ def test_launching_never_waits_for_the_device(spec):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
 
-        engine._runner.launch = guarded
+        engine._core.runner.launch = guarded
         assert engine.generate(PROMPTS, params) == expected

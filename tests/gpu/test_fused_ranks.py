@@ -1,6 +1,7 @@
 """Engines whose two ranks share symmetric memory on one GPU, and so can run the fused all-reduce."""
 
 import pytest
+import torch
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.parallel.fused import FusedAllReduce
@@ -73,6 +74,20 @@ def test_a_wrong_sum_makes_auto_choose_nccl(followers, monkeypatch, wrong_sums):
         assert len(engine.generate(["import os\n"], SamplingParams(max_tokens=4))[0].token_ids) == 4
 
 
-def test_and_is_refused_where_the_fused_one_was_asked_for(followers, monkeypatch, wrong_sums):
+def test_so_does_one_that_is_wrong_only_in_a_graph(followers, monkeypatch):
+    right = FusedAllReduce.sum_and_norm
+
+    def wrong(self, *arguments):
+        outputs = right(self, *arguments)
+        if torch.cuda.is_current_stream_capturing():
+            outputs[1][60:61, 5] += 1
+        return outputs
+
+    monkeypatch.setattr(FusedAllReduce, "sum_and_norm", wrong)
+    with Engine.from_overrides([*followers.lead("tp=2", monkeypatch), *SMALL]) as engine:
+        assert "its results in a graph differ from NCCL's" in engine.stats()["path"]["reduce"]
+
+
+def test_a_wrong_sum_is_refused_where_the_fused_one_was_asked_for(followers, monkeypatch, wrong_sums):
     with pytest.raises(DsaError, match="all_reduce=fused cannot run: its result for a batch of 64 differs"):
         Engine.from_overrides([*followers.lead("tp=2 all_reduce=fused", monkeypatch), *SMALL])

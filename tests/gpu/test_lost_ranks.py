@@ -35,11 +35,11 @@ def free_bytes():
 
 def lose_a_rank(all_reduce, ending, error, *overrides):
     with Engine.from_overrides([*SMALL, f"parallel.all_reduce={all_reduce}", *overrides]) as engine:
-        [worker] = engine._ranks.crew.processes.values()
+        [worker] = engine._core.executor.workers.processes.values()
         generation = engine.submit("import os\n", ENDLESS)
         next(iter(generation))
         if ending == signal.SIGSTOP:
-            engine._ranks.crew.timeout = 2
+            engine._core.executor.workers.timeout = 2
         threading.Timer(0.5, worker.send_signal, [ending]).start()
         with pytest.raises(DsaError, match=error):
             generation.result()

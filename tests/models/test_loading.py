@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.weights import source
@@ -153,10 +153,16 @@ def test_a_hub_model_fetches_only_the_shards_that_it_needs(folder, tmp_path, hub
 
 @pytest.mark.parametrize("revision", [None, "v2"])
 def test_a_branch_is_resolved_once_for_all_ranks(hub, revision):
-    leader = Setup({"model": {"path": "org/model", "revision": revision}})
-    with Engine(Setup(leader.settings_for_workers())) as worker:
+    leader = preflight({"model": {"path": "org/model", "revision": revision}}).config
+    with Engine(leader.settings_for_workers()) as worker:
         assert worker.stats()["path"]["model"].startswith(f"org/model at {COMMIT[:12]} (")
     assert hub[0] == revision and set(hub[1:]) == {COMMIT}
+
+
+def test_so_is_a_drafters(hub, folder):
+    shutil.copy(source.DEMO / "dspark" / "config.json", folder)
+    leader = preflight({"spec": {"method": "dspark", "path": "org/model", "revision": "v2"}}).config
+    assert leader.settings_for_workers()["spec"]["revision"] == COMMIT
 
 
 @pytest.mark.parametrize(
@@ -190,7 +196,7 @@ def test_graphs_are_captured_before_any_weight_loads(folder, monkeypatch):
 
 def test_fp8_weights_stay_fp8():
     with Engine.from_overrides(["model.dtype=bfloat16", "scheduler.max_requests=1"]) as engine:
-        layer, booked = engine._runner.model.layers[2], engine.stats()["memory"]["weights"]
+        layer, booked = engine._core.runner.model.layers[2], engine.stats()["memory"]["weights"]
         attention = layer.attention
         kept = [attention.down.weight, attention.indexer.prologue.query.weight, layer.mlp.gate_up, layer.mlp.down]
         assert {tensor.dtype for tensor in kept} == {FP8}

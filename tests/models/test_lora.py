@@ -112,7 +112,7 @@ def test_an_update_far_below_one_bf16_step_is_kept_on_average(checkpoint, tmp_pa
         save_file({name: tensor.bfloat16() for name, tensor in load_file(path).items()}, path)
     merged = write_adapter(model, tmp_path, 1e-4, target_modules=["kv_b_proj"])
     with model.engine(f"model.path='{folder}'", f"lora.path='{tmp_path}'", "model.dtype=bfloat16", "device=cpu") as e:
-        found = e._runner.model.layers[0].attention.up.flatten().float()
+        found = e._core.runner.model.layers[0].attention.up.flatten().float()
     old, new = (own.oracle.model.layers[0].self_attn.kv_b_proj.weight.data.flatten() for own in (model, merged))
     change, stored = new - old, old.bfloat16().float()
     assert ((stored + change).bfloat16() == stored).float().mean() > 0.9
@@ -208,7 +208,7 @@ def test_plan_counts_what_the_engine_allocates(checkpoint, run_json, tmp_path):
     write_adapter(model, tmp_path / "adapter")
     planned = run_json("plan", f"model.path='{model.folder}'", *overrides)[1]["bytes_per_rank"]
     with model.engine(*overrides) as engine:
-        assert engine._runner.model.layers[1].mlp.down.dtype == torch.float8_e4m3fn
+        assert engine._core.runner.model.layers[1].mlp.down.dtype == torch.float8_e4m3fn
         assert [engine.stats()["memory"][owner] for owner in ("weights", "adapter")] == [
             planned["weights"],
             planned["adapter"],

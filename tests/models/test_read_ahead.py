@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -84,13 +85,38 @@ def test_no_rank_runs_ahead_of_a_slow_one(shards, reads):
 
 
 @pytest.mark.parametrize(("limit", "dropped"), [("max", 0), (sum(SIZES), 0), (sum(SIZES) - 1, len(SIZES) - 2)])
-def test_used_shards_stay_cached_only_if_all_fit(shards, monkeypatch, tmp_path, limit, dropped):
-    (limit_file := tmp_path / "memory.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(module, "CONTAINER_LIMIT", limit_file)
-    monkeypatch.setattr(module, "_drop", (drops := []).append)
+@pytest.mark.parametrize(
+    ("cgroup", "limit_file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/jobs/mine/step", "jobs/memory.max"),
+        ("4:memory:/docker/mine", "memory/memory.limit_in_bytes"),
+    ],
+    ids=["container", "nested", "v1"],
+)
+def test_used_shards_stay_cached_only_if_all_fit(shards, monkeypatch, tmp_path, cgroup, limit_file, limit, dropped):
+    (tmp_path / "cgroup").write_text(f"5:cpu,cpuacct:/\n{cgroup}\n")
+    (tmp_path / limit_file).parent.mkdir(exist_ok=True)
+    (tmp_path / limit_file).write_text(f"{limit}\n")
+    monkeypatch.setattr(module, "OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(module, "CGROUPS", tmp_path)
+    drops = []
+
+    def advise(descriptor, offset, length, advice):
+        if advice == os.POSIX_FADV_DONTNEED:
+            drops.append(Path(os.readlink(f"/proc/self/fd/{descriptor}")))
+
+    monkeypatch.setattr(os, "posix_fadvise", advise)
     for shard in read_ahead(shards, None):
         assert shard not in drops
     assert drops == shards[:dropped]
+
+
+def test_an_engine_reads_ahead(checkpoint, monkeypatch):
+    read = set()
+    monkeypatch.setattr(module, "_read_part", lambda shard, *_: read.add(shard))
+    checkpoint().engine().close()
+    assert read == set(checkpoint().folder.glob("*.safetensors"))
 
 
 def test_a_shard_that_cannot_be_read_is_named(shards):

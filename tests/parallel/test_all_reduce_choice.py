@@ -51,6 +51,12 @@ def test_ranks_meet_although_torch_numbers_their_exchanges_differently():
         assert new.get(f"CUDASymmetricMemory/{exchange}/0") == f"{exchange} from 0".encode()
 
 
+def test_the_rendezvous_does_not_wait_long_for_a_rank_that_has_failed(monkeypatch):
+    monkeypatch.setattr("dsa_runtime.parallel.symmetric.PATIENCE_SECONDS", 0.05)
+    with pytest.raises(RuntimeError, match="another rank did not share its buffer"):
+        _RenumberedStore(dist.HashStore()).get("CUDASymmetricMemory/0/1")
+
+
 def test_one_ranks_complaint_reaches_all():
     store = dist.HashStore()
 

@@ -129,10 +129,10 @@ def test_the_plan_is_what_a_rank_allocates(checkpoint, engine_on, run_json):
     overrides = f"model.path={model.folder}", "model.dtype=float32", *(f"parallel.{word}" for word in layout.split())
     planned = run_json("plan", *COMMON, *overrides)[1]
     with engine_on(model, layout) as engine:
-        booked, runner = engine.stats()["memory"], engine._runner
+        booked, runner = engine.stats()["memory"], engine._core.runner
         pools = [
             pool
-            for own in (runner.kv_cache, runner.split.packed)
+            for own in (runner.kv_cache, runner.placement.packed)
             for pool in (*own.latent.values(), *own.index.values())
         ]
         assert sorted(runner.kv_cache.latent) == [0, 1, 2, 5]  # the last is the MTP layer
@@ -173,7 +173,7 @@ def test_a_rank_reads_only_its_slices(checkpoint, engine_on, monkeypatch, expert
 def test_fp8_slices_stay_fp8_only_between_blocks(checkpoint, engine_on):
     model, [prompt] = checkpoint("sharded", True, True), random_prompts(18)
     with engine_on(model, "tp=2 experts=width", "model.dtype=bfloat16") as engine:
-        layers = engine._runner.model.layers
+        layers = engine._core.runner.model.layers
         assert layers[0].mlp.down.weight.dtype == torch.float8_e4m3fn and layers[1].mlp.down.dtype == torch.bfloat16
         [output] = engine.generate([prompt], SamplingParams(max_tokens=1, prompt_logprobs=True))
     error = torch.tensor(output.prompt_logprobs) - model.logprobs(prompt)[range(17), prompt[1:]]

@@ -22,7 +22,9 @@ def seen_by_nccl(monkeypatch, tmp_path):
 
     def connect():
         before = dict(os.environ)
-        nccl.new_communicator(None, 0, 2, torch.device("cpu"), None)
+        with nccl.connecting():
+            assert os.environ["TORCH_NCCL_BLOCKING_WAIT"] == "1"  # which keeps torch's watchdog from starting
+            nccl.new_communicator(None, 0, 2, torch.device("cpu"), None)
         assert dict(os.environ) == before
         return seen.pop()
 

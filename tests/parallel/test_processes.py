@@ -16,9 +16,10 @@ from types import SimpleNamespace
 import pytest
 
 from dsa_runtime import DsaError, SamplingParams
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.workers import Workers
+from dsa_runtime.runner.config import RunnerConfig
 from tests.checkpoints import random_prompts
-from tests.ranks import alive, children
+from tests.ranks import alive, children, command_line
 
 ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
 TWO = "device=cpu", "parallel.tp=2"
@@ -26,7 +27,7 @@ TWO = "device=cpu", "parallel.tp=2"
 
 def test_a_killed_rank_is_named_and_all_end(checkpoint):
     with checkpoint("sharded").engine(*TWO, "parallel.cp=2") as engine:
-        workers = engine._ranks.crew.processes
+        workers = engine._core.executor.workers.processes
         first, second = (engine.submit(prompt, ENDLESS) for prompt in random_prompts(5, 9))
         next(iter(first))
         threading.Timer(0.1, workers[3].kill).start()  # rank 0 shares no group with it
@@ -39,14 +40,18 @@ def test_a_killed_rank_is_named_and_all_end(checkpoint):
 def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoint, monkeypatch):
     """NCCL's abort returns only once the graphs have been freed."""
     with checkpoint("sharded").engine(*TWO) as engine:
-        group, freed, [worker] = engine._ranks.groups.tensor, threading.Event(), engine._ranks.crew.processes.values()
+        group, freed, [worker] = (
+            engine._core.executor.groups.tensor,
+            threading.Event(),
+            engine._core.executor.workers.processes.values(),
+        )
         backend = group.backend
         backend.set_timeout(timedelta(seconds=1.5))
         group.backend = SimpleNamespace(allreduce=backend.allreduce, abort=freed.wait)
         worker.send_signal(signal.SIGSTOP)
         with pytest.raises(DsaError, match="some rank is stuck"):
             engine.generate([[1]])
-        monkeypatch.setattr(engine._runner.round, "release", freed.set)
+        monkeypatch.setattr(engine._core.runner.round, "release", freed.set)
     assert freed.is_set()
     assert not alive(worker.pid)
 
@@ -63,24 +68,52 @@ def test_a_worker_does_not_wait_for_the_store_of_a_dead_rank_0():
 
 def test_an_engine_that_is_dropped_lets_its_workers_leave_by_themselves(checkpoint):
     engine = checkpoint("sharded").engine(*TWO)
-    [worker] = engine._ranks.crew.processes.values()
+    [worker] = engine._core.executor.workers.processes.values()
     next(iter(engine.submit([1, 2], ENDLESS)))
     del engine
     gc.collect()
     assert worker.returncode == 0
 
 
-def test_no_thread_outlives_the_engine(checkpoint):
+def test_no_thread_outlives_the_engine(checkpoint, monkeypatch):
     """One that left torch's C++ while the interpreter exits would end the process in std::terminate."""
-    before = set(threading.enumerate())
+    before, watch_progress = set(threading.enumerate()), Workers._watch_progress
+
+    def _watch_and_linger(workers):
+        watch_progress(workers)
+        time.sleep(1)
+
+    monkeypatch.setattr(Workers, "_watch_progress", _watch_and_linger)
     with checkpoint("sharded").engine(*TWO) as engine:
         engine.generate([[1]], SamplingParams(max_tokens=1))
         started = {thread for thread in set(threading.enumerate()) - before if "_watch" in thread.name}
     assert started and not any(thread.is_alive() for thread in started)
 
 
+def test_every_rank_can_return_a_steps_output(checkpoint):
+    with checkpoint("sharded").engine(*TWO) as engine:
+        [output] = engine.generate([[1, 2, 3]], SamplingParams(max_tokens=2, temperature=1, logprobs=True))
+        [last_step] = engine._core.executor.worker_outputs()
+    assert last_step.decoded == [[(output.token_ids[1], output.logprobs[1], {})]]
+
+
+def test_a_rank_that_dies_during_a_download_is_named_at_once(checkpoint, monkeypatch):
+    downloaded = threading.Event()
+
+    def download(config):
+        for worker in children(os.getpid()):
+            if b"engine.worker" in command_line(worker):
+                os.kill(worker, signal.SIGKILL)
+        downloaded.wait(300)
+
+    monkeypatch.setattr("dsa_runtime.engine.multiproc_executor.download_weights", download)
+    with pytest.raises(DsaError, match="Rank 1 died of signal 9"):
+        checkpoint("sharded").engine(*TWO)
+    downloaded.set()
+
+
 def test_a_workers_own_error_reaches_the_caller(checkpoint, monkeypatch):
-    monkeypatch.setattr(Setup, "settings_for_workers", lambda _: {"device": "cpu", "model": {"path": "/gone"}})
+    monkeypatch.setattr(RunnerConfig, "settings_for_workers", lambda _: {"device": "cpu", "model": {"path": "/gone"}})
     with pytest.raises(DsaError, match=r"Rank 1: model\.path '/gone' is not a folder"):
         checkpoint("sharded").engine(*TWO)
 

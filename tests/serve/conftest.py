@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 from dsa_runtime.config.compose import compose
-from dsa_runtime.serve.pump import Pump
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.engine.preflight import preflight
+from dsa_runtime.serve.async_engine import AsyncEngine
 from dsa_runtime.serve.server import Server
 
 
@@ -17,15 +19,16 @@ def serving():
     @contextmanager
     def start(*overrides, key=None):
         config = compose(["model.dtype=float32", "serve.name=demo", *overrides])
-        with socket.create_server(("127.0.0.1", 0)) as listener, Pump(config) as pump:
-            server = Server(pump, key)
+        with socket.create_server(("127.0.0.1", 0)) as listener, EngineCore(preflight(config)) as core:
+            served = AsyncEngine(core)
+            server = Server(served, key)
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             (thread := threading.Thread(target=server.run, args=([listener],))).start()
             while not server.started and thread.is_alive():
                 time.sleep(0.01)
-            pump.server = server
+            served.server = server
             try:
-                yield url, pump
+                yield url, served
             finally:
                 server.should_exit = True
                 thread.join()

@@ -8,6 +8,8 @@ import openai
 import pytest
 
 from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.scheduler.output import Sample
+from dsa_runtime.scheduler.request import Request
 from dsa_runtime.weights.source import DEMO
 from tests.checkpoints import edit_json
 
@@ -38,19 +40,19 @@ def control():
         yield engine
 
 
-def script(pump, monkeypatch, text):
+def script(served, monkeypatch, text):
     """Make the model say this, and return the list of the prompts that it gets."""
-    tokenizer, prompts = pump.setup.intake.tokenizer, []
+    tokenizer, prompts = served.core.inputs.tokenizer, []
 
-    def enqueue(requests):
-        for request in requests:
-            prompts.append(tokenizer.backend.decode(request.tokens))
-            for token in [*tokenizer.encode(text), 0]:
-                if not request.finish_reason:
-                    request.append(token, -1.0, {})
-                    pump._announce()
+    def add_request(given):
+        prompts.append(tokenizer.backend.decode(given.prompt))
+        request = Request(given)
+        for token in [*tokenizer.encode(text), 0]:
+            if not request.is_finished:
+                request.append(Sample(token, -1.0, {}))
+                served._send([request.take_update()])
 
-    monkeypatch.setattr(pump, "_enqueue", enqueue)
+    monkeypatch.setattr(served.core, "add_request", add_request)
     return prompts
 
 
@@ -106,9 +108,9 @@ def test_characters_that_span_tokens(url):
 def test_reasoning_and_tools(serving, tmp_path, monkeypatch):
     folder = shutil.copytree(DEMO, tmp_path / "model")
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    with serving(f"model.path='{folder}'") as (url, pump):
+    with serving(f"model.path='{folder}'") as (url, served):
         text = "北京?</think>Wait.\n<tool_call>f<arg_key>a</arg_key><arg_value>12</arg_value></tool_call>"
-        prompts, chat = script(pump, monkeypatch, text), client_of(url).chat.completions
+        prompts, chat = script(served, monkeypatch, text), client_of(url).chat.completions
         request = {"model": "demo", "messages": [{"role": "user", "content": "hi"}], "tools": TOOLS}
         [whole] = chat.create(**request, logprobs=True).choices
         with chat.stream(**request) as stream:

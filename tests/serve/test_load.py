@@ -63,35 +63,35 @@ def test_two_hundred_streams_of_which_half_leave(serving):
             mistakes = (mistake(client, *case) for case in [(b"{", 400), (b" " * 20_000, 413)] * 10)
             await asyncio.gather(*(stream(client, number) for number in range(200)), *mistakes)
 
-    with serving("spec=dspark", "spec.rows=2", "cache.tokens=4096", "serve.max_body_mb=0.01") as (url, pump):
+    with serving("spec=dspark", "spec.rows=2", "cache.tokens=4096", "serve.max_body_mb=0.01") as (url, served):
         asyncio.run(crowd(url))
-        wait_until(lambda: not pump.jobs and not pump.stats()["running"])
-        assert_idle(pump)
-        assert [pool["held"] for pool in pump.stats()["prefix_cache"]["components"].values()] == [0, 0]
+        wait_until(lambda: not served.jobs and not served.core.stats()["running"])
+        assert_idle(served.core)
+        assert [pool["held"] for pool in served.core.stats()["prefix_cache"]["components"].values()] == [0, 0]
 
 
 def test_a_full_queue_a_caller_who_never_reads_and_one_who_leaves(serving):
-    with serving("scheduler.max_requests=2", "serve.max_queue=1", "spec=none") as (url, pump):
+    with serving("scheduler.max_requests=2", "serve.max_queue=1", "spec=none") as (url, served):
 
         def short():
             return httpx.post(f"{url}/v1/completions", json={"prompt": "a", "max_tokens": 3}, timeout=60)
 
         with call_without_reading(url, LONG | {"stream": True, "logprobs": 20}):
-            wait_until(lambda: pump.load == 1)
+            wait_until(lambda: served.load == 1)
             assert short().status_code == 200
             with call_without_reading(url, LONG), call_without_reading(url, LONG):
-                wait_until(lambda: pump.load == 3)
+                wait_until(lambda: served.load == 3)
                 assert (short().status_code, short().headers["retry-after"]) == (429, "1")
-            wait_until(lambda: pump.load == 1)
-        wait_until(lambda: not pump.load and not pump.stats()["running"])
-        assert pump.stats()["generated_tokens"] < 4000
+            wait_until(lambda: served.load == 1)
+        wait_until(lambda: not served.load and not served.core.stats()["running"])
+        assert served.core.stats()["generated_tokens"] < 4000
 
 
 def test_a_failed_engine_fails_its_calls_and_its_health(serving, monkeypatch):
-    with serving() as (url, pump):
+    with serving() as (url, served):
         with httpx.stream("POST", f"{url}/v1/completions", json=LONG | {"stream": True}, timeout=60) as answer:
             next(lines := answer.iter_lines())
-            monkeypatch.setattr(pump.runner, "launch", lambda orders: 1 / 0)
+            monkeypatch.setattr(served.core.runner, "launch", lambda scheduled: 1 / 0)
             *_, error, done = filter(None, lines)
         assert "ZeroDivisionError" in json.loads(error[6:])["error"]["message"] and done == "data: [DONE]"
         assert (
@@ -100,11 +100,11 @@ def test_a_failed_engine_fails_its_calls_and_its_health(serving, monkeypatch):
 
 
 def test_calls_that_outlast_the_drain_are_told(serving):
-    with serving("serve.drain_s=1") as (url, pump), ThreadPoolExecutor() as pool:
+    with serving("serve.drain_s=1") as (url, served), ThreadPoolExecutor() as pool:
         whole = pool.submit(httpx.post, f"{url}/v1/completions", json=LONG, timeout=60)
         with httpx.stream("POST", f"{url}/v1/completions", json=LONG | {"stream": True}, timeout=60) as answer:
-            wait_until(lambda: pump.load == 2)
-            pump.server.should_exit = True
+            wait_until(lambda: served.load == 2)
+            served.server.should_exit = True
             *_, error, done = filter(None, answer.iter_lines())
     assert whole.result().status_code == 503 and done == "data: [DONE]"
     assert json.loads(error[6:]) == whole.result().json() and "shut down" in error

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.sampling.sampler import Sampler
-from dsa_runtime.speculation.mtp import _MtpDrafter
+from dsa_runtime.speculation.mtp import MtpDrafter
 from tests.checkpoints import load_oracle, mtp_config, random_prompts
 from tests.demo import tokens_per_round
 
@@ -73,7 +73,7 @@ class Row:
 def observe(model, spec, monkeypatch, params=PARAMS):
     """Returns the texts, the drafter's rows, the verified rows, and each round's yields."""
     drafted, verified, yields, entries_written = [], [], [], {}
-    start, expand, accept = _MtpDrafter._start, _MtpDrafter._expand, Sampler.accept
+    start, expand, accept = MtpDrafter._start, MtpDrafter._expand, Sampler.accept
 
     def note(rows, table, entry, drafts, logits):
         rows.append(Row(entry - 1, int(table.lengths[entry]), tuple(drafts), logits.cpu()))
@@ -106,8 +106,8 @@ def observe(model, spec, monkeypatch, params=PARAMS):
         return verdict
 
     with monkeypatch.context() as patch, model.engine(*spec.split(), "scheduler.chunk_tokens=40") as engine:
-        patch.setattr(_MtpDrafter, "_start", on_start)
-        patch.setattr(_MtpDrafter, "_expand", on_expand)
+        patch.setattr(MtpDrafter, "_start", on_start)
+        patch.setattr(MtpDrafter, "_expand", on_expand)
         patch.setattr(Sampler, "accept", on_accept)
         outputs = engine.generate(PROMPTS, params)
     return [prompt + out.token_ids for prompt, out in zip(PROMPTS, outputs, strict=True)], drafted, verified, yields

@@ -37,18 +37,14 @@ def plain(model):
 
 
 def poison(engine):
-    runner = engine._runner
-    for tensor in (
-        *runner.kv_cache.latent.values(),
-        *runner.kv_cache.index.values(),
-        *(c.pool for c in runner.contexts),
-    ):
+    runner = engine._core.runner
+    for tensor in runner.kv_cache.paged():
         tensor.fill_(torch.nan)
 
 
 def spy(engine, monkeypatch):
     """For each live request of each round: its entry, its length, its drafts, their logits and their survival."""
-    drafter, rounds, logits = engine._runner.dspark, [], []
+    drafter, rounds, logits = engine._core.runner.drafter, [], []
     draft, guess = drafter.draft, drafter.sampler.guess
 
     def watched(entries, context):
@@ -140,7 +136,7 @@ def test_one_bucket_serves_windows_of_any_shape(model, drafter, monkeypatch):
         expected = engine.generate(prompts, SHORT[:4])
     shapes = [[2, 2, 2, 2], [5, 1, 1, 1], [1, 1, 4, 2], [1, 3, 1, 3]]
     with model.engine(*drafter.overrides, "spec.rows=2", "graphs.enabled=false") as engine:
-        own = engine._runner.dspark
+        own = engine._core.runner.drafter
         allot = own.allot
 
         def steered(survival, *rest):
@@ -174,11 +170,11 @@ def test_eviction_leaves_a_whole_window_or_none(checkpoint, tmp_path, monkeypatc
     with replace(model, folder=folder).engine(*drafter.overrides, *limits) as engine:
         [cold] = engine.generate([prompt], params)
         assert engine.stats()["prefix_cache"]["components"]["window"]["evictions"] > 0
-        pool, rounds, hits = engine._scheduler.pages.window.component, spy(engine, monkeypatch), []
-        for pressure in (0, pool.pool.capacity - 3, pool.pool.capacity):
-            taken = engine._scheduler.pages.tree.take(pool, pressure)
-            engine._runner.contexts[0].pool[taken] = torch.nan
-            pool.pool.release(taken)
+        pool, rounds, hits = engine._core.scheduler.cache.sliding_window.component, spy(engine, monkeypatch), []
+        for pressure in (0, pool.allocator.capacity - 3, pool.allocator.capacity):
+            taken = engine._core.scheduler.cache.tree.take(pool, pressure)
+            engine._core.runner.drafter.caches[0].pool[taken] = torch.nan
+            pool.allocator.release(taken)
             [warm] = engine.generate([prompt], params)
             assert warm.token_ids == cold.token_ids
             assert_drafts(model, drafter, prompt + cold.token_ids, rounds[:1])

@@ -66,7 +66,7 @@ def assert_same(outputs, expected):
 )
 def test_a_mixed_batch_over_poisoned_pools(model, plain, spec):
     with model.engine(*spec.split(), "scheduler.chunk_tokens=48") as engine:
-        pools = engine._runner.kv_cache
+        pools = engine._core.runner.kv_cache
         for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch):
             tensor.fill_(torch.nan)
         assert_same(engine.generate(PROMPTS, PARAMS), plain)
@@ -110,7 +110,7 @@ def test_tree_rounds_leave_the_caches_as_a_prefill_would():
     """On a GPU this runs the captured round on the tuned kernels."""
 
     def cached(engine, length):
-        pools, pages = engine._runner.kv_cache, engine._runner.table.pages[1, : -(-length // 64)]
+        pools, pages = engine._core.runner.kv_cache, engine._core.runner.table.pages[1, : -(-length // 64)]
         for layer in (0, 2, 4):  # these own an indexer, and the last is the MTP layer
             keys, scales = index_parts(pools.index[layer][pages])
             yield (keys.float() * (1 if scales is None else scales[..., None])).flatten(0, 1)[:length]

@@ -27,14 +27,16 @@ def test_the_checkpoints_bytes_come_from_its_config_alone(run_json, checkpoint, 
         assert run_json("plan", f"model.path={tmp_path}", "model.layers=1")[1]["checkpoint_bytes"] == stored
 
 
-@pytest.mark.parametrize("overrides", ["spec=tree", "spec=none cache.dtype=fp8 model.dtype=bfloat16 model.layers=2"])
+@pytest.mark.parametrize(
+    "overrides", ["spec=tree", "spec=dspark", "spec=none cache.dtype=fp8 model.dtype=bfloat16 model.layers=2"]
+)
 def test_it_agrees_with_what_an_engine_allocates(run_json, overrides):
     overrides = [*overrides.split(), "cache.tokens=1000", "device=cpu"]
     found = run_json("plan", *overrides)[1]
     with Engine.from_overrides(overrides) as engine:
         stats = engine.stats()
     exact = {owner: size for owner, size in found["bytes_per_rank"].items() if owner not in found["estimates"]}
-    assert len(exact) == 6 and exact == {owner: stats["memory"][owner] for owner in exact}
+    assert exact == {owner: size for owner, size in stats["memory"].items() if owner != "graphs"}
     assert found["max_tokens"] == stats["capacity_tokens"] == 1024
 
 

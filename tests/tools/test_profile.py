@@ -79,7 +79,9 @@ def test_a_mistake(run_command, arguments, cause):
 
 def test_a_calibrated_budget_is_held_still(run_json, monkeypatch):
     widths, launch = [], ModelRunner.launch
-    monkeypatch.setattr(ModelRunner, "launch", lambda self, orders: widths.append(orders.width) or launch(self, orders))
+    monkeypatch.setattr(
+        ModelRunner, "launch", lambda self, scheduled: widths.append(scheduled.width) or launch(self, scheduled)
+    )
     drafter = "spec=dspark", "spec.windows=confidence", "spec.calibration_s=0"
     _, found = run_json("profile", *drafter, "profile.context=200", "profile.steps=4")
     [width] = set(widths[-8:])

@@ -16,7 +16,7 @@ MOST_SURPRISE = 0.3  # in the log of a time, so that one stalled round does litt
 
 
 class Cell(NamedTuple):
-    """One graph."""
+    """One of the round's graphs."""
 
     requests: int
     context: int
@@ -29,8 +29,12 @@ class Cell(NamedTuple):
 
 
 class RowBudget:
+    """Estimates each graph's cost and each width's tokens, and picks the width with the best ratio."""
+
     def __init__(self, requests: Sequence[int], contexts: Sequence[int], widths: Sequence[int]) -> None:
-        self.requests, self.contexts, self.widths = requests, contexts, widths
+        self.requests = requests
+        self.contexts = contexts
+        self.widths = widths
         self.measured: dict[Cell, float] = {}
         self._priors = dict.fromkeys(self.cells(), 1.0)
         # What real rounds add to a prior's log: a level for all widths of a bucket, and an offset for each.
@@ -40,7 +44,6 @@ class RowBudget:
         self._gains: dict[int, NDArray[np.float64]] = {}  # by requests: a request's expected tokens at each width
         self._rounds: Counter[tuple[int, int]] = Counter()
         self._tries: Counter[Cell] = Counter()
-        self.pinned: int | None = None  # a width that every round takes, for profiling
 
     def cells(self) -> list[Cell]:
         """The corners come first, so that a measurement that is cut short still spans the rest."""
@@ -63,9 +66,9 @@ class RowBudget:
         return self._priors[cell] * exp(self._levels.get(cell[:2], 0) + self._offsets[cell])
 
     def choose(self, count: int, context: int) -> int:
-        """The width for a round of `count` requests. Until one has landed, windows are full."""
-        if self.pinned or not self._gains:
-            return self.pinned or self.widths[-1]
+        """The width for a round of `count` requests. Until one has ended, windows are full."""
+        if not self._gains:
+            return self.widths[-1]
         bucket = self._bucket(count, context)
         if untried := [width for width in self.widths if self._tries[Cell(*bucket, width)] < FIRST_TRIES]:
             return untried[-1]
@@ -77,8 +80,9 @@ class RowBudget:
         return self.widths[best if rest else neighbours[trial % len(neighbours)]]
 
     def observe(self, context: int, width: int, survival: NDArray[np.float32], seconds: float) -> None:
-        """A round has landed. `survival` [requests, drafts] covers all drafts, also those that got no row."""
-        count, bucket = len(survival), self._bucket(len(survival), context)
+        """Learn from a round that has ended. `survival` [requests, drafts] also has the drafts that got no row."""
+        count = len(survival)
+        bucket = self._bucket(count, context)
         likeliest = np.concatenate([[0], np.sort(survival, axis=None)[::-1].cumsum()])
         gains = 1 + likeliest[np.minimum(bucket[0] * np.subtract(self.widths, 1), survival.size)] / count
         known = self._gains.setdefault(bucket[0], gains)

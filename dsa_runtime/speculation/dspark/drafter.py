@@ -1,5 +1,6 @@
 """Drafting a block in one pass, and giving a round's rows to the drafts that are likeliest to be accepted."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -7,53 +8,76 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.draft_cache import DraftCache
-from dsa_runtime.config.speculative import SpeculativeConfig
-from dsa_runtime.models.dspark import Blocks, DSpark
-from dsa_runtime.models.parts import Build
+from dsa_runtime.graphs.region import download
+from dsa_runtime.graphs.stopwatch import Stopwatch
+from dsa_runtime.models.dspark import Blocks
 from dsa_runtime.ops.allot import allot
 from dsa_runtime.ops.sample import logprob
-from dsa_runtime.sampling.sampler import Sampler
+from dsa_runtime.scheduler.output import DraftForecast
+from dsa_runtime.speculation.drafter import Drafter, DrafterParts, PendingForecast
+
+ROW_FIELDS = "tokens", "positions", "requests", "slots", "prefix_lens"  # of a batch, in the order that `allot` takes
 
 
-class BlockDrafter:
-    def __init__(
-        self, build: Build, model: DSpark, contexts: list[DraftCache], sampler: Sampler, window: SpeculativeConfig
-    ) -> None:
-        self.model, self.contexts, self.window = model, contexts, window
-        self.sampler, self.table = sampler, sampler.table
-        self.logprob = logprob.pick(build.variant.tuned, invariant=True)  # the form with the fewest launches
-        self.allot, ledger, requests = allot.pick(build.variant.tuned), build.weights.ledger, len(self.table.lengths)
+class BlockDrafter(Drafter):
+    """Runs DSpark's model, which drafts all of a request's tokens at once and says how sure it is of each."""
+
+    def __init__(self, parts: DrafterParts) -> None:
+        super().__init__(parts)
+        assert parts.model.dspark is not None
+        self.model = parts.model.dspark
+
+        by_layer = {layer: DraftCache(pages, self.table.pages) for layer, pages in parts.kv_cache.draft.items()}
+        for layer, pages in parts.kv_cache.sliding_draft.items():
+            by_layer[layer] = DraftCache(pages, self.table.sliding_pages)
+        self.caches = [by_layer[layer] for layer in sorted(by_layer)]
+
+        tuned = parts.build.variant.tuned
+        self.logprob = logprob.pick(tuned, invariant=True)  # the form with the fewest launches
+        self.allot = allot.pick(tuned)
+
         # Of the latest round: each draft's chance that it and all before it are accepted, and each request's rows.
-        self.survival = ledger.zeros("drafter state", (requests, window.depth), torch.float32)
-        self.windows = ledger.empty("drafter state", (requests,), torch.int32).fill_(window.rows)
+        ledger = parts.build.weights.ledger
+        entries = len(self.table.lengths)
+        self.survival = ledger.zeros("drafter state", (entries, self.speculative.depth), torch.float32)
+        self.window_rows = ledger.empty("drafter state", (entries,), torch.int32).fill_(self.speculative.rows)
 
-    def absorb(self, batch: Batch, states: Tensor, following: Tensor, last_rows: Tensor) -> None:
-        self.model.write_keys(states, batch, self.contexts)
+    def observe(self, batch: Batch, states: Tensor, next_tokens: Tensor, last_rows: Tensor) -> None:
+        self.model.write_keys(states, batch, self.caches)
 
-    def draft(self, entries: Tensor, context: int) -> Batch:
-        table, model, depth = self.table, self.model, self.window.depth
-        lengths, tokens = table.lengths[entries] * table.running[entries], [table.last_tokens[entries]]
-        states = model(tokens[0], self.window.block, Blocks(entries, lengths, context), self.contexts)[:, :depth]
-        logits = self.sampler.logits(states.transpose(0, 1).flatten(0, 1)).split(len(entries))
+    def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
+        lengths = self.table.lengths[entries] * self.table.running[entries]
+        tokens = [self.table.last_tokens[entries]]
+        blocks = Blocks(entries, lengths, max_seq_len)
+        states = self.model(tokens[0], self.speculative.block, blocks, self.caches)[:, : self.speculative.depth]
+        logits_by_draft = self.sampler.logits(states.transpose(0, 1).flatten(0, 1)).split(len(entries))
+
         logprobs = []
-        for ahead, own in enumerate(logits, 1):
-            corrected = model.corrected(own, tokens[-1])
+        for ahead, logits in enumerate(logits_by_draft, start=1):
+            corrected = self.model.corrected(logits, tokens[-1])
             tokens.append(self.sampler.guess(corrected, entries, lengths + ahead))
-            if model.logprob_weight:  # not the sampler's chance, which nears 1 as the temperature falls
+            if self.model.logprob_weight:  # not the sampler's chance, which nears 1 as the temperature falls
                 logprobs.append(self.logprob(corrected, tokens[-1]))
+
         chain = torch.stack(tokens, dim=1)
-        batch = table.new_rows(entries, chain, context)
-        live = batch.slots.view_as(chain)[:, 1:] >= 0
-        confidences = model.confidences(states, chain[:, :-1], logprobs)
-        self.survival[: len(entries)] = confidences.cumprod(1).nan_to_num(0) * live
+        batch = self.table.new_rows(entries, chain, max_seq_len)
+        is_live = batch.slots.view_as(chain)[:, 1:] >= 0
+        confidences = self.model.confidences(states, chain[:, :-1], logprobs)
+        self.survival[: len(entries)] = confidences.cumprod(1).nan_to_num(0) * is_live
         return batch
 
-    def pack(self, batch: Batch, width: int) -> Batch:
-        """The likeliest of `draft`'s rows, `width` for each request on average."""
-        count = len(batch.row_starts) - 1
-        # A budget that the user fixed is for the requests that run, so padding keeps its share.
-        reserved = 0 if self.window.calibrates else width - 1
-        fields = {name: getattr(batch, name) for name in ("tokens", "positions", "requests", "slots", "prefix_lens")}
-        starts, packed = self.allot(self.survival[:count], count * width, reserved, *fields.values())
-        torch.sub(starts[1:], starts[:-1], out=self.windows[:count])
-        return replace(batch, row_starts=starts, **dict(zip(fields, packed, strict=True)))
+    def shorten(self, batch: Batch, width: int) -> Batch:
+        requests = len(batch.row_starts) - 1
+        # A width that the user fixed is for the requests that run, so padding keeps its share of the rows.
+        reserved = 0 if self.speculative.calibrates else width - 1
+        fields = (getattr(batch, name) for name in ROW_FIELDS)
+        row_starts, kept = self.allot(self.survival[:requests], requests * width, reserved, *fields)
+        torch.sub(row_starts[1:], row_starts[:-1], out=self.window_rows[:requests])
+        return replace(batch, row_starts=row_starts, **dict(zip(ROW_FIELDS, kept, strict=True)))
+
+    def run_round(self, launch: Callable[[], Tensor], requests: int) -> tuple[Tensor, PendingForecast]:
+        with Stopwatch(self.table.device) as stopwatch:
+            results = launch()
+        survival = download(self.survival[:requests])
+        window_rows = download(self.window_rows[:requests])
+        return results, lambda: DraftForecast(survival.tolist(), window_rows.tolist(), stopwatch.seconds)

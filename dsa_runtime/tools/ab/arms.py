@@ -8,7 +8,7 @@ from typing import Any
 
 from dsa_runtime.config.compose import compose, parse
 from dsa_runtime.config.settings import Settings
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.preflight import Preflight
 from dsa_runtime.errors import DsaError
 
 ARMS = "a", "b"
@@ -76,34 +76,36 @@ def server_arms(
     return {arm: str(url) for arm, url in urls.items()}
 
 
-def resolved(setup: Setup) -> dict[str, Any]:
+def resolved(checked: Preflight) -> dict[str, Any]:
     """The settings that affect an engine, with every `auto` replaced by what it became."""
-    execution = setup.execution
-    window = setup.window
-    folder = setup.source.folder
-    flat = {key: value for key, value in flatten(asdict(setup.settings)).items() if not key.startswith(TEST_GROUPS)}
+    execution = checked.config.execution
+    speculative = checked.config.speculative
+    folder = checked.config.source.folder
+    flat = {
+        key: value for key, value in flatten(asdict(checked.config.settings)).items() if not key.startswith(TEST_GROUPS)
+    }
     dtype = str(execution.dtype).removeprefix("torch.")
-    index_quant = "fp8" if execution.index_dtype.itemsize == 1 else "none"
+    index_quant = "fp8" if execution.cache_types.index.itemsize == 1 else "none"
     return flat | {
         "model": flat["model"] if flat["model.path"] is None and folder is None else None,
         "model.path": None if folder is None else str(folder.resolve()),
-        "model.layers": setup.source.shapes.layers,
+        "model.layers": checked.config.shapes.layers,
         "model.dtype": dtype,
         "device": execution.device.type,
         "kernels": "tuned" if execution.variant.tuned else "reference",
         "indexer.quant": "ue8m0" if execution.variant.ue8m0 else index_quant,
         "cache.dtype": "fp8" if flat["cache.dtype"] == "fp8" else dtype,
-        "cache.tokens": setup.capacity.tokens if flat["cache.tokens"] or execution.device.type == "cpu" else None,
-        "cache.checkpoints": setup.capacity.checkpoints,
+        "cache.tokens": checked.capacity.tokens if flat["cache.tokens"] or execution.device.type == "cpu" else None,
+        "cache.checkpoints": checked.capacity.snapshots,
         "graphs.enabled": execution.captured,
         "graphs.max_streams": flat["graphs.max_streams"] if execution.device.type == "cuda" else None,
-        "parallel.experts": "whole" if setup.layout.whole_experts else "width",
-        "spec": window.method,
-        "spec.steps": window.block or window.depth,
-        "spec.branching": window.branching,
-        "spec.rows": None if window.calibrates else min(window.widths, default=window.rows),
-        "spec.windows": window.sizing,
-        "spec.calibration_s": window.calibration_s,
+        "parallel.experts": "whole" if checked.config.layout.whole_experts else "width",
+        "spec": speculative.method,
+        "spec.steps": speculative.block or speculative.depth,
+        "spec.branching": speculative.branching,
+        "spec.rows": None if speculative.calibrates else min(speculative.widths, default=speculative.rows),
+        "spec.windows": speculative.sizing,
+        "spec.calibration_s": speculative.calibration_s,
     }
 
 

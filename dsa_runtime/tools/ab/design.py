@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.config.settings import AbSettings
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.preflight import Preflight, preflight
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import PromptLine, read_prompts
 from dsa_runtime.tools.ab.arms import resolved
@@ -56,22 +56,24 @@ class Survey:
     corpus: list[int]  # the tokens from which the cells' prompts are cut
 
 
-def _short_prompts(setup: Setup) -> list[list[int]]:
-    if setup.intake.tokenizer is None:
+def _short_prompts(checked: Preflight) -> list[list[int]]:
+    if checked.inputs.tokenizer is None:
         return []
     prompts = []
     for line in read_prompts(str(SHORT_PROMPTS)):
         with suppress(DsaError):  # the model has no chat template, or too short a context
-            prompts.append(setup.intake.request(line.prompt, SamplingParams(max_tokens=1)).tokens)
+            prompts.append(
+                replace(checked.inputs, cache_tokens=None).process(line.prompt, SamplingParams(max_tokens=1)).prompt
+            )
     return prompts
 
 
-def _shipped_cases(setup: Setup, corpus: list[int]) -> list[Case]:
+def _shipped_cases(checked: Preflight, corpus: list[int]) -> list[Case]:
     """Long cases around index_topk and short ones, in turn. The first long one crosses it as it is continued."""
-    topk = setup.source.shapes.index_topk
-    settings = setup.settings.ab
+    topk = checked.config.shapes.indexer.top_k
+    settings = checked.config.settings.ab
     long_lengths = cycle([topk - settings.new_tokens // 2, 2 * topk, topk + 1, topk, 4 * topk, topk - 1])
-    short_prompts = _short_prompts(setup)
+    short_prompts = _short_prompts(checked)
     cases = []
     for number in range(settings.prompts):
         if number % 2 == 0:
@@ -86,22 +88,24 @@ def _shipped_cases(setup: Setup, corpus: list[int]) -> list[Case]:
 
 def survey(settings: dict[str, Any], lines: Sequence[PromptLine]) -> Survey:
     """Resolve an arm's settings, and tokenize the user's prompts, or else the shipped ones."""
-    setup = Setup(settings)
+    checked = preflight(settings)
     cases = []
     for line in lines:
         with blame(line.place):
-            request = setup.request(line.prompt, SamplingParams(max_tokens=setup.settings.ab.new_tokens))
-        cases.append(Case(line.place, request.tokens, line.prompt if isinstance(line.prompt, str) else None))
-    corpus = [token for case in cases for token in case.tokens] or source_tokens(setup.intake, CORPUS_TOKENS)
-    capacity = setup.capacity
+            request = checked.inputs.process(
+                line.prompt, SamplingParams(max_tokens=checked.config.settings.ab.new_tokens)
+            )
+        cases.append(Case(line.place, request.prompt, line.prompt if isinstance(line.prompt, str) else None))
+    corpus = [token for case in cases for token in case.tokens] or source_tokens(checked.inputs, CORPUS_TOKENS)
+    capacity = checked.capacity
     return Survey(
-        resolved=resolved(setup),
+        resolved=resolved(checked),
         capacity=capacity.tokens,
         max_context=capacity.max_context,
-        max_requests=setup.settings.scheduler.max_requests,
-        index_topk=setup.source.shapes.index_topk,
-        drafts=setup.window.depth > 0,
-        cases=cases or _shipped_cases(setup, corpus),
+        max_requests=checked.config.settings.scheduler.max_requests,
+        index_topk=checked.config.shapes.indexer.top_k,
+        drafts=checked.config.speculative.depth > 0,
+        cases=cases or _shipped_cases(checked, corpus),
         corpus=corpus,
     )
 

@@ -7,15 +7,40 @@ from typing import Any
 import numpy as np
 
 from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
-from dsa_runtime.engine.setup import Setup
-from dsa_runtime.tools.ab.design import Case, Cell, Design
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.engine.preflight import preflight
+from dsa_runtime.tools.ab.design import Case, Design
+from dsa_runtime.tools.driver import Driver
+
+REPORTED_STATS = "path", "capacity_tokens", "streams", "memory_phases", "memory_warnings"
 
 
-def _outputs(engine: Stepper, cases: list[Case], new_tokens: int) -> list[dict[str, Any]]:
-    """Greedy, so that the margin of a divergence can be read off the logprobs."""
+def run_trial(settings: dict[str, Any], design: Design, pair: int) -> dict[str, Any]:
+    """Start an engine and time each cell. The first pair also gives the outputs."""
+    started = time.perf_counter()
+    with EngineCore(preflight(settings)) as core:
+        driver = Driver(core)
+        driver.generate([design.cases[0].tokens[:8]], SamplingParams(max_tokens=2, ignore_eos=True))
+        trial: dict[str, Any] = {"cold_start_s": time.perf_counter() - started, "cells": {}}
+        if pair == 0:
+            trial["outputs"] = [out for cases in design.batches for out in _outputs(driver, cases, design.new_tokens)]
+
+        params = replace(core.inputs.default_params, stop=(), stop_token_ids=(), ignore_eos=True, seed=pair)
+        execution = core.config.execution
+        for cell in design.cells:
+            prompts = design.prompts(cell, pair)
+            if execution.variant.tuned or execution.compiled:  # load the kernels for this cell's shapes
+                _measure(driver, prompts, replace(params, max_tokens=2))
+            trial["cells"][cell.name] = _measure(driver, prompts, replace(params, max_tokens=cell.new_tokens))
+        stats = core.stats()
+    return trial | {key: stats[key] for key in REPORTED_STATS}
+
+
+def _outputs(driver: Driver, cases: list[Case], new_tokens: int) -> list[dict[str, Any]]:
+    """The cases' greedy outputs, with the logprobs from which the margin of a divergence can be read."""
     params = SamplingParams(max_tokens=new_tokens, top_logprobs=MAX_TOP_LOGPROBS)
-    tokenizer, engine_outputs = engine.setup.intake.tokenizer, engine.generate([c.tokens for c in cases], params)
+    outputs = driver.generate([case.tokens for case in cases], params)
+    tokenizer = driver.core.inputs.tokenizer
     return [
         {
             "prompt": case.text or (None if tokenizer is None else tokenizer.backend.decode(case.tokens)),
@@ -25,52 +50,37 @@ def _outputs(engine: Stepper, cases: list[Case], new_tokens: int) -> list[dict[s
             "logprobs": output.logprobs,
             "top_logprobs": [list(likeliest.items()) for likeliest in output.top_logprobs or ()],
         }
-        for case, output in zip(cases, engine_outputs, strict=True)
+        for case, output in zip(cases, outputs, strict=True)
     ]
 
 
-def _measure(engine: Stepper, prompts: list[list[int]], params: SamplingParams) -> dict[str, float]:
-    """All requests arrive at once. The tokens of one round share its time equally."""
-    preemptions, requests = engine.stats()["preemptions"], engine.start(prompts, params)
+def _measure(driver: Driver, prompts: list[list[int]], params: SamplingParams) -> dict[str, float]:
+    """Throughput and latencies of requests that all arrive at once. The tokens of one round share its time equally."""
+    earlier_preemptions = driver.core.stats()["preemptions"]
+    collectors = driver.add_cold(prompts, params)
     started = now = time.perf_counter()
-    last, first, gaps = {request: (0, started) for request in requests}, [], []
-    while last:
-        engine.step()
+    first_token_seconds = []
+    gap_seconds = []
+    latest = dict.fromkeys(collectors, (0, started))  # of the unfinished requests: their tokens, and when those came
+    while latest:
+        driver.step()
         now = time.perf_counter()
-        for request, (count, then) in list(last.items()):
-            if request.error is not None:
-                raise request.error
-            if new := len(request.tokens) - request.prompt_length - count:
-                gaps += [(now - then) / new] * new if count else []
-                first += [] if count else [now - started]
-                last[request] = count + new, now
-            if request.finish_reason:
-                del last[request]
-    tokens, rounds = len(requests) * params.max_tokens, sum(request.rounds for request in requests)
-    figures = {"throughput": tokens / (now - started), "tokens_per_round": (tokens - len(requests)) / max(rounds, 1)}
-    for name, seconds in (("ttft", first), ("itl", gaps or [now - started])):
-        figures |= {f"{name}_p{share}": float(np.percentile(seconds, share)) * 1e3 for share in (50, 95)}
-    return figures | {"preemptions": engine.stats()["preemptions"] - preemptions}
+        for collector, (known_tokens, then) in list(latest.items()):
+            if collector.error is not None:
+                raise collector.error
+            if new_tokens := collector.generated_tokens - known_tokens:
+                if known_tokens:
+                    gap_seconds += [(now - then) / new_tokens] * new_tokens
+                else:
+                    first_token_seconds.append(now - started)
+                latest[collector] = collector.generated_tokens, now
+            if collector.finish_reason:
+                del latest[collector]
 
-
-def run_trial(settings: dict[str, Any], design: Design, pair: int) -> dict[str, Any]:
-    """The first pair also gives the outputs."""
-    started = time.perf_counter()
-    with Stepper(Setup(settings)) as engine:
-        engine.generate([design.cases[0].tokens[:8]], SamplingParams(max_tokens=2, ignore_eos=True))
-        trial: dict[str, Any] = {"cold_start_s": time.perf_counter() - started, "cells": {}}
-        if pair == 0:
-            trial["outputs"] = [out for cases in design.batches for out in _outputs(engine, cases, design.new_tokens)]
-
-        def run(cell: Cell, new_tokens: int) -> dict[str, float]:
-            changes = {"stop": (), "stop_token_ids": (), "ignore_eos": True, "seed": pair, "max_tokens": new_tokens}
-            return _measure(engine, design.prompts(cell, pair), replace(engine.setup.sampling, **changes))  # type: ignore[arg-type]
-
-        for cell in design.cells:
-            if engine.setup.execution.variant.tuned or engine.setup.execution.compiled:
-                run(cell, 2)  # loads the kernels for this cell's shapes; the references have none
-            trial["cells"][cell.name] = run(cell, cell.new_tokens)
-        stats = engine.stats()
-    return trial | {
-        key: stats[key] for key in ("path", "capacity_tokens", "streams", "memory_phases", "memory_warnings")
-    }
+    tokens = len(collectors) * params.max_tokens
+    rounds = sum(collector.rounds for collector in collectors)
+    figures = {"throughput": tokens / (now - started), "tokens_per_round": (tokens - len(collectors)) / max(rounds, 1)}
+    for name, seconds in {"ttft": first_token_seconds, "itl": gap_seconds or [now - started]}.items():
+        for percentile in 50, 95:
+            figures[f"{name}_p{percentile}"] = float(np.percentile(seconds, percentile)) * 1e3
+    return figures | {"preemptions": driver.core.stats()["preemptions"] - earlier_preemptions}

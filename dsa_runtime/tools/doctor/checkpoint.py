@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.models.parts import Variant
-from dsa_runtime.runner.capacity import dry_run, inventory
+from dsa_runtime.runner.memory_plan import dry_run, inventory
 from dsa_runtime.tools.doctor.check import Failed
 from dsa_runtime.weights.checkpoint import joined, open_folders
 from dsa_runtime.weights.lora import Update, refuse_unfit

@@ -2,30 +2,28 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from dsa_runtime.config.compose import parse
-from dsa_runtime.config.sampling_params import SamplingParams
-from dsa_runtime.config.settings import Settings
+from dsa_runtime.config.layers import MoeSpec
 from dsa_runtime.config.shapes import Shapes
-from dsa_runtime.engine.setup import Setup, describe, with_likely_drafter
-from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.engine.preflight import default_sampling_params, preflight
+from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.region import TooManyStreams
 from dsa_runtime.parallel.all_reduce_choice import WrongSum
-from dsa_runtime.parallel.layout import resolve_layout
-from dsa_runtime.runner.execution import resolve
-from dsa_runtime.runner.machine import find_machine
+from dsa_runtime.runner.config import RunnerConfig
+from dsa_runtime.runner.drafter_choice import choose_likely_drafter
 from dsa_runtime.tools.doctor import checkpoint, kernels, rope, running, writers
 from dsa_runtime.tools.doctor.check import Check, NotRun, run_check
+from dsa_runtime.tools.driver import Driver
 from dsa_runtime.tools.output import EXIT_CODES, Result, decide, memory_table, table, versions
-from dsa_runtime.tools.stepper import Stepper
-from dsa_runtime.weights.lora import read_adapter
-from dsa_runtime.weights.source import Source, find_source
+from dsa_runtime.weights.lora import Update, read_adapter
+from dsa_runtime.weights.source import find_source
 
-ENGINE_CHECKS: dict[str, Callable[[Stepper], str]] = {
+ENGINE_CHECKS: dict[str, Callable[[Driver], str]] = {
     "stream bound": running.stream_bound,
     "slot 0, layers": writers.every_layer,
     "RoPE in use": rope.pairing_in_use,
@@ -43,25 +41,40 @@ def _not_run(reason: str) -> Callable[..., str]:
     return refuse
 
 
-def _understood(s: Shapes) -> dict[str, str]:
-    yarn = f", YaRN factor {s.yarn.factor:g}" if s.yarn else ""
-    owners = ", ".join(str(layer) for layer, owns in s.cached_layers.items() if owns)
-    experts = f"{s.experts_per_token} of {s.experts} and {s.shared_width // s.expert_width} shared"
-    recurrence = s.kda and f"{s.kda.heads} heads of {s.kda.dim}, in {len(s.recurrent_layers)} layers"
-    return ({"recurrence": recurrence} if recurrence else {}) | {
-        "attention": f"{s.heads} heads, latent {s.latent} + {s.rope}, softmax scale {s.softmax_scale:.4g}",
-        "RoPE": (f"theta {s.theta:g}{yarn}" if s.rope else "none") + f", {s.max_positions:,} positions",
-        "index": f"{s.index_heads} heads of {s.index_dim}, in layers {owners}"
-        + f", pools of {s.index_pool}" * (s.index_pool > 1),
-        "experts": f"{experts}, in {sum(s.has_experts)} layers",
-        "weights": f"{'FP8' if s.fp8 else 'not quantized'}, hidden {s.hidden}, vocabulary {s.vocab:,}",
-    }
+def _understood(shapes: Shapes) -> dict[str, str]:
+    """What config.json was taken to say, for the user to compare with what they expect."""
+    mla = shapes.mla
+    indexer = shapes.indexer
+    moe = shapes.moe
+    lines = {}
+    if (kda := shapes.kda) is not None:
+        lines["recurrence"] = f"{kda.heads} heads of {kda.dim}, in {len(shapes.recurrent_layers)} layers"
+    lines["attention"] = f"{mla.heads} heads, latent {mla.latent} + {mla.rope}, softmax scale {mla.softmax_scale:.4g}"
+
+    rotation = f"theta {mla.rotary.theta:g}" if mla.rope else "none"
+    if mla.rotary.yarn is not None:
+        rotation += f", YaRN factor {mla.rotary.yarn.factor:g}"
+    lines["RoPE"] = f"{rotation}, {shapes.max_positions:,} positions"
+
+    owners = ", ".join(str(layer.number) for layer in shapes.running_layers if layer.indexer is not None)
+    lines["index"] = f"{indexer.heads} heads of {indexer.dim}, in layers {owners}"
+    if indexer.pool > 1:
+        lines["index"] += f", pools of {indexer.pool}"
+
+    shared_experts = moe.shared_width // moe.expert_width
+    moe_layers = sum(isinstance(layer.mlp, MoeSpec) for layer in shapes.layer_specs)
+    lines["experts"] = f"{moe.experts_per_token} of {moe.experts} and {shared_experts} shared, in {moe_layers} layers"
+    quantization = shapes.storage.quantization
+    stored_as = "not quantized" if quantization is None else quantization.name.upper()
+    lines["weights"] = f"{stored_as}, hidden {shapes.hidden}, vocabulary {shapes.vocab:,}"
+    return lines
 
 
-def _engine_settings(settings: Settings, source: Source) -> dict[str, Any]:
-    """A small pool leaves room for the references. They and the hooks must see each op, which compiling would hide."""
-    cache = replace(settings.cache, tokens=settings.cache.tokens or max(4 * source.shapes.index_topk + 64, 256))
-    return asdict(replace(settings, cache=cache, compile=False))
+def _engine_settings(config: RunnerConfig) -> dict[str, Any]:
+    """The settings of the engine that is checked, whose small cache leaves room for the references."""
+    cache = config.settings.cache
+    tokens = cache.tokens or max(4 * config.shapes.indexer.top_k + 64, 256)
+    return asdict(replace(config.settings, cache=replace(cache, tokens=tokens)))
 
 
 def _failed_start(error: Exception) -> Check:
@@ -74,67 +87,94 @@ def _failed_start(error: Exception) -> Check:
     return Check("start-up", "fail", f"{type(error).__name__}: {error}")
 
 
-def doctor(config: Mapping[Any, Any]) -> Result:
-    settings, checks, memory = parse(config), list[Check](), {}
-    source, window = with_likely_drafter(settings, find_source(settings.model))
-    with blame("sampling"):
-        SamplingParams(**settings.sampling)
-    resolve_layout(settings.parallel, source.shapes)  # the user's mistakes come first, and are no verdict
-    updates = read_adapter(settings.lora.path, source.shapes)
-    machine = find_machine(settings)
-    execution = resolve(replace(settings, compile=False), source.shapes, machine)
-    path = describe(settings, source, execution, window)
+class _Examination:
+    """The checks that have run so far, and what the engine said of itself."""
 
-    def check(name: str, work: Callable[[], str]) -> None:
+    def __init__(self, config: RunnerConfig) -> None:
+        self.config = config
+        self.path = config.describe()
+        self.checks: list[Check] = []
+        self.memory: dict[str, Any] = {}
+
+    def check(self, name: str, work: Callable[[], str]) -> None:
         print(f"checking {name}", file=sys.stderr)
-        checks.append(run_check(name, work))
+        self.checks.append(run_check(name, work))
 
-    random = _not_run("the weights are random") if settings.model.weights == "random" else None
-    check("tensors", random or partial(checkpoint.tensors, source, execution.variant))
-    check("finite weights", random or partial(checkpoint.finite_weights, source))
-    if updates:
-        check("adapter", partial(checkpoint.adapter, updates, source, execution.variant))
-    check("exact top-k", partial(kernels.exact_topk, machine.device))
-    check("slot 0, references", partial(writers.every_writer, machine.device, False))
-    untuned = _not_run(machine.obstacle) if machine.obstacle else None
-    check("slot 0, kernels", untuned or partial(writers.every_writer, machine.device, True))
-    with ExitStack() as stack:
+    def check_files(self, adapter: Mapping[str, Update]) -> None:
+        source = self.config.source
+        variant = self.config.execution.variant
+        no_files = _not_run("the weights are random") if self.config.settings.model.weights == "random" else None
+        self.check("tensors", no_files or partial(checkpoint.tensors, source, variant))
+        self.check("finite weights", no_files or partial(checkpoint.finite_weights, source))
+        if adapter:
+            self.check("adapter", partial(checkpoint.adapter, adapter, source, variant))
+
+    def check_ops(self) -> None:
+        machine = self.config.machine
+        no_kernels = _not_run(machine.obstacle) if machine.obstacle else None
+        self.check("exact top-k", partial(kernels.exact_topk, machine.device))
+        self.check("slot 0, references", partial(writers.every_writer, machine.device, False))
+        self.check("slot 0, kernels", no_kernels or partial(writers.every_writer, machine.device, True))
+
+    def check_engine(self) -> None:
         try:
-            engine = stack.enter_context(Stepper(Setup(_engine_settings(settings, source))))
+            core = EngineCore(preflight(_engine_settings(self.config)))
         except Exception as error:
-            checks.append(first := _failed_start(error))
-            checks += [
-                Check(name, "not run", "the engine did not start") for name in ENGINE_CHECKS if name != first.name
-            ]
-        else:
-            if (choice := engine.all_reduce) is not None:
-                path["reduce"] = choice.description
-                if choice.results != "not tried":  # otherwise NCCL alone runs
-                    check("all-reduce", partial(running.all_reduce, choice))
+            failed = _failed_start(error)
+            others = [name for name in ENGINE_CHECKS if name != failed.name]
+            self.checks += [failed, *(Check(name, "not run", "the engine did not start") for name in others)]
+            return
+        with core:
+            if core.all_reduce is not None:
+                self.path["reduce"] = core.all_reduce.description
+                if core.all_reduce.results != "not tried":  # otherwise NCCL alone runs
+                    self.check("all-reduce", partial(running.all_reduce, core.all_reduce))
+            driver = Driver(core)
             for name, work in ENGINE_CHECKS.items():
-                check(name, partial(work, engine))
-            memory = engine.stats()["memory_phases"]
+                self.check(name, partial(work, driver))
+            self.memory = core.stats()["memory_phases"]
+
+
+def doctor(settings_tree: Mapping[Any, Any]) -> Result:
+    # The user's mistakes come first, and are no verdict. The checks must see each op, which compiling would hide.
+    settings = parse(settings_tree)
+    source, speculative = choose_likely_drafter(settings, find_source(settings.model))
+    default_sampling_params(settings)
+    config = RunnerConfig.resolve(replace(settings, compile=False), source, speculative)
+    adapter = read_adapter(settings.lora.path, source.shapes)
+
+    examination = _Examination(config)
+    examination.check_files(adapter)
+    examination.check_ops()
+    examination.check_engine()
+    checks = examination.checks
     if settings.compile:
         checks.append(Check("compile=true", "not run", "the checks run the model uncompiled"))
 
-    verdict, worst = decide({check.status for check in checks}, "not run")
+    verdict, worst_status = decide({check.status for check in checks}, "not run")
+    worst = [check for check in checks if check.status == worst_status]
     data: dict[str, Any] = {
         "versions": versions(),
-        "path": path,
+        "path": examination.path,
         "config": _understood(source.shapes),
         "checks": [check._asdict() for check in checks],
-        "memory": memory,
+        "memory": examination.memory,
         "verdict": verdict,
-        "reasons": [f"{check.name}: {check.detail}" for check in checks if check.status == worst],
+        "reasons": [f"{check.name}: {check.detail}" for check in worst],
     }
+    return Result(data, _text(data, checks, worst), EXIT_CODES[verdict])
+
+
+def _text(data: Mapping[str, Any], checks: list[Check], worst: list[Check]) -> str:
     head = {"versions": ", ".join(f"{name} {version}" for name, version in data["versions"].items())}
     parts = [
         table((head | data["path"] | data["config"]).items(), left=2),
         table(checks, ["Check", "Result", ""], left=3),
     ]
-    parts += [memory_table(memory)] if memory else []
-    names = "; ".join(check.name for check in checks if check.status == worst)
-    parts.append(
-        f"verdict: {verdict} ({'failed' if worst == 'fail' else worst}: {names})" if names else "verdict: promote"
-    )
-    return Result(data, "\n\n".join(parts), EXIT_CODES[verdict])
+    if data["memory"]:
+        parts.append(memory_table(data["memory"]))
+    verdict = f"verdict: {data['verdict']}"
+    if worst:
+        status = "failed" if worst[0].status == "fail" else worst[0].status
+        verdict += f" ({status}: {'; '.join(check.name for check in worst)})"
+    return "\n\n".join([*parts, verdict])

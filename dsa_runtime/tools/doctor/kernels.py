@@ -15,7 +15,7 @@ from dsa_runtime.ops import topk
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import index_keys, latents
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.tools.driver import Driver
 
 TOLERANCE = 0.03  # one rounding to FP8 that went the other way, or as many near-ties
 
@@ -77,31 +77,28 @@ class _Comparing(TorchDispatchMode):
 
     def _decode(self, writer: str, cache: Tensor) -> Tensor:
         return (
-            latents(cache, self.shapes.rope) if writer == "store_latent" else index_keys(cache, self.shapes.index_pool)
+            latents(cache, self.shapes.mla.rope)
+            if writer == "store_latent"
+            else index_keys(cache, self.shapes.indexer.pool)
         )
 
 
-def against_references(engine: Stepper) -> str:
-    setup, runner = engine.setup, engine.runner
-    if not setup.execution.variant.tuned:
-        raise NotRun(f"the kernels in use are the {setup.execution.summary['kernels']}")
-    kv_cache = runner.kv_cache
-    for tensor in (
-        *kv_cache.latent.values(),
-        *kv_cache.index.values(),
-        *(own.records for own in kv_cache.recurrent.values()),
-    ):
+def against_references(driver: Driver) -> str:
+    """Run two short requests uncaptured, with each kernel's reference beside it."""
+    core = driver.core
+    if not core.config.execution.variant.tuned:
+        raise NotRun(f"the kernels in use are the {core.config.execution.summary['kernels']}")
+    kv_cache = core.runner.kv_cache
+    for tensor in (*kv_cache.paged(), *(recurrence.records for recurrence in kv_cache.recurrent.values())):
         tensor.zero_()
-    for context in runner.contexts:
-        context.pool.zero_()
-    params = SamplingParams(
-        max_tokens=2 * setup.window.rows, temperature=0.8, top_p=0.9, seed=0, top_logprobs=5, ignore_eos=True
-    )
-    room, topk_ = setup.capacity.max_context - params.max_tokens, setup.source.shapes.index_topk
-    with runner.round.uncaptured(), runner.transfer.region.uncaptured(), _Comparing(setup.source.shapes) as comparing:
-        for length in (min(topk_ // 2 + 1, room), min(2 * topk_ + 8, room)):  # with the shortcut, and past it
-            engine.flush_cache()
-            engine.generate([source_tokens(setup.intake, length)], params)
+
+    new_tokens = 2 * core.config.speculative.rows
+    params = SamplingParams(max_tokens=new_tokens, temperature=0.8, top_p=0.9, seed=0, top_logprobs=5, ignore_eos=True)
+    top_k = core.config.shapes.indexer.top_k
+    with core.executor.uncaptured(), _Comparing(core.config.shapes) as comparing:
+        for length in top_k // 2 + 1, 2 * top_k + 8:  # with the shortcut, and past it
+            core.flush_cache()
+            driver.generate([source_tokens(core.inputs, min(length, core.capacity.max_context - new_tokens))], params)
     if bad := [f"{name} by {error:.1%}" for name, error in comparing.worst.items() if error > TOLERANCE]:
         raise Failed(f"these differ from their references: {', '.join(bad)}")
     name = max(comparing.worst, key=comparing.worst.__getitem__)

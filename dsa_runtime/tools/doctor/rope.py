@@ -15,8 +15,8 @@ from dsa_runtime.models.rope import frequencies
 from dsa_runtime.ops.indexer import hadamard_matrix
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
-from dsa_runtime.tools.doctor.writers import attentions, index_keys, latents, rows_for, small_pools
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.tools.doctor.writers import attentions, index_keys, latents, rows_for, small_cache
+from dsa_runtime.tools.driver import Driver
 
 POSITION = 61
 TOLERANCE = 0.15  # FP8 rounds each of two vectors by some 3%; the other pairing is off by more than half
@@ -36,12 +36,12 @@ def _turned(x: Tensor, shapes: Shapes, position: int, interleaved: bool) -> Tens
     return (turned if interleaved else turned.mT).flatten(-2)
 
 
-def pairing_in_use(engine: Stepper) -> str:
+def pairing_in_use(driver: Driver) -> str:
     """The same input at two positions must give vectors that differ by the configured rotation."""
-    shapes, execution = engine.setup.source.shapes, engine.setup.execution
+    shapes, execution = driver.core.config.shapes, driver.core.config.execution
     if not shapes.rope:
         return NO_ROPE
-    position, device = min(POSITION, engine.setup.capacity.max_context - 1), execution.device
+    position, device = min(POSITION, driver.core.capacity.max_context - 1), execution.device
     batch, chance = rows_for([0, position], [1, 2], device), torch.Generator().manual_seed(0)
     x, latent = (
         torch.randn(n, generator=chance).repeat(2, 1).to(device, execution.dtype)
@@ -64,8 +64,8 @@ def pairing_in_use(engine: Stepper) -> str:
     def plain(vectors: Tensor) -> Tensor:
         return vectors @ hadamard_matrix(shapes.index_dim, device) if execution.variant.hadamard else vectors
 
-    for attention in attentions(engine):
-        name, kv_cache = f"layer {attention.layer}'s", small_pools(engine, attention.layer)
+    for attention in attentions(driver):
+        name, kv_cache = f"layer {attention.layer}'s", small_cache(driver, attention.layer)
         attention.write_keys(x, None, batch, kv_cache)
         judge(
             f"{name} attention keys",
@@ -95,31 +95,31 @@ def _flipped(modules: list[Any]) -> Iterator[None]:
         flip()
 
 
-def pairing_for_weights(engine: Stepper) -> str:
+def pairing_for_weights(driver: Driver) -> str:
     """Trained weights predict text worse under the wrong pairing."""
-    setup, shapes = engine.setup, engine.setup.source.shapes
-    length = min(4 * shapes.index_topk, setup.capacity.max_context - 1)
+    config, shapes = driver.core.config, driver.core.config.shapes
+    length = min(4 * shapes.index_topk, driver.core.capacity.max_context - 1)
     if not shapes.rope:
         return NO_ROPE
     if (
-        setup.intake.tokenizer is None
-        or setup.settings.model.weights == "random"
+        driver.core.inputs.tokenizer is None
+        or config.settings.model.weights == "random"
         or shapes.layers < shapes.mtp_layers.start
     ):
         raise NotRun("it needs a tokenizer and all of a trained model's layers")
-    if setup.layout.ranks > 1:
+    if config.layout.ranks > 1:
         raise NotRun("it changes the layers in place, and so needs a single rank")
     if length <= shapes.index_topk + 1:
         raise NotRun("it needs a context longer than index_topk")
-    prompt, scored = source_tokens(setup.intake, length), SamplingParams(max_tokens=1, prompt_logprobs=True)
+    prompt, scored = source_tokens(driver.core.inputs, length), SamplingParams(max_tokens=1, prompt_logprobs=True)
 
     def loss() -> float:
-        engine.flush_cache()
-        logprobs = engine.generate([prompt], scored)[0].prompt_logprobs or []
-        engine.flush_cache()
+        driver.core.flush_cache()
+        logprobs = driver.generate([prompt], scored)[0].prompt_logprobs or []
+        driver.core.flush_cache()
         return -fmean(logprobs[shapes.index_topk :])
 
-    configured, layers, others = loss(), list(attentions(engine)), []
+    configured, layers, others = loss(), list(attentions(driver)), []
     indexers = [layer.indexer.prologue for layer in layers if isinstance(layer.indexer, Indexer)]
     for key, modules in (("rope_interleave", layers), ("indexer_rope_interleave", indexers)):
         with _flipped(modules):

@@ -17,16 +17,16 @@ from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.tools.corpus import source_tokens
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import attentions
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.tools.driver import Driver
 
 NEW_TOKENS, STUCK = 32, 16
 
 
-def stream_bound(engine: Stepper) -> str:
+def stream_bound(driver: Driver) -> str:
     """An engine that exceeds it starts only where NCCL's settings are the user's."""
-    stats, most = engine.stats(), engine.setup.settings.graphs.max_streams
+    stats, most = driver.core.stats(), driver.core.config.settings.graphs.max_streams
     if "not measured" in stats["streams"].values():
-        captured = engine.setup.execution.captured
+        captured = driver.core.config.execution.captured
         raise NotRun("another profiler holds CUPTI" if captured else f"graphs are {stats['path']['graphs']}")
     counts = ", ".join(f"{region} {count}" for region, count in stats["streams"].items())
     detail = f"{counts}; at most {most} are allowed"
@@ -42,29 +42,29 @@ def all_reduce(choice: Choice) -> str:
     return f"the fused all-reduce has the bits of NCCL's shares, summed by rank; {choice.description}"
 
 
-def generation(engine: Stepper) -> str:
-    k, room = engine.setup.source.shapes.index_topk, engine.setup.capacity.max_context - NEW_TOKENS
+def generation(driver: Driver) -> str:
+    k, room = driver.core.config.shapes.indexer.top_k, driver.core.capacity.max_context - NEW_TOKENS
     if (length := min(2 * k, room)) <= k + 1:
         raise NotRun(f"a request holds {room + NEW_TOKENS} tokens, which leaves no prompt past index_topk={k}")
-    pool = engine.setup.source.shapes.index_pool
+    pool = driver.core.config.shapes.indexer.pool
     picked: dict[int, tuple[Tensor, Tensor]] = {}
 
     def note(indexer: Indexer | PooledIndexer, arguments: tuple, selection: Tensor) -> None:
         """The prompt's last row, of those that this rank computes."""
         [batch] = (argument for argument in arguments if isinstance(argument, Batch))
         seen = int(batch.prefix_lens[row := batch.prefix_lens.argmax()])
-        if indexer.layer not in picked and seen > max(length - engine.setup.layout.cp, k):
+        if indexer.layer not in picked and seen > max(length - driver.core.config.layout.cp, k):
             positions = torch.arange(seen, device=selection.device)
             slots = batch.page_table[batch.requests[row], positions // PAGE] * PAGE + positions % PAGE
             picked[indexer.layer] = selection[row], slots
 
-    engine.flush_cache()
-    indexers = {attention.layer: attention.indexer for attention in attentions(engine) if attention.indexer is not None}
+    driver.core.flush_cache()
+    indexers = {attention.layer: attention.indexer for attention in attentions(driver) if attention.indexer is not None}
     with ExitStack() as hooks:
         for indexer in indexers.values():
             hooks.enter_context(indexer.register_forward_hook(note))
         params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0.8, seed=0, ignore_eos=True, prompt_logprobs=True)
-        [output] = engine.generate([source_tokens(engine.setup.intake, length)], params)  # it refuses NaN logits itself
+        [output] = driver.generate([source_tokens(driver.core.inputs, length)], params)  # it refuses NaN logits itself
     if not all(map(math.isfinite, output.prompt_logprobs or ())):
         raise Failed("the prompt's logprobs are not all finite")
     repeats, token = max((len(list(run)), token) for token, run in groupby(output.token_ids))
@@ -80,8 +80,8 @@ def generation(engine: Stepper) -> str:
     return f"{NEW_TOKENS} tokens after {length:,}, finite and not stuck; every indexer picked {k:,} keys"
 
 
-def memory(engine: Stepper) -> str:
-    stats = engine.stats()
+def memory(driver: Driver) -> str:
+    stats = driver.core.stats()
     if stats["memory_warnings"]:
         raise Failed("; ".join(stats["memory_warnings"]))
     steady = stats["memory_phases"]["steady"]

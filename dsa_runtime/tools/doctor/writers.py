@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.kv_cache import KvCache, PoolFormat
-from dsa_runtime.cache.states import StateFormat
+from dsa_runtime.cache.allocation import CacheAllocator, CacheSizes
+from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.kernels.window import plane_directory
 from dsa_runtime.memory.layout import FP8, index_page, index_parts, latent_page, latent_parts
@@ -25,14 +25,14 @@ from dsa_runtime.ops.registry import Op, packets
 from dsa_runtime.ops.rowwise import dequantize, quantize
 from dsa_runtime.ops.window import move_rows
 from dsa_runtime.tools.doctor.check import Failed, NotRun
-from dsa_runtime.tools.stepper import Stepper
+from dsa_runtime.tools.driver import Driver
 
 CONTROL_SLOT, PAGES = 2, 3
 WRITTEN = {"cache", "planes", "full"}  # the names under which ops take the caches
 
 
-def attentions(engine: Stepper) -> Iterator[Attention]:
-    return (module for module in engine.runner.model.modules() if isinstance(module, Attention))
+def attentions(driver: Driver) -> Iterator[Attention]:
+    return (module for module in driver.core.runner.model.modules() if isinstance(module, Attention))
 
 
 def latents(cache: Tensor, rope: int) -> Tensor:
@@ -47,16 +47,16 @@ def index_keys(cache: Tensor, pool: int = 1) -> Tensor:
     return (keys.float() if scales is None else keys.float() * scales[..., None]).flatten(0, 1)
 
 
-def small_pools(engine: Stepper, layer: int) -> KvCache:
-    """One layer's, in zeros."""
-    shapes, execution = engine.setup.source.shapes, engine.setup.execution
-    form = PoolFormat(shapes, PAGES - 1, execution.latent_dtype, execution.index_dtype)
-    kv_cache = form.allocate(Ledger(execution.device), {layer: True}, engine.runner.kv_cache.scratch)
-    alone = replace(engine.setup.layout.share(shapes), layers=min(layer + 1, shapes.layers))
-    recurrent, open_pools = StateFormat(alone, execution.dtype, 1, 1, 0, False).allocate(Ledger(execution.device))
-    kv_cache = replace(kv_cache, recurrent=recurrent, open_pools=open_pools)
-    for pool in (kv_cache.latent[layer], kv_cache.index[layer], *(state.live for state in kv_cache.states())):
-        pool.zero_()
+def small_cache(driver: Driver, layer: int) -> KvCache:
+    """A few pages and one request's state for one layer, in zeros."""
+    config = driver.core.config
+    sizes = CacheSizes(pages=PAGES - 1, requests=1)
+    types = replace(config.execution.cache_types, int8_snapshots=False)
+    allocator = CacheAllocator(Ledger(config.execution.device), types, sizes, driver.core.runner.kv_cache.scratch)
+    [spec] = (spec for spec in config.share.running_layers if spec.number == layer)
+    kv_cache = allocator.allocate((layer, cache) for cache in spec.caches)
+    for tensor in (*kv_cache.paged(), *(state.live for state in kv_cache.states())):
+        tensor.zero_()
     return kv_cache
 
 
@@ -188,17 +188,17 @@ def every_writer(device: torch.device, tuned: bool) -> str:
     return f"{', '.join(sorted(names))}, on FP8 and BF16 caches"
 
 
-def every_layer(engine: Stepper) -> str:
+def every_layer(driver: Driver) -> str:
     """The same through the model's own layers, which must pass the reserved slot on."""
-    shapes, execution = engine.setup.source.shapes, engine.setup.execution
+    shapes, execution = driver.core.config.shapes, driver.core.config.execution
     batch = rows_for([0, 0], [RESERVED_SLOT, CONTROL_SLOT], execution.device)
     x, latent = (
         torch.ones(2, n, dtype=execution.dtype, device=execution.device) for n in (shapes.hidden, shapes.query_rank)
     )
     x[0] = torch.nan
-    for attention in attentions(engine):
+    for attention in attentions(driver):
         layer = attention.layer
-        attention.write_keys(x, None, batch, kv_cache := small_pools(engine, layer))
+        attention.write_keys(x, None, batch, kv_cache := small_cache(driver, layer))
         _judge(f"layer {layer}'s latent writer", latents(kv_cache.latent[layer], shapes.rope))
         if isinstance(attention.indexer, Indexer):
             _judge(f"layer {layer}'s index writer", index_keys(kv_cache.index[layer]))
@@ -207,8 +207,8 @@ def every_layer(engine: Stepper) -> str:
             _judge(f"layer {layer}'s prologue", index_keys(kv_cache.index[layer]))
         elif attention.indexer is not None:  # the row that is aimed at slot 0 must stay out of the open pool too
             _judge(f"layer {layer}'s open pool", kv_cache.open_pools[layer].live[0], range(1))
-    for recurrence in engine.runner.model.recurrences:
-        kv_cache = small_pools(engine, recurrence.layer)
+    for recurrence in driver.core.runner.model.recurrences:
+        kv_cache = small_cache(driver, recurrence.layer)
         recurrence(x, None, replace(batch, slots=torch.full_like(batch.slots, -1)), kv_cache, None)
         if any(state.live.any() for state in kv_cache.states()):
             raise Failed(f"padding rows change layer {recurrence.layer}'s recurrent state")

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from dsa_runtime.config.compose import parse
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.errors import DsaError
 from dsa_runtime.tools import charts
+from dsa_runtime.tools.driver import Driver
 from dsa_runtime.tools.output import Result, memory_table, table, to_json, versions
 from dsa_runtime.tools.profile.nsight import REPORT, record_under_nsight
 from dsa_runtime.tools.profile.record import record_cpu, record_gpu
 from dsa_runtime.tools.profile.timeline import Timeline
 from dsa_runtime.tools.profile.workload import Workload
-from dsa_runtime.tools.stepper import Stepper
 
 TRACE, CHART = "profile.trace.json", "profile.svg"
 FILES = TRACE, CHART, REPORT
@@ -28,14 +29,15 @@ CLOCKS = {
 
 
 def _record_here(config: Mapping[Any, Any]) -> tuple[Timeline, dict[str, Any]]:
-    setup = Setup(config)
-    workload = Workload(setup)
-    with Stepper(setup) as engine:
+    checked = preflight(config)
+    workload = Workload(checked.config.settings.profile, checked.config, checked.capacity)
+    with EngineCore(checked) as core:
         print(f"profile  {workload}: warming up", file=sys.stderr)
-        workload.begin(engine)
+        workload.begin(Driver(core))
         print("profile  measuring, then tracing", file=sys.stderr)
         found = workload.report(workload.run(workload.steps))
-        return (record_gpu if setup.execution.device.type == "cuda" else record_cpu)(workload), found
+        record = record_gpu if core.config.execution.device.type == "cuda" else record_cpu
+        return record(workload), found
 
 
 def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
@@ -45,7 +47,10 @@ def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
     if nsys and settings.parallel.processes > 1:
         raise DsaError("--nsys reads one rank's kernels. Add parallel.alone=true, or leave --nsys out.")
     timeline, found = record_under_nsight(settings, out) if nsys else _record_here(config)
-    clock, stages = "nsys" if nsys else "wall" if timeline.streams is None else "cupti", timeline.stages()
+    clock = "nsys" if nsys else "cupti"
+    if timeline.streams is None and not nsys:
+        clock = "wall"
+    stages = timeline.stages()
     data: dict[str, Any] = found | {
         "versions": versions(),
         "clock": clock,
@@ -59,23 +64,26 @@ def profile(config: Mapping[Any, Any], nsys: bool, out: Path | None) -> Result:
     if out is not None:
         (out / TRACE).write_text(to_json({"traceEvents": timeline.trace_events(), "metadata": data["path"]}))
         axis = f"Microseconds in a step. {CLOCKS[clock]}: {data['path']['device']}"
-        axis += f"\nRanks: {data['path']['ranks']}" if "ranks" in data["path"] else ""
+        if "ranks" in data["path"]:
+            axis += f"\nRanks: {data['path']['ranks']}"
         (out / CHART).write_text(charts.bars(list(stages), [stage["us"] for stage in stages.values()], axis), "utf-8")
     return Result(data, _text(data))
 
 
 def _text(data: Mapping[str, Any]) -> str:
-    on_gpu, total = data["clock"] != "wall", data["total_us"]
+    on_gpu = data["clock"] != "wall"
+    total = data["total_us"]
+    columns = 4 if on_gpu else 3  # a CPU has no kernels to count
     stages = data["stages"] | {"Total": {"us": total, "kernels": data["kernels"]}}
     rows = [
-        (name, f"{stage['us']:,.1f}", f"{stage['us'] / total:.1%}", f"{stage['kernels']:,.1f}")[: 3 + on_gpu]
+        (name, f"{stage['us']:,.1f}", f"{stage['us'] / total:.1%}", f"{stage['kernels']:,.1f}")[:columns]
         for name, stage in stages.items()
     ]
     head = [(key, value) for key, value in data["path"].items() if key in ("model", "device", "spec", "ranks")]
     head.append(("workload", data["workload"]["text"]))
     watched = "on the host's clock, under Nsight Systems" if data["clock"] == "nsys" else "without the profiler"
     lines = [table(head, left=2), "", f"{CLOCKS[data['clock']]}. One step:", ""]
-    lines += [table(rows, ["Stage", "\N{MICRO SIGN}s", "Share", "Kernels"][: 3 + on_gpu]), ""]
+    lines += [table(rows, ["Stage", "\N{MICRO SIGN}s", "Share", "Kernels"][:columns]), ""]
     step = data["step_us"]
     lines.append(f"A step takes {step:,.1f} \N{MICRO SIGN}s {watched}; the total is {total / step:.1%} of that.")
     if on_gpu:

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsa_runtime.config.settings import Settings
-from dsa_runtime.engine.setup import Setup
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.tools.driver import Driver
 from dsa_runtime.tools.profile.timeline import Range, Span, Timeline, open_at
 from dsa_runtime.tools.profile.workload import Workload
-from dsa_runtime.tools.stepper import Stepper
 
 REPORT = "profile.nsys-rep"
 MEASURED = "measured"  # the range around the steps that count
@@ -108,13 +109,13 @@ def _read_copies(report: sqlite3.Connection, tables: set[str], measured: tuple[f
 
 
 def _run(settings: dict[str, Any]) -> dict[str, Any]:
-    setup = Setup(settings)
-    workload = Workload(setup)
-    with Stepper(setup) as engine:
-        workload.begin(engine)
+    checked = preflight(settings)
+    workload = Workload(checked.config.settings.profile, checked.config, checked.capacity)
+    with EngineCore(checked) as core:
+        workload.begin(Driver(core))
         with stage(MEASURED):
             seconds = workload.run(workload.steps)
-        return workload.report(seconds) | {"drafts": setup.window.depth > 0}
+        return workload.report(seconds) | {"drafts": checked.config.speculative.depth > 0}
 
 
 if __name__ == "__main__":

@@ -26,13 +26,13 @@ def _ranges_by_kernel(workload: Workload) -> dict[str, list[tuple[str, ...]]]:
 
     Ranges do not fire in a replay. So the step runs uncaptured, which launches what the capture recorded.
     """
-    runner = workload.engine.runner
+    core = workload.driver.core
 
     def step() -> None:
         workload.run(1)
-        runner.transfer([], [(0, 0, 0)])  # as padding, since not every step has a transfer
+        core.runner.transfer([], [(0, 0, 0)])  # as padding, since not every step has a transfer
 
-    with runner.round.uncaptured(), runner.transfer.region.uncaptured(), redirected(record_function):
+    with core.executor.uncaptured(), redirected(record_function):
         events = trace(step, host=True)
     ranges = [Range(e["name"], e["ts"], e["ts"] + e["dur"]) for e in _of(events, "user_annotation")]
     launched = {event["args"]["correlation"]: event["ts"] for event in _of(events, "cuda_runtime", "cuda_driver")}
@@ -49,24 +49,31 @@ def record_gpu(workload: Workload) -> Timeline:
     events = trace(lambda: workload.run(workload.steps))
     if not (kernels := _of(events, "kernel")):
         raise DsaError("CUPTI saw no kernel. It serves one profiler at a time, so run this outside any other.")
-    known, seen, spans = _ranges_by_kernel(workload), Counter[str](), []
+    known = _ranges_by_kernel(workload)
+    seen = Counter[str]()
+    spans = []
     for event in (*kernels, *_of(events, "gpu_memcpy", "gpu_memset")):
-        name, launches = event["name"], known.get(event["name"]) or [()]
-        ranges, is_kernel = launches[seen[name] % len(launches)], event["cat"] == "kernel"
+        name = event["name"]
+        launches = known.get(name) or [()]
+        ranges = launches[seen[name] % len(launches)]  # a kernel's nth launch in a replay is its nth when uncaptured
+        is_kernel = event["cat"] == "kernel"
         spans.append(Span(name, ranges, event["ts"], event["ts"] + event["dur"], event["args"]["stream"], is_kernel))
         seen[name] += 1
     graphs = {event["args"]["correlation"] for event in events if "GraphLaunch" in event["name"]}
     launches_of = [k["args"]["correlation"] if k["args"]["correlation"] in graphs else None for k in kernels]
-    return Timeline.of_launches(spans, launches_of, workload.steps, workload.setup.window.depth > 0)
+    return Timeline.of_launches(spans, launches_of, workload.steps, workload.config.speculative.depth > 0)
 
 
 def record_cpu(workload: Workload) -> Timeline:
     """A span is the time between one range's start or end and the next."""
-    spans, names, last = list[Span](), list[str](), time.perf_counter() * 1e6
+    spans: list[Span] = []
+    names: list[str] = []
+    last = time.perf_counter() * 1e6
 
     def cut() -> None:
         nonlocal last
-        start, last = last, time.perf_counter() * 1e6
+        start = last
+        last = time.perf_counter() * 1e6
         spans.append(Span(names[-1] if names else "host", tuple(names), start, last, is_kernel=False))
 
     @contextmanager
@@ -80,4 +87,4 @@ def record_cpu(workload: Workload) -> Timeline:
     with redirected(timed):
         workload.run(workload.steps)
     cut()
-    return Timeline(spans, workload.steps, workload.setup.window.depth > 0)
+    return Timeline(spans, workload.steps, workload.config.speculative.depth > 0)

@@ -1,5 +1,6 @@
 """The other ranks, as rank 0 sees them. If one is lost, all end."""
 
+import math
 import signal
 import subprocess
 import threading
@@ -8,14 +9,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import torch.distributed as dist
+
+from dsa_runtime.engine.protocol import Answer, Command, Dismiss, Failed, Lost, encode, receive_answer, sendable
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.groups import Groups
-from dsa_runtime.parallel.line import encode
 from dsa_runtime.parallel.rendezvous import Gathered
 
 Result = TypeVar("Result")
+Expected = TypeVar("Expected", bound=Answer)
 
 LEAVING_SECONDS = 10  # that ranks get to shut down by themselves
 NOTICE_SECONDS = 2  # between a collective's failure and the news of the death that caused it
@@ -23,41 +27,46 @@ GLANCE_SECONDS = 0.1  # between two looks at whether a wait should end
 
 
 class RankLost(DsaError):
-    pass
+    """A rank has died, failed or stopped answering, so all have ended."""
 
 
-class Crew:
-    """A thread watches each line, so a loss is noticed while rank 0 is idle, and while it waits in a collective."""
+class Workers:
+    """The channels to the other ranks, and any processes that rank 0 has started for them.
+
+    A thread watches each channel, so a loss is noticed while rank 0 is idle, and while it waits in a collective.
+    """
 
     def __init__(self, gathered: Gathered, groups: Groups, timeout: float) -> None:
-        self.store, self._lines, self.processes = gathered
+        self.store = gathered.store
+        self.processes = gathered.processes
+        self.timeout = timeout
+        self._channels = gathered.channels
         self._groups = groups
         self._exchange: object | None = None  # stands for the one that is under way
-        self.timeout, self._ending, self._lost = timeout, threading.Lock(), threading.Event()
+        self._ending = threading.Lock()  # taken for good by whoever ends the ranks
+        self._ended = threading.Event()
         self._cause: str | None = None
-        self._answers = {rank: SimpleQueue[dict[str, Any]]() for rank in self._lines}
-        self._watchers = [threading.Thread(target=self._watch, args=(rank,), daemon=True) for rank in self._lines]
+        self._answers = {rank: SimpleQueue[Answer]() for rank in self._channels}
+        self._watchers = [threading.Thread(target=self._watch, args=(rank,), daemon=True) for rank in self._channels]
         self._watchers.append(threading.Thread(target=self._watch_progress, daemon=True))
         for watcher in self._watchers:
             watcher.start()
 
-    def tell(self, **message: object) -> None:
+    def tell(self, command: Command) -> None:
         self.check()
-        encoded = encode(**message)
-        for line in self._lines.values():
-            line.send(encoded)
+        encoded = encode(command)
+        for channel in self._channels.values():
+            channel.send(encoded)
 
-    def hear(self, subject: str) -> list[Any]:
-        """Each rank's next answer, which is about `subject`."""
-        answers, deadline = dict[int, dict[str, Any]](), time.monotonic() + self.timeout
-        for rank, queue in self._answers.items():
-            while rank not in answers:
-                if time.monotonic() > deadline:
-                    self.end(f"Rank {rank} did not answer within parallel.timeout_s={self.timeout:g}")
-                self.check()
-                with suppress(Empty):
-                    answers[rank] = queue.get(timeout=GLANCE_SECONDS)
-        return [answer[subject] for answer in answers.values()]
+    def hear(self, expected: type[Expected], patient: bool = False) -> list[Expected]:
+        """Each rank's next answer. A `patient` wait has no deadline, and ends early only if a rank is lost."""
+        deadline = math.inf if patient else time.monotonic() + self.timeout
+        answers: list[Expected] = []
+        for rank in self._answers:
+            answer = self._next_answer(rank, deadline)
+            assert isinstance(answer, expected)
+            answers.append(answer)
+        return answers
 
     def outlast(self, work: Callable[[], Result]) -> Result:
         """Do work that no abort can interrupt, such as making a communicator. On a loss its thread is left behind."""
@@ -72,7 +81,7 @@ class Crew:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
         try:
-            with self.watching(), self.exchanging():
+            with self.watching():
                 while thread.is_alive():
                     self.check()
                     thread.join(GLANCE_SECONDS)
@@ -93,8 +102,9 @@ class Crew:
         self.end(f"A step took longer than parallel.timeout_s={self.timeout:g}, so some rank is stuck")
 
     def check(self) -> None:
+        """Raise if a rank has been lost."""
         if self._cause is not None:
-            self._lost.wait()
+            self._ended.wait()
             raise RankLost(f"{self._cause.rstrip('.')}. All ranks have ended.")
 
     @contextmanager
@@ -104,46 +114,47 @@ class Crew:
             yield
         except BaseException as error:
             if isinstance(error, RuntimeError):
-                self._lost.wait(NOTICE_SECONDS)
-                if "Timed out waiting" in str(error):  # gloo's words
+                self._ended.wait(NOTICE_SECONDS)
+                if isinstance(error, dist.DistStoreError) or "Timed out waiting" in str(error):  # gloo's words
                     self.time_out()
-            if not self.end(f"Rank 0 stopped: {str(error) or type(error).__name__}") and isinstance(error, Exception):
+            is_the_cause = self.end(f"Rank 0 stopped: {str(error) or type(error).__name__}")
+            if not is_the_cause and isinstance(error, Exception):
                 self.check()
             raise
 
     def end(self, cause: str) -> bool:
-        """At once. False if they were already ending."""
+        """End all ranks at once. False if they were already ending."""
         if not self._ending.acquire(blocking=False):
             return False
         self._cause = cause
         try:
             self._reap(0)
-            if not self.processes:  # a line whose reader has stopped reading must not hold this up
+            if not self.processes:  # a channel whose reader has stopped reading must not hold this up
                 last = threading.Thread(target=self._say_lost, args=(cause,), daemon=True)
                 last.start()
                 last.join(1)
             self._hang_up()
             self._groups.abort()
         finally:
-            self._lost.set()
+            self._ended.set()
         return True
 
     def dismiss(self, meanwhile: Callable[[], None]) -> None:
         """Let the ranks shut down, as rank 0 does `meanwhile`."""
         if not self._ending.acquire(blocking=False):
-            self._lost.wait(LEAVING_SECONDS)
+            self._ended.wait(LEAVING_SECONDS)
             return
         try:
-            self.tell(done=True)
+            self.tell(Dismiss())
             meanwhile()
             self._reap(LEAVING_SECONDS)
         finally:
             self._reap(0)
             self._hang_up()
-            self._lost.set()
+            self._ended.set()
 
     def join_watchers(self) -> None:
-        """Once the ranks have ended.
+        """Wait for the watching threads, once the ranks have ended.
 
         A watcher that outlived the engine would be the one to free torch's store. Should the interpreter be exiting by
         then, that ends the process in std::terminate.
@@ -152,13 +163,21 @@ class Crew:
             if watcher is not threading.current_thread():  # a finalizer runs on whichever thread collects garbage
                 watcher.join(LEAVING_SECONDS)
 
+    def _next_answer(self, rank: int, deadline: float) -> Answer:
+        while True:
+            if time.monotonic() > deadline:
+                self.end(f"Rank {rank} did not answer within parallel.timeout_s={self.timeout:g}")
+            self.check()
+            with suppress(Empty):
+                return self._answers[rank].get(timeout=GLANCE_SECONDS)
+
     def _say_lost(self, cause: str) -> None:
-        for line in self._lines.values():
-            line.send(encode(lost=cause))
+        for channel in self._channels.values():
+            channel.send(encode(Lost(sendable(cause))))
 
     def _hang_up(self) -> None:
-        for line in self._lines.values():
-            line.close()
+        for channel in self._channels.values():
+            channel.close()
 
     def _reap(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -170,16 +189,21 @@ class Crew:
             process.wait()
 
     def _watch(self, rank: int) -> None:
-        while (message := self._lines[rank].receive()) is not None and "error" not in message:
-            self._answers[rank].put(message)
-        self.end(f"Rank {rank} died{self._fate(rank)}" if message is None else f"Rank {rank}: {message['error']}")
+        while (answer := receive_answer(self._channels[rank])) is not None:
+            if isinstance(answer, Failed):
+                self.end(f"Rank {rank}: {answer.cause}")
+                return
+            self._answers[rank].put(answer)
+        self.end(f"Rank {rank} died{self._fate(rank)}")
 
     def _watch_progress(self) -> None:
-        seen, since = None, time.monotonic()
-        while not self._lost.wait(GLANCE_SECONDS):
+        seen = None
+        since = time.monotonic()
+        while not self._ended.wait(GLANCE_SECONDS):
             state = self._exchange, self._groups.count_calls()
             if state != seen or self._exchange is None:
-                seen, since = state, time.monotonic()
+                seen = state
+                since = time.monotonic()
             elif time.monotonic() - since > self.timeout:
                 self.time_out()
 

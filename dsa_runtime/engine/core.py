@@ -1,0 +1,232 @@
+"""The engine's core: a scheduler and an executor, one step apart. Every front end holds one."""
+
+import sys
+from collections import deque
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from dsa_runtime.engine.executor import Executor, UniProcExecutor
+from dsa_runtime.engine.multiproc_executor import MultiprocExecutor
+from dsa_runtime.engine.preflight import Preflight
+from dsa_runtime.engine.workers import RankLost
+from dsa_runtime.errors import DsaError
+from dsa_runtime.memory.paging import PAGE
+from dsa_runtime.parallel.nccl import excess_streams_warning
+from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.runner.pending import PendingStep
+from dsa_runtime.scheduler.cache_manager import KvCacheManager
+from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
+from dsa_runtime.scheduler.scheduler import Scheduler
+from dsa_runtime.scheduler.stats import SchedulerStats
+from dsa_runtime.speculation.methods import METHODS
+
+
+class EngineCore:
+    """Takes requests, runs steps, and says what became of them. It has no thread and no lock.
+
+    Any thread may call `add_request`, `abort_request` and `stats`, none of which waits for a step. All other methods
+    belong to one thread at a time.
+    """
+
+    def __init__(self, checked: Preflight) -> None:
+        """Start the ranks and load the model. The start-up report goes to standard error."""
+        self.config = config = checked.config
+        executor = MultiprocExecutor(checked) if config.settings.parallel.processes > 1 else UniProcExecutor(checked)
+        self._executor: Executor | None = executor
+        self.capacity = executor.capacity
+        self.all_reduce = executor.all_reduce
+        self.inputs = replace(checked.inputs, cache_tokens=self.capacity.tokens)
+
+        # The buffers and graphs outlive whatever mode the caller is in.
+        with (
+            executor.watching(),
+            torch.inference_mode(False),
+            torch.autocast(config.execution.device.type, enabled=False),
+        ):
+            _report(self._path())
+            streams = executor.load()
+            runner = executor.runner
+            policy_type = METHODS[config.speculative.method].policy
+            self.window_policy = policy_type(config.speculative, runner.round.rows, runner.round.contexts)
+            calibration = self.window_policy.calibrate(executor.time_round if runner.placement.can_rehearse else None)
+        self._streams = {region: count or "not measured" for region, count in streams.items()}
+        self._report_streams(streams["round"])
+        _report(calibration)
+        for warning in runner.memory_warnings:
+            _report({"memory": warning})
+
+        self._stats = SchedulerStats(max_drafts=config.speculative.depth)
+        self.scheduler = self._new_scheduler()
+        self._in_flight: PendingStep | None = None
+        self._arrivals: deque[EngineCoreRequest] = deque()
+        self._aborts: deque[int] = deque()
+
+    @property
+    def executor(self) -> Executor:
+        if self._executor is None:
+            raise DsaError("The engine is closed. Make a new one.")
+        return self._executor
+
+    @property
+    def runner(self) -> ModelRunner:
+        """Rank 0's."""
+        return self.executor.runner
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._arrivals or self.scheduler.waiting or self.scheduler.running)
+
+    def add_request(self, request: EngineCoreRequest) -> None:
+        """Queue a request, which joins the running ones at the next step."""
+        if self._executor is None:
+            raise DsaError("The engine is closed. Make a new one.")
+        self._arrivals.append(request)
+
+    def abort_request(self, request_id: int) -> None:
+        """End a request at the next step, with the tokens that it has by then. One that has ended is left alone."""
+        self._aborts.append(request_id)
+
+    def step(self, decode: bool = True, width: int | None = None) -> list[RequestUpdate]:
+        """Launch step n + 1, read step n, and return what has become of the requests. If it raises, call `reset`.
+
+        A measurement can leave the round out by `decode`, or give it a `width` in place of the window policy's.
+        """
+        if self._executor is None:  # a request has arrived just as the engine closed
+            return self.reset()
+        self._take_arrivals()
+        step = self.scheduler.schedule(decode)
+        if step.decode:
+            step.width = width or self.window_policy.choose_width(len(step.decode), step.max_seq_len)
+
+        with self._executor.watching():
+            previous = self._in_flight
+            self._in_flight = None
+            if step.entries:
+                self._in_flight = self._executor.launch(step)
+                self._stats.graph_launches += self._in_flight.graph_launches
+            if previous is not None:
+                self._read(previous)
+            # If all requests have ended, no caller may come back for the step that has just been launched.
+            if self._in_flight is not None and all(request.is_finished for request in self.scheduler.running.values()):
+                self._read(self._in_flight)
+                self._in_flight = None
+        return self.scheduler.take_updates()
+
+    def reset(self, cause: BaseException | None = None) -> list[RequestUpdate]:
+        """Abort every request and start from empty caches. With a `cause`, the requests end in an error."""
+        self._take_arrivals()
+        previous = self.scheduler
+        self.scheduler = self._new_scheduler()
+        self.scheduler.cache.continue_counts(previous.cache)
+        self._in_flight = None
+        return previous.abandon(None if cause is None else request_error(cause))
+
+    def flush_cache(self) -> None:
+        """Forget all cached prefixes. Running requests go on, but leave nothing in the cache."""
+        self.scheduler.cache.flush()
+
+    def stats(self) -> dict[str, Any]:
+        """docs/interface.md describes each key."""
+        scheduler = self.scheduler
+        return {
+            "path": self._path(),
+            "capacity_tokens": self.capacity.tokens,
+            "free_tokens": scheduler.cache.available_pages * PAGE,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(self._arrivals),
+            **self._stats.report(),
+            "windows": self.window_policy.report(),
+            "prefix_cache": scheduler.cache.report(),
+            "streams": dict(self._streams),
+            **self._memory_stats(),
+        }
+
+    def close(self) -> None:
+        """End the ranks and give the memory back. The next `step` or `reset` aborts any requests that are left."""
+        executor = self._executor
+        self._executor = None
+        self._in_flight = None
+        if executor is None:
+            return
+        executor.close()
+        del executor
+        if self.config.execution.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take_arrivals(self) -> None:
+        aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, as each follows its own arrival
+        while self._arrivals:
+            self.scheduler.add_request(self._arrivals[0])
+            self._arrivals.popleft()  # only now, so that an interrupt loses no request
+        for request_id in aborts:
+            self.scheduler.abort_request(request_id)
+
+    def _read(self, pending: PendingStep) -> None:
+        step = pending.step
+        output = self.executor.wait(pending)
+        unfinished = [not self.scheduler.running[entry].is_finished for entry in step.decode]
+        self.window_policy.observe(step, output, unfinished)
+        self.scheduler.update_from_output(step, output)
+        if step.decode:  # a prefill and a round have now run
+            self.runner.ledger.mark("after warm-up")
+
+    def _new_scheduler(self) -> Scheduler:
+        settings = self.config.settings
+        capacity = self.capacity
+        return Scheduler(
+            KvCacheManager.for_model(
+                self.config.shapes, capacity.pages, capacity.snapshots, capacity.sliding_pages, settings
+            ),
+            self.config.speculative,
+            self._stats,
+            max_requests=settings.scheduler.max_requests,
+            chunk_tokens=settings.scheduler.chunk_tokens,
+            max_context=capacity.max_context,
+        )
+
+    def _path(self) -> dict[str, str]:
+        path = self.config.describe()
+        path["capacity"] = self.capacity.describe(self.config.settings.cache.prefix)
+        if self.all_reduce is not None:
+            path["reduce"] = self.all_reduce.description
+        return path
+
+    def _report_streams(self, in_a_round: int | None) -> None:
+        bound = self.config.settings.graphs.max_streams
+        if self.config.execution.captured:
+            _report({"streams": f"{self._streams['round']} in a round"})
+        if in_a_round is not None and in_a_round > bound:
+            _report({"warning": excess_streams_warning(bound, self.runner.groups.nccl_left_alone)})
+
+    def _memory_stats(self) -> dict[str, Any]:
+        executor = self._executor
+        if executor is None:
+            return {"memory": {}, "memory_phases": {}, "memory_warnings": []}
+        ledger = executor.runner.ledger
+        return {
+            "memory": dict(ledger.bytes),
+            "memory_phases": deepcopy(ledger.phases) | {"steady": ledger.read()},
+            "memory_warnings": list(executor.runner.memory_warnings),
+        }
+
+
+def request_error(cause: BaseException) -> Exception:
+    """What the caller of a request gets if a step has failed."""
+    if isinstance(cause, RankLost):
+        return cause
+    return RuntimeError(f"A step failed while this request was in the engine: {cause!r}")
+
+
+def _report(lines: Mapping[str, str]) -> None:
+    for subject, text in lines.items():
+        print(f"{subject:<9}{text}", file=sys.stderr)

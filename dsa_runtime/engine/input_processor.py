@@ -1,0 +1,88 @@
+"""Turns a caller's prompt into a checked request. It needs no weights, so mistakes surface before they load."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.config.schema import check
+from dsa_runtime.config.shapes import Shapes
+from dsa_runtime.errors import DsaError, TooLong
+from dsa_runtime.scheduler.messages import EngineCoreRequest
+from dsa_runtime.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or chat messages
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """Tokenizes prompts, and refuses requests that could never run. Any thread may use it."""
+
+    shapes: Shapes
+    tokenizer: Tokenizer | None  # None for a checkpoint without tokenizer.json
+    default_params: SamplingParams
+    cache_tokens: int | None  # None if no cache limits a request
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens of one request, prompt and output together."""
+        return min(self.shapes.max_positions, self.cache_tokens or self.shapes.max_positions)
+
+    def process(
+        self, prompt: Prompt, params: SamplingParams | None = None, namespace: str | None = None
+    ) -> EngineCoreRequest:
+        if params is None:
+            params = self.default_params
+        if not isinstance(params, SamplingParams):
+            raise DsaError(f"The sampling settings must be a SamplingParams, not {type(params).__name__}.")
+        tokens = self._tokenize(prompt)
+        if not tokens:
+            raise DsaError("The prompt is empty. Give at least one token.")
+        stop_tokens = list(params.stop_token_ids or ())
+        self._require_known("The prompt", tokens)
+        self._require_known("stop_token_ids", stop_tokens)
+        _require_room(len(tokens), params, self.shapes.max_positions, "the model's context")
+        if self.cache_tokens is not None:
+            _require_room(len(tokens), params, self.cache_tokens, "the cache", ", or raise cache.tokens")
+        if params.stop and self.tokenizer is None:
+            raise DsaError("stop strings need a tokenizer, and the model has none. Use stop_token_ids.")
+
+        if not params.ignore_eos:
+            stop_tokens += [token for token in self.shapes.eos_tokens if token < self.shapes.vocab]
+        namespace = check("namespace", namespace, str | None)
+        return EngineCoreRequest(tokens, params, frozenset(stop_tokens), self.tokenizer, namespace)
+
+    def _require_known(self, name: str, tokens: list[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.shapes.vocab:
+                raise DsaError(f"{name} holds the token id {token}, out of the range 0 to {self.shapes.vocab - 1}.")
+
+    def _tokenize(self, prompt: Any) -> list[int]:
+        if hasattr(prompt, "tolist"):  # an array or a tensor of ids
+            prompt = prompt.tolist()
+        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
+            raise DsaError(f"A prompt is text, a list of token ids or a list of messages, not {type(prompt).__name__}.")
+        if not prompt:
+            return []
+        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+            if all(type(token) is int for token in prompt):  # far quicker than `check`
+                return list(prompt)
+            return list(check("token_ids", prompt, tuple[int, ...]))
+
+        if self.tokenizer is None:
+            raise DsaError("The model has no tokenizer.json, so it cannot read text. Give token ids.")
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, context=self.shapes.max_positions)
+        for index, message in enumerate(check("messages", prompt, tuple[dict, ...])):
+            check(f"messages[{index}].role", message.get("role"), str)
+            if "tool_calls" not in message:
+                check(f"messages[{index}].content", message.get("content"), str)
+        return self.tokenizer.encode_chat(prompt, context=self.shapes.max_positions)
+
+
+def _require_room(prompt_length: int, params: SamplingParams, limit: int, place: str, remedy: str = "") -> None:
+    if prompt_length + params.max_tokens > limit:
+        raise TooLong(
+            f"The request can never fit: {prompt_length} prompt tokens and max_tokens={params.max_tokens} exceed "
+            f"the {limit} tokens of {place}. Shorten the prompt or lower max_tokens{remedy}."
+        )

@@ -1,0 +1,145 @@
+"""Puts one rank together: its model, its caches, its drafter and its regions.
+
+Every lasting allocation is made from here. On torch's meta device the same code takes no memory, which is how
+`memory_plan.py` learns what a rank will need.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.batch import Forward
+from dsa_runtime.cache.allocation import CacheAllocator
+from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.cache.mover import Mover
+from dsa_runtime.cache.transfer import Transfer
+from dsa_runtime.graphs.region import Region
+from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.sizing import request_buckets
+from dsa_runtime.models.compiled import compile_model
+from dsa_runtime.models.decoder import Decoder
+from dsa_runtime.models.kda import Replay
+from dsa_runtime.models.parts import Build
+from dsa_runtime.parallel.communicator import Communicator
+from dsa_runtime.parallel.groups import Groups
+from dsa_runtime.runner.capacity import Capacity
+from dsa_runtime.runner.config import RunnerConfig
+from dsa_runtime.runner.context_parallel import context_parallel_forward
+from dsa_runtime.runner.layer_split import LayerSplit
+from dsa_runtime.runner.placement import CachePlacement
+from dsa_runtime.runner.prefill import Prefill
+from dsa_runtime.runner.row_by_row import RowSampler, forward_by_row
+from dsa_runtime.sampling.request_table import RequestTable
+from dsa_runtime.sampling.sampler import RESULT_WORDS, Sampler
+from dsa_runtime.speculation.drafter import Drafter, DrafterParts
+from dsa_runtime.speculation.methods import METHODS
+from dsa_runtime.speculation.round import Round
+from dsa_runtime.weights.checkpoint import WholeCheckpoint
+from dsa_runtime.weights.loader import Weights
+from dsa_runtime.weights.lora import Update
+from dsa_runtime.weights.sliced import Sliced
+
+ForwardBySize = Callable[[int], Forward]  # `CachePlacement` says what a pass's size is
+
+
+@dataclass(frozen=True)
+class StepParts:
+    """All that runs a step, around the model."""
+
+    placement: CachePlacement
+    table: RequestTable
+    drafter: Drafter
+    forward_for: ForwardBySize
+    prefill: Prefill
+    round: Region
+    transfer: Transfer
+
+
+def build_model(
+    config: RunnerConfig,
+    capacity: Capacity,
+    groups: Groups,
+    ledger: Ledger,
+    checkpoint: WholeCheckpoint,
+    adapter: Mapping[str, Update],
+) -> tuple[Build, Decoder]:
+    """This rank's share of the model. Its weights are zeros until they are loaded."""
+    variant = config.execution.variant
+    tensors = Sliced(checkpoint, config.layout, config.shapes)
+    weights = Weights(tensors, ledger, config.execution.dtype, tensors.shares(adapter))
+    communicator = Communicator(
+        groups.tensor, groups.context, groups.fused, config.shapes.vocab, variant.tuned, variant.invariant
+    )
+    build = Build(config.share, weights, variant, communicator)
+    return build, Decoder(build, capacity.max_context)
+
+
+def build_caches(config: RunnerConfig, capacity: Capacity, ledger: Ledger) -> tuple[CachePlacement, CacheAllocator]:
+    scratch = ledger.empty("score scratch", (capacity.scratch_words,), torch.float32)
+    allocator = CacheAllocator(ledger, config.execution.cache_types, capacity.cache_sizes(config), scratch)
+    placement = LayerSplit if config.layout.layer_split else CachePlacement
+    return placement(config, allocator), allocator
+
+
+def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: Build, model: Decoder) -> StepParts:
+    ledger = build.weights.ledger
+    tuned = build.variant.tuned
+    max_requests = config.settings.scheduler.max_requests
+    placement, _ = build_caches(config, capacity, ledger)
+    kv_cache = placement.kv_cache
+    table = RequestTable(
+        ledger, max_requests, capacity.max_context, config.shapes.vocab, tuned, sliding=capacity.sliding_pages > 0
+    )
+
+    if _runs_row_by_row(config):
+        sampler: Sampler = RowSampler(model.logits, table)
+    else:
+        sampler = Sampler(model.logits, table, tuned, build.variant.invariant)
+    drafter_type = METHODS[config.speculative.method].drafter
+    drafter = drafter_type(DrafterParts(build, model, kv_cache, sampler, config.speculative))
+    forward_for = _build_forward(config, groups, model, placement)
+
+    mover = Mover(ledger, kv_cache, config.shapes.layers, tuned)
+    replay = Replay(build, model.recurrences, kv_cache) if model.recurrences else None
+    run_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
+
+    def round_function(entries: Tensor, size: int, width: int = 0) -> Tensor:
+        return run_round(forward_for(size), entries, min(size, capacity.max_context), width)
+
+    round_region = Region(
+        "round",
+        round_function,
+        inputs=ledger.zeros("region buffers", (max_requests,), torch.int32),
+        outputs=ledger.zeros("region buffers", (max_requests, run_round.depth + 1, RESULT_WORDS), torch.int32),
+        rows=request_buckets(max_requests, capacity.pages),
+        contexts=placement.round_sizes,
+        widths=config.speculative.widths,
+    )
+    transfer = Transfer(
+        ledger, table.page_tables, tuned, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
+    )
+    return StepParts(placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, transfer)
+
+
+def _build_forward(config: RunnerConfig, groups: Groups, model: Decoder, placement: CachePlacement) -> ForwardBySize:
+    if (group := groups.context) is not None:
+        return lambda size: partial(context_parallel_forward, model, placement, group, size)
+    forward = _local_forward(config, model, placement.kv_cache)
+    return lambda size: forward
+
+
+def _local_forward(config: RunnerConfig, model: Decoder, kv_cache: KvCache) -> Forward:
+    forward: Forward = partial(model, kv_cache=kv_cache)
+    if config.execution.compiled:
+        forward = compile_model(model, kv_cache)
+    if _runs_row_by_row(config):
+        forward = partial(forward_by_row, forward)
+    return forward
+
+
+def _runs_row_by_row(config: RunnerConfig) -> bool:
+    """The references give a row the same bits in any batch only if they get one row at a time."""
+    return config.execution.variant.invariant and not config.execution.variant.tuned

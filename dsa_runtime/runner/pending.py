@@ -1,0 +1,46 @@
+"""A step between its launch and the host's reading of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.sampling.sampler import unpack
+from dsa_runtime.scheduler.output import Sample, SchedulerOutput, StepOutput
+from dsa_runtime.speculation.drafter import PendingForecast
+
+
+@dataclass
+class PendingStep:
+    """A step that the device has been given, and the host buffers that its results are on their way to."""
+
+    step: SchedulerOutput
+    decoded: Tensor | None = None
+    forecast: PendingForecast | None = None
+    first_tokens: Tensor | None = None
+    prompt_logprobs: Tensor | None = None
+    graph_launches: int = 0  # of the round
+    done: torch.cuda.Event | None = None  # a CPU has finished the step when its launch returns
+
+    def is_done(self) -> bool:
+        return self.done is None or self.done.query()
+
+    def output(self) -> StepOutput:
+        """Wait for the step, and read its results."""
+        if self.done is not None:
+            self.done.synchronize()
+        return StepOutput(
+            decoded=self._samples(self.decoded),
+            first_tokens=self._samples(self.first_tokens),
+            prompt_logprobs=self._logprobs_by_chunk(),
+            forecast=None if self.forecast is None else self.forecast(),
+        )
+
+    def _samples(self, results: Tensor | None) -> list[list[Sample]]:
+        return [] if results is None else unpack(results, self.step.max_top_logprobs)
+
+    def _logprobs_by_chunk(self) -> list[list[float]]:
+        if self.prompt_logprobs is None:
+            return [[] for _ in self.step.prefill]
+        parts = self.prompt_logprobs.split([chunk.scored_rows for chunk in self.step.prefill])
+        return [part.tolist() for part in parts]

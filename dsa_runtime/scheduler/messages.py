@@ -1,0 +1,47 @@
+"""What a front end gives to the engine's core, and what it hears back. Nothing here changes once it is made."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal
+
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.text.tokenizer import Tokenizer
+
+FinishReason = Literal["stop", "length", "abort"]
+
+_request_ids = count()
+
+
+@dataclass(frozen=True, eq=False)
+class EngineCoreRequest:
+    """A prompt that has been tokenized and checked."""
+
+    prompt: list[int]
+    params: SamplingParams
+    stop_tokens: frozenset[int] = frozenset()  # the caller's and the model's own
+    tokenizer: Tokenizer | None = None  # without one, the output has no text
+    namespace: str | None = None  # requests in different ones share no cached prefix
+    id: int = field(init=False, default_factory=lambda: next(_request_ids))
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a request has added since its previous delta."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class RequestUpdate:
+    """What has become of a request since its previous update. Its last delta says if it has ended."""
+
+    request_id: int
+    deltas: list[Delta]
+    logprobs: list[float]  # for each new token
+    top_logprobs: list[dict[int, float]]
+    prompt_logprobs: list[float]  # all of them so far, in the final update alone
+    cached_tokens: int
+    rounds: int
+    error: Exception | None  # why it was aborted, unless its caller asked for that

@@ -1,0 +1,102 @@
+"""A step's one input and its one output. Both are plain values, which can travel between ranks.
+
+They name a request by its entry in the device's request table, which it keeps while any step of its is in flight.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from dsa_runtime.memory.paging import MoveKind
+
+
+class NewRequest(Struct, frozen=True):
+    """What the device must know of a request that has been admitted."""
+
+    entry: int
+    max_length: int  # of the prompt and the output together
+    stop_tokens: list[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int  # from 0 to 2**64 - 1
+    top_logprobs: int
+
+
+class PrefillChunk(Struct, frozen=True):
+    """Consecutive tokens of one request's prefill."""
+
+    entry: int
+    start: int
+    tokens: list[int]
+    next_token: int | None  # None in a request's last chunk, whose final row chooses it
+    scored_rows: int  # the leading rows that give the logprob of the token after them
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def is_last(self) -> bool:
+        return self.next_token is None
+
+
+class Move(NamedTuple):
+    """A copy of a page or of a recurrent state, for the prefix cache."""
+
+    kind: MoveKind
+    source: int
+    target: int
+
+
+class PageMapping(NamedTuple):
+    """One new element of the device's page tables."""
+
+    row: int  # the request's entry; the sliding window's table has its rows below those
+    number: int  # of the page within the request
+    page: int
+
+
+class SchedulerOutput(Struct):
+    """One step, which every rank carries out alike, in the order of these fields."""
+
+    new_requests: list[NewRequest] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
+    mappings: list[PageMapping] = field(default_factory=list)
+    decode: list[int] = field(default_factory=list)  # the entries that take part in the round
+    max_seq_len: int = 0  # no row of the round sees further
+    width: int = 0  # the round's rows for each request on average, or 0 if all verify windows are full
+    prefill: list[PrefillChunk] = field(default_factory=list)
+    snapshots: list[Move] = field(default_factory=list)  # of the recurrent states after the chunks
+    max_top_logprobs: int = 0  # of any request in the step
+
+    @property
+    def entries(self) -> list[int]:
+        """Those of all requests in the step. Without any, there is nothing to run."""
+        return [*self.decode, *(chunk.entry for chunk in self.prefill)]
+
+
+class Sample(NamedTuple):
+    """One new token."""
+
+    token: int
+    logprob: float
+    top_logprobs: dict[int, float]
+
+
+class DraftForecast(Struct, frozen=True):
+    """What a drafter expected of a round, by request, and how long the round took."""
+
+    survival: list[list[float]]  # for each draft, the chance that it and all before it are accepted
+    window_rows: list[int]  # those that were verified
+    seconds: float
+
+
+class StepOutput(Struct, frozen=True):
+    """What a step has produced. Its tokens are the same on every rank."""
+
+    decoded: list[list[Sample]]  # for each of `SchedulerOutput.decode`
+    first_tokens: list[list[Sample]]  # for each chunk that is its request's last
+    prompt_logprobs: list[list[float]]  # for each chunk
+    forecast: DraftForecast | None = None
