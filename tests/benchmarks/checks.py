@@ -2,7 +2,9 @@
 
 import torch
 
+from dsa_runtime.kernels.arguments import Bounds, CacheTarget, Rope, VisibleKeys
 from dsa_runtime.memory.layout import index_parts
+from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.indexer import prologue
 from dsa_runtime.ops.selection import score_keys, select
@@ -19,9 +21,16 @@ def checked_prologue(side):
     work, weights = side.work, side.weights[0]
     cache, batch = work.index_caches[0].clone(), work.batch
     queries, gates = side.prologue(0)
-    key_side = work.x, weights.key_gates, weights.gain, weights.shift, work.rope, batch.positions, batch.slots, cache
-    query_side = *work.latent, weights.query.weight, weights.query.scale
-    expected = prologue.reference(*key_side, 0, True, False, False, *query_side, False)
+    expected = prologue.reference(
+        work.x,
+        weights.key_weights,
+        Rope(work.rope, batch.positions),
+        CacheTarget(batch.slots, cache, RESERVED_SLOT),
+        weights.interleaved,
+        weights.encoding,
+        weights.query_projection(work.latent),
+        False,
+    )
     bound = 1e-2 if isinstance(side, Ours) else 3e-2
     assert error(queries.float() * gates[..., None], expected[0].float() * expected[1][..., None]) < bound
     assert error(*(work.index_keys(written) for written in (work.index_caches[0], cache))) < bound
@@ -30,9 +39,11 @@ def checked_prologue(side):
 
 def checked_select(side, queries, gates):
     batch, rows, found = side.work.batch, some_rows(len(queries)), side.select(0, queries, gates)
-    sight = side.work.index_caches[0], batch.page_table, batch.requests[rows], batch.prefix_lens[rows], None
+    visible = VisibleKeys(batch.page_table, batch.requests[rows], batch.prefix_lens[rows], None)
+    cache = side.work.index_caches[0]
+    bounds = Bounds(batch.max_seq_len, 1)
     expected = select.reference(
-        queries[rows], gates[rows], *sight, torch.empty(2**22), batch.max_seq_len, 1, GLM.index_topk
+        queries[rows], gates[rows], cache, visible, torch.empty(2**22), bounds, GLM.indexer.top_k
     )
     for row, own, wanted in zip(rows, found[rows], expected, strict=True):
         assert torch.isin(wanted[wanted >= 0], own).float().mean() > (0.995 if isinstance(side, Ours) else 0.97)

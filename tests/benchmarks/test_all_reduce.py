@@ -7,7 +7,9 @@ import torch
 
 from dsa_runtime.ops.rowwise import add_rms_norm_fp8
 from tests.benchmarks.timing import median_seconds
+from tests.gpu.test_all_reduce import all_forms, assert_matches_float64, draw
 from tests.stream_ranks import StreamRanks, process_for_streams
+from tests.tensors import tuned_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -24,11 +26,19 @@ def chain(sum_and_norm, rows):
 
 
 def norm_microseconds(rows):
-    return median_seconds(lambda: chain(add_rms_norm_fp8.tuned, rows)) / CALLS * 1e6
+    return median_seconds(lambda: chain(add_rms_norm_fp8.pick(tuned_backend()), rows)) / CALLS * 1e6
+
+
+def check_sums(ranks, count, rows):
+    shares, residual, gain = draw(count, WIDTH)
+    for outputs in ranks.run(lambda rank, fused: all_forms(fused, shares[rank, :rows], residual[:rows], gain)):
+        assert_matches_float64(outputs, shares[:, :rows], residual[:rows], gain)
 
 
 def fused_microseconds(count, rows):
-    ranks, times = StreamRanks(count, WIDTH), []
+    ranks = StreamRanks(count, WIDTH)
+    check_sums(ranks, count, rows)
+    times = []
     graphs, _ = ranks.capture(lambda rank, fused: chain(lambda *arguments: fused.sum_and_norm(*arguments, True), rows))
     for _ in range(15):
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -7,8 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.engine.flight import Flight
-from dsa_runtime.sampling.sampler import unpack
+from dsa_runtime.speculation.dspark.policy import ConfidencePolicy
 from tests.demo import before_a_loop, held_out_prompts, mixed_requests, tokens_per_round
 
 BINS = 10
@@ -46,19 +45,21 @@ def test_windows(tabulate, requests):
 
 def forecasts(engine, monkeypatch, temperature):
     """Each draft's predicted survival, and whether it was accepted, but for those past a request's end."""
-    prompts, pairs, land = held_out_prompts(engine, 64, 256), [], Flight.land
+    prompts = held_out_prompts(engine, 64, 256)
     params = [SamplingParams(max_tokens=72, temperature=temperature, seed=n, ignore_eos=True) for n in range(64)]
     lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+    observe = ConfidencePolicy.observe
+    pairs = []
 
-    def watched(flight, tally):
-        if (forecast := flight.results.forecast) is not None:
-            for chances, tokens in zip(forecast.survival.tolist(), unpack(flight.results.decoded, 0), strict=True):
+    def watched(policy, step, output, unfinished):
+        if output.forecast is not None:
+            for chances, tokens in zip(output.forecast.survival, output.decoded, strict=True):
                 pairs.extend((chance, ahead < len(tokens)) for ahead, chance in enumerate(chances, 1) if chance)
-        land(flight, tally)
+        observe(policy, step, output, unfinished)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Flight, "land", watched)
-        engine.generate(prompts, [replace(own, max_tokens=n) for own, n in zip(params, lengths, strict=True)])
+        patch.setattr(ConfidencePolicy, "observe", watched)
+        engine.generate(prompts, [replace(each, max_tokens=n) for each, n in zip(params, lengths, strict=True)])
     return np.array(pairs).T
 
 

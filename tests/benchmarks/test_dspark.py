@@ -82,6 +82,7 @@ def test_true_widths(tabulate, name):
                 times[width][batch] = (
                     median(seconds_of(lambda: [engine.step() for _ in range(10)]) for _ in range(3)) * 100
                 )
+            assert not any(request.finish_reason for request in requests[:batch]), "some ended while they were timed"
         assert engine.core.stats()["launches_per_round"] == 1 and engine.core.stats()["streams"]["round"] <= 2
     for width, own in times.items():
         row = {"Drafter": "DSpark" if width else name, "Rows a request": width or engine.core.config.speculative.rows}

@@ -11,6 +11,7 @@ from dsa_runtime.cache.states import allocate_state
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.kernels import kda as kernels
+from dsa_runtime.kernels.arguments import KdaLayers
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.pooled import PooledIndexer
@@ -19,9 +20,9 @@ from dsa_runtime.weights.checkpoint import RandomTensors
 from dsa_runtime.weights.loader import Weights
 from tests.benchmarks.timing import ceilings, median_seconds
 from tests.benchmarks.workload import Workload
-from tests.ops.test_kda import Layer, rows_of
+from tests.ops.test_kda import Layer, check, rows_of
 from tests.releases import find
-from tests.tensors import BF16, FP8, error
+from tests.tensors import BF16, FP8, error, tuned_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device")]
 
@@ -54,9 +55,10 @@ def test_kda_decode(tabulate, heads, requests):
         recurrent(*theirs, layer.log_rate, layer.bias, states, lower_bound=-5.0, state_v_first=transposed, **options)
 
     peer(first, expected := first.states[1:].clone())
-    first.run(kda.tuned, inputs, rows)
+    tuned_kda = kda.pick(tuned_backend())
+    first.run(tuned_kda, inputs, rows)
     assert error(first.states[1:], expected) < 5e-3
-    ours = microseconds(lambda layer: layer.run(kda.tuned, inputs, rows), layers)
+    ours = microseconds(lambda layer: layer.run(tuned_kda, inputs, rows), layers)
     fla = min(microseconds(partial(peer, transposed=form), layers) for form in (False, True))
     floor = ceilings().microseconds(2 * heads * requests * STATE_BYTES)
     row = {"Heads": heads, "Requests": requests, "Ours": f"{ours:.1f}", "fla-core": f"{fla:.1f}"}
@@ -71,22 +73,47 @@ def test_kda_verify_and_replay(tabulate, requests):
         layer.records = torch.zeros(6 * requests, 8 * 513, dtype=BF16)
     names = "records", "histories", "states", "taps", "log_rate", "bias"
     columns = [[getattr(layer, name) for layer in layers] for name in names]
-    directory, accepted = torch.tensor(kernels.layer_directory(*columns)), rows_of([(4, 2)] * requests)
-    verify = median_seconds(lambda: [layer.run(kda.tuned, inputs, rows, layer.records) for layer in layers])
-    commit = median_seconds(lambda: replay.tuned(*columns, directory, -5.0, *accepted))
-    row = {"Requests": requests, "Verifying 6 rows": f"{verify * 1e6:,.0f}", "Replaying 4": f"{commit * 1e6:,.0f}"}
+    directory = torch.tensor(kernels.layer_directory(*columns))
+    tuned_kda = kda.pick(tuned_backend())
+    accepted = rows_of([(4, 2)] * requests)
+    commit = partial(replay.pick(tuned_backend()), KdaLayers(*columns), directory, -5.0, accepted)
+
+    def verify():
+        return [layer.run(tuned_kda, inputs, rows, layer.records) for layer in layers]
+
+    check_round(layers, inputs, verify, commit)
+    row = {"Requests": requests}
+    row["Verifying 6 rows"] = f"{median_seconds(verify) * 1e6:,.0f}"
+    row["Replaying 4"] = f"{median_seconds(commit) * 1e6:,.0f}"
     tabulate("KDA in a round, microseconds for 34 layers of 8 heads", row)
 
 
+def check_round(layers, inputs, verify, commit):
+    """In every layer, the last request's six readings and its state after four rows, against float64."""
+    entry = 1  # the last request's
+    window = [part[-6:] for part in inputs]
+    for layer, found in zip(layers, verify(), strict=True):
+        readings, _, _ = layer.expect(window, entry)
+        assert error(found[-6:], readings) < 4e-3
+
+    expected = [layer.expect([part[:4] for part in window], entry) for layer in layers]
+    commit()
+    for layer, (_, history, state) in zip(layers, expected, strict=True):
+        assert torch.equal(layer.histories[entry].double(), history)
+        assert error(layer.states[entry], state) < 1e-5
+
+
 @pytest.mark.parametrize("heads", [64, 8])
-def test_kda_prefill(tabulate, monkeypatch, heads):
-    layer, rows = Layer(heads, 2), rows_of([(4096, 0)])
-    run = partial(layer.run, kda.tuned, layer.inputs(4096), rows)
-    row = {"Heads": heads, "Chunked": f"{median_seconds(run) * 1e6:,.0f}"}
-    monkeypatch.setattr(kernels, "MAX_SERIAL", 4096)
-    tabulate(
-        "KDA prefill of 4,096 tokens, microseconds a layer", row | {"Row by row": f"{median_seconds(run) * 1e6:,.0f}"}
-    )
+def test_kda_prefill(tabulate, monkeypatch, heads, tokens=4096):
+    tuned_kda = kda.pick(tuned_backend())
+    layer = Layer(heads, 2)
+    run = partial(layer.run, tuned_kda, layer.inputs(tokens), rows_of([(tokens, 0)]))
+    row = {"Heads": heads}
+    for form, max_serial in {"Chunked": kernels.MAX_SERIAL, "Row by row": tokens}.items():
+        monkeypatch.setattr(kernels, "MAX_SERIAL", max_serial)
+        check(tuned_kda, heads, [(tokens, 0)], bounds=(1.2e-2, 1e-2))  # as for any long run
+        row[form] = f"{median_seconds(run) * 1e6:,.0f}"
+    tabulate(f"KDA prefill of {tokens:,} tokens, microseconds a layer", row)
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 768), (16, 1, 768), (16, 4, 768), (16, 4, 2051), (8, 512, 512)], ids=str)

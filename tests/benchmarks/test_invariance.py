@@ -24,7 +24,7 @@ def seconds(spec, deterministic):
 
 
 @pytest.mark.parametrize("spec", CELLS)
-def test_the_cost_of_fixed_scheduled(tabulate, spec):
+def test_the_cost_of_fixed_orders(tabulate, spec):
     times = list(seconds(spec, False)), list(seconds(spec, True))
     for (phase, batch, context, _), usual, fixed in zip(CELLS[spec], *times, strict=True):
         cost, row = fixed / usual - 1, {"Work": f"{phase}, {batch} at {context // 1024}K, spec={spec}"}

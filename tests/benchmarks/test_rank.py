@@ -46,7 +46,7 @@ def floor_bytes(workload, touched):
     shapes, runner = workload.config.shapes, workload.driver.core.runner
     idle = runner.model.head.weight.nbytes  # the embedding's
     for moe, count in touched.items():
-        expert = sum(stack[0].nbytes for stack in moe.stacks)
+        expert = sum(stack[0].nbytes for stack in moe.stacks if stack is not None)
         idle += (shapes.experts - count) * expert
     token = plan_memory(workload.config).per_token
     keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)

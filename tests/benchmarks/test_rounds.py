@@ -78,6 +78,7 @@ def test_true_widths(benchmark, tabulate, spec):
         events = trace(lambda: [step(engine) for _ in range(20)])
         calls, stats = Counter(event["name"] for event in events), engine.stats()
     launches = calls["cudaGraphLaunch"] - calls["_transfer_kernel"]  # a new page is mapped between rounds
+    assert stats["running"] == 1, "the request ended while its rounds were timed"
     assert launches == 20
     assert idle_share(events) < 0.05
     if benchmark.stats:

@@ -54,14 +54,18 @@ async def stream_all(server, prompts, tokens):
     async with server.session() as session:
         body, started = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}, time.perf_counter()
         streams = await asyncio.gather(*(session.stream(body | {"prompt": prompt}) for prompt in prompts))
+        seconds = time.perf_counter() - started
         assert not session.faults
-        return sum(stream.tokens for stream in streams) / (time.perf_counter() - started)
+        assert all(stream.tokens == tokens for stream in streams)
+        return len(prompts) * tokens / seconds
 
 
 def generate_all(engine, prompts, tokens):
     started = time.perf_counter()
     outputs = engine.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True))
-    return sum(len(output.token_ids) for output in outputs) / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    assert all(len(output.token_ids) == tokens for output in outputs)
+    return len(prompts) * tokens / seconds
 
 
 def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, length=512, tokens=256):
@@ -69,12 +73,15 @@ def test_the_server_keeps_the_engines_throughput(tabulate, tmp_path, length=512,
     batches = [random_prompts(*[length] * count, vocab=100_000) for count in (1, 16, 64)]
     runs = 8, *[tokens] * RUNS  # the short one warms up
     with Engine.from_overrides(overrides) as engine:
-        own = [median([generate_all(engine, batch, count) for count in runs][1:]) for batch in batches]
+        engine_speeds = [median([generate_all(engine, batch, count) for count in runs][1:]) for batch in batches]
     torch.cuda.empty_cache()
+    kept = []
     with served(overrides) as server:
-        for batch, alone in zip(batches, own, strict=True):
+        for batch, alone in zip(batches, engine_speeds, strict=True):
             through = median([asyncio.run(stream_all(server, batch, count)) for count in runs][1:])
             row = {"Streams": len(batch), "Engine": f"{alone:,.0f}", "Server": f"{through:,.0f}"}
-            row["Kept"] = f"{through / alone:.0%}" + " (missed)" * (through < TARGET * alone)
+            kept.append(through / alone)
+            row["Kept"] = f"{kept[-1]:.0%}"
             print(row, flush=True)  # the benchmark takes minutes
             tabulate(f"Tokens a second, {length} in and {tokens} out: {LABEL}", row)
+    assert min(kept) >= TARGET

@@ -8,6 +8,7 @@ import torch
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.ops.registry import Op
 from dsa_runtime.tools.profile.record import record_gpu
+from tests.benchmarks.checks import checked_attend, checked_prologue, checked_select
 from tests.benchmarks.test_rank import LABEL, RANK, measure
 from tests.benchmarks.timing import best_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
@@ -24,7 +25,11 @@ def chain_seconds(requests):
     copies, owners = 8, GLM.owns_indexer[:LAYERS]
     with torch.device("cuda"):
         work = Workload(requests, 1, CONTEXT, copies * sum(owners))
-        return best_seconds(partial(chain, Ours(work), work.latent_caches(copies * LAYERS), copies * owners)) / copies
+        side = Ours(work)
+        caches = work.latent_caches(copies * LAYERS)
+        selection = checked_select(side, *checked_prologue(side))
+        checked_attend(side, caches[0], selection)
+        return best_seconds(partial(chain, side, caches, copies * owners)) / copies
 
 
 def microseconds():
@@ -35,7 +40,8 @@ def microseconds():
         for requests, alone in zip(BATCHES, chains, strict=True):
             workload, seconds = measure(engine, "decode", requests, CONTEXT, 30)
             stages = {name: stage["us"] for name, stage in record_gpu(workload).stages().items()}
-            parts = {name: stages.pop(name) for name in ("prologue", "select", "attend", "idle")}
+            del stages["idle"]  # the profiler causes it
+            parts = {name: stages.pop(name) for name in ("prologue", "select", "attend")}
             yield {"Chain": alone * 1e6, "Step": seconds * 1e6} | parts | {"the rest": sum(stages.values())}
             engine.abort(workload.collectors)
 

@@ -7,9 +7,11 @@ import torch
 from dsa_runtime.batch import Batch
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
+from dsa_runtime.kernels.arguments import Bounds
 from dsa_runtime.memory.layout import index_parts
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.indexer import Indexer
+from dsa_runtime.models.indexer_base import visible_keys
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.rope import rope_table
 from dsa_runtime.ops.attention import attend
@@ -17,7 +19,7 @@ from dsa_runtime.ops.rowwise import quantize
 from dsa_runtime.ops.selection import select, select_all
 from dsa_runtime.weights.checkpoint import RandomTensors
 from dsa_runtime.weights.loader import Weights
-from tests.tensors import BF16, I32, index_cache, latent_cache
+from tests.tensors import BF16, I32, index_cache, latent_cache, tuned_backend
 
 GLM = parse_shapes(presets.CONFIGS["glm-5.2"])
 SCRATCH_BYTES = 256 * 10**6
@@ -71,7 +73,9 @@ class Ours:
     """The engine's own modules and ops, with every kernel that it launches for them."""
 
     def __init__(self, work, fused=True, shortcut=False):
-        self.work, self.shortcut = work, shortcut
+        self.work = work
+        self.shortcut = shortcut
+        self.backend = tuned_backend()
         self.weights = [indexer.prologue for indexer in work.build_indexers(fused)]
         self.scratch = torch.empty(SCRATCH_BYTES // 4)
         self.queries = work.queries[..., :512].contiguous(), work.queries[..., 512:].contiguous()
@@ -81,14 +85,16 @@ class Ours:
         return self.weights[layer](work.x, work.latent, work.batch, work.index_caches[layer])
 
     def select(self, layer, queries, gates):
-        batch, cache, k = self.work.batch, self.work.index_caches[layer], GLM.index_topk
-        sight = batch.page_table, batch.requests, batch.prefix_lens, batch.ancestors
+        batch = self.work.batch
+        visible = visible_keys(batch)
         if self.shortcut:
-            return select_all.tuned(*sight, k)
-        return select.tuned(queries, gates, cache, *sight, self.scratch, batch.max_seq_len, batch.max_query_len, k)
+            return select_all.pick(self.backend)(visible, GLM.indexer.top_k)
+        cache = self.work.index_caches[layer]
+        bounds = Bounds(batch.max_seq_len, batch.max_query_len)
+        return select.pick(self.backend)(queries, gates, cache, visible, self.scratch, bounds, GLM.indexer.top_k)
 
     def attend(self, cache, selection):
-        return attend.tuned(*self.queries, cache, selection, GLM.softmax_scale)
+        return attend.pick(self.backend)(*self.queries, cache, selection, GLM.mla.softmax_scale)
 
 
 def chain(side, caches, owns_indexer=GLM.owns_indexer, keep=False, after=lambda: None):

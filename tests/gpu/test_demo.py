@@ -80,8 +80,8 @@ def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(sp
     with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
     with demo(spec) as engine:
-        pools, drafters = engine._core.runner.kv_cache, engine._core.runner.kv_cache.paged()
-        for tensor in (*pools.latent.values(), *pools.index.values(), pools.scratch, *drafters):
+        kv_cache = engine._core.runner.kv_cache
+        for tensor in (*kv_cache.paged(), kv_cache.scratch):
             tensor.view(torch.uint8).fill_(255)
         assert engine.generate(PROMPTS, PARAMS) == expected
 

@@ -83,7 +83,7 @@ from dsa_runtime import Engine, SamplingParams
 with Engine.from_overrides(["scheduler.max_requests=1", "spec=tree"]) as engine:
     engine.submit(list(range(200)), SamplingParams(ignore_eos=True))
     for _ in range(4):
-        step(engine)
+        engine._core.step()
     assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
 """
 # A replayed kernel names a node of the instantiated graph, which names the node that was made inside a range.
