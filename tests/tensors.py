@@ -8,7 +8,6 @@ from dsa_runtime.kernels.backend import find_backend
 
 BF16, FP8, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 
-both_paths = pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
 both_backends = pytest.mark.parametrize("backend", ["reference", "tuned"], indirect=True)
 
 

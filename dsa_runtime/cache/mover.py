@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.cache.kv_cache import KvCache
-from dsa_runtime.kernels.window import plane_directory
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.verify import plane_directory
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.ops.window import move_rows
+from dsa_runtime.ops.verify import move_rows
 
 
 class Mover:
@@ -15,11 +16,11 @@ class Mover:
     It leaves out the MTP layer, whose rows are written anew once the accepted tokens are known.
     """
 
-    def __init__(self, ledger: Ledger, kv_cache: KvCache, layers: int, tuned: bool) -> None:
+    def __init__(self, ledger: Ledger, kv_cache: KvCache, layers: int, backend: Backend) -> None:
         self.planes = kv_cache.planes(range(layers))
         directory = torch.tensor(plane_directory(self.planes))
         self.directory = ledger.empty("plane directory", directory.shape, directory.dtype).copy_(directory)
-        self.move = move_rows.pick(tuned)
+        self.move = move_rows.pick(backend)
 
     def __call__(self, row_starts: Tensor, slots: Tensor, final_slots: Tensor) -> None:
         self.move(self.planes, self.directory, row_starts, slots, final_slots)

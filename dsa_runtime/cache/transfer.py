@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.cache.states import State
 from dsa_runtime.graphs.region import Region
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.transfer import directory_rows
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.paging import MoveKind
@@ -23,7 +24,7 @@ class Transfer:
         self,
         ledger: Ledger,
         page_table: Tensor,
-        tuned: bool,
+        backend: Backend,
         full_planes: Sequence[Tensor],
         sliding_planes: Sequence[Tensor] = (),
         states: Sequence[State] = (),
@@ -38,7 +39,7 @@ class Transfer:
         )
         rows = torch.tensor(directory_rows(*tensors))
         directory = ledger.empty("plane directory", rows.shape, rows.dtype).copy_(rows)
-        execute = transfer.pick(tuned)
+        execute = transfer.pick(backend)
 
         def run(words: Tensor, max_seq_len: int) -> Tensor:
             execute(words.view(-1, COMMAND_WORDS), page_table, *tensors, directory)

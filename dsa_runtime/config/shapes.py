@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from dsa_runtime.config.caches import CacheSpec, KdaStateSpec, OpenPoolSpec
 from dsa_runtime.config.dspark import DrafterShapes
-from dsa_runtime.config.flat_shapes import FlatShapes
 from dsa_runtime.config.layers import (
     DenseMlpSpec,
     HyperConnectionSpec,
@@ -59,7 +58,7 @@ class MtpShapes:
 
 
 @dataclass(frozen=True)
-class Shapes(FlatShapes):
+class Shapes:
     """A whole model, or one rank's share of it (see `Layout.share`)."""
 
     model_type: str

@@ -84,10 +84,8 @@ def _width(max_seq_len: int, pool: int) -> int:
     return cdiv(max_seq_len, pool * layout.PAGE) * layout.PAGE
 
 
-def scratch_words(max_seq_len: int, k: int, backend: Backend | bool, pool: int = 1) -> int:
+def scratch_words(max_seq_len: int, k: int, backend: Backend, pool: int = 1) -> int:
     """The 4-byte words of scratch that one row takes: its scores, and the workspace of its top-k."""
-    if isinstance(backend, bool):  # from a caller that says only whether its GPU is a Hopper
-        backend = Backend.HOPPER if backend else Backend.TRITON
     width = _width(max_seq_len, pool)
     return width + workspace_words(width, k // pool, backend)
 

@@ -9,19 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.draft_cache import DraftCache
 from dsa_runtime.config.dspark import DrafterShapes
 from dsa_runtime.config.layers import DenseMlpSpec
 from dsa_runtime.kernels import arguments
+from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache
 from dsa_runtime.models.mlp import Mlp
 from dsa_runtime.models.parts import Build, Head, Linear, Norm
 from dsa_runtime.models.residual import PlainEnds
 from dsa_runtime.models.rope import frequencies
-from dsa_runtime.ops.block import attend_block, store_context
+from dsa_runtime.ops.draft_attention import attend_block, store_context
 from dsa_runtime.weights.dspark import DRAFTER
 
 NO_SLIDING_WINDOW = 2**30  # longer than any context
-Blocks = arguments.DraftBlocks
 
 
 class DraftLayer(nn.Module):
@@ -53,11 +52,10 @@ class DraftLayer(nn.Module):
 
     def write_keys(self, features: Tensor, batch: Batch, draft_cache: DraftCache) -> None:
         key_values = self.key_value(features)
-        cache = arguments.DraftCache(*draft_cache)
-        self.store(key_values, self.key_gain, self.rotation, cache, batch.requests, batch.positions, batch.slots)
+        self.store(key_values, self.key_gain, self.rotation, draft_cache, batch.requests, batch.positions, batch.slots)
 
     def forward(
-        self, share: Tensor, residual: Tensor, blocks: Blocks, draft_cache: DraftCache
+        self, share: Tensor, residual: Tensor, blocks: DraftBlocks, draft_cache: DraftCache
     ) -> tuple[Tensor, Tensor]:
         """From the share of the layer before and the residual, this layer's."""
         x, _, residual = self.attention_norm.of_sum(share, residual)
@@ -67,7 +65,7 @@ class DraftLayer(nn.Module):
             self.query_gain,
             self.key_gain,
             self.rotation,
-            arguments.DraftCache(*draft_cache),
+            draft_cache,
             blocks,
             self.sliding_window,
             self.causal,
@@ -115,7 +113,7 @@ class DSpark(nn.Module):
             assert isinstance(layer, DraftLayer)
             layer.write_keys(features, batch, draft_cache)
 
-    def forward(self, anchors: Tensor, size: int, blocks: Blocks, draft_caches: list[DraftCache]) -> Tensor:
+    def forward(self, anchors: Tensor, size: int, blocks: DraftBlocks, draft_caches: list[DraftCache]) -> Tensor:
         """Normalized states [requests, size, hidden], for draft blocks of an anchor token and `size` - 1 masks."""
         tokens = F.pad(anchors[:, None], (0, size - 1), value=self.mask_token)
         share = self.embedding(tokens.flatten())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dsa_runtime.config.shapes import Shapes
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
@@ -36,13 +37,18 @@ def optional_operand(fp8_outputs: Sequence[Tensor]) -> Operand | None:
 class Variant:
     """The choices among implementations. Layers make them once, when they are built."""
 
-    tuned: bool  # kernels, and not the ops' references
+    backend: Backend
     fused: bool  # the indexer's prologue
     shortcut: bool  # the indexer scores nothing where it would select every key
     hadamard: bool  # index keys and queries are rotated before they are quantized
     ue8m0: bool  # and their scales are powers of two
     two_streams: bool  # the fused prologue may use a second stream
     invariant: bool = False  # a row gets the same bits in any batch
+
+    @property
+    def tuned(self) -> bool:
+        """Whether kernels run, and not the ops' references."""
+        return self.backend is not Backend.REFERENCE
 
     def for_drafter(self) -> "Variant":
         """Drafts never change the output, so they may depend on their batch."""
@@ -59,7 +65,7 @@ class Build:
     communicator: Communicator = field(default_factory=Communicator)
 
     def pick(self, op: Op[P, R]) -> Callable[P, R]:
-        return op.pick(self.variant.tuned, self.variant.invariant)
+        return op.pick(self.variant.backend, self.variant.invariant)
 
     def for_drafter(self) -> "Build":
         return replace(self, variant=self.variant.for_drafter(), communicator=self.communicator.for_drafter())

@@ -10,7 +10,6 @@ import torch
 
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.ops import compatibility
 from dsa_runtime.ops.flattening import Flattening
 
 P = ParamSpec("P")
@@ -26,19 +25,14 @@ class Op(Generic[P, R]):
     reference: Callable[P, R]
     kernels: Mapping[Backend, Callable[P, R]]
     invariant_kernels: Mapping[Backend, Callable[P, R]]
-    # These two find their backend on each call; see `compatibility`.
-    tuned: Callable[P, R]
-    invariant: Callable[P, R]
 
-    def pick(self, backend: Backend | bool, invariant: bool = False) -> Callable[P, R]:
+    def pick(self, backend: Backend, invariant: bool = False) -> Callable[P, R]:
         """A backend's implementation. If `invariant`, a row's bits do not depend on the rest of its batch.
 
         A reference is invariant only if it is given one row at a time.
         """
-        if backend is Backend.REFERENCE or not backend:
+        if backend is Backend.REFERENCE:
             return self.reference
-        if not isinstance(backend, Backend):
-            return self.invariant if invariant else self.tuned
         return self.invariant_kernels[backend] if invariant else self.kernels[backend]
 
 
@@ -49,7 +43,7 @@ def op(
     fake: Function,
     mutates: tuple[str, ...] = (),
     invariant: Function | None = None,
-) -> Callable[[Callable[..., R]], Op[..., R]]:
+) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Register the decorated reference and its kernels. They all run inside the NVTX range `stage_name`.
 
     The reference's signature is the schema, and its docstring the contract. Unless a contract says otherwise, tensors
@@ -60,18 +54,12 @@ def op(
     kernels takes the keyword `backend`, and is registered once for each backend. `fake` only allocates the results.
     """
 
-    def register(reference: Callable[..., R]) -> Op[..., R]:
+    def register(reference: Callable[P, R]) -> Op[P, R]:
         overloads = _Overloads(reference, stage_name, fake, mutates)
         registered_reference = overloads.add("reference", reference)
         kernels = overloads.add_backends(tuned or reference, suffix="")
-        any_device = overloads.add("tuned", compatibility.by_device(_by_backend(tuned or reference)))
-        if invariant is None:
-            return Op(reference.__name__, registered_reference, kernels, kernels, any_device, any_device)
-        invariant_kernels = overloads.add_backends(invariant, suffix="_invariant")
-        any_device_invariant = overloads.add("invariant", compatibility.by_device(_by_backend(invariant)))
-        return Op(
-            reference.__name__, registered_reference, kernels, invariant_kernels, any_device, any_device_invariant
-        )
+        invariant_kernels = kernels if invariant is None else overloads.add_backends(invariant, suffix="_invariant")
+        return Op(reference.__name__, registered_reference, kernels, invariant_kernels)
 
     return register
 
@@ -111,7 +99,7 @@ class _Overloads:
         torch.library.impl(qualified, "default", in_range)
         torch.library.register_fake(qualified, self._fake)
         packet = getattr(torch.ops.dsa_runtime, self._name)
-        return compatibility.taking_either(self._flattening, getattr(packet, overload))
+        return self._flattening.taking_parts(getattr(packet, overload))
 
     def add_backends(self, launcher: Function, suffix: str) -> dict[Backend, Function]:
         """Register a launcher for each backend. Hopper runs Triton's kernels where it has none of its own."""

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.paging import cdiv
-from dsa_runtime.ops.registry import op
+from dsa_runtime.ops.registry import op, returns_nothing
 from dsa_runtime.ops.rowwise import sum_parts
 
 GATHERED_ROWS = 32  # up to here one exchange of whole rows should beat two of their shares
@@ -41,30 +42,33 @@ def _await(work: Any) -> None:
             return
 
 
-@op("collective", tuned=None, fake=lambda *_: None, mutates=("x",))
+@op("collective", tuned=None, fake=returns_nothing, mutates=("x",))
 def all_reduce(x: Tensor, group: int) -> None:
-    """The sums are the only collectives that a compiled model holds."""
+    """Sum in place. The sums are ops, since they are the only collectives that a compiled model holds."""
     _run(_groups[group].backend_for_call().allreduce, c10d.AllreduceOptions(), [x])
 
 
 @op("collective", tuned=None, fake=lambda x, *_: x.new_empty(x.shape))
-def ordered_all_reduce(x: Tensor, group: int, tuned: bool) -> Tensor:
-    """Summed by rank, in float32. NCCL's own order depends on the message's size and on a value's place in it."""
-    own, add = _groups[group], sum_parts.pick(tuned)
-    if len(x) <= GATHERED_ROWS or x.numel() % own.size:
-        return add(own.gather(x).view(own.size, -1)).view_as(x)
-    shares = x.new_empty(own.size, x.numel() // own.size)
-    _run(own.backend_for_call().alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
-    return own.gather(add(shares)).view_as(x)
+def ordered_all_reduce(x: Tensor, group: int, kernels: str) -> Tensor:
+    """The sum by rank, in float32. NCCL's order depends on the message's size and on a value's place in it."""
+    ranks = _groups[group]
+    add = sum_parts.pick(Backend(kernels))
+    if len(x) <= GATHERED_ROWS or x.numel() % ranks.size:
+        return add(ranks.gather(x).view(ranks.size, -1)).view_as(x)
+    shares = x.new_empty(ranks.size, x.numel() // ranks.size)
+    _run(ranks.backend_for_call().alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
+    return ranks.gather(add(shares)).view_as(x)
 
 
 class Group:
-    """Tensors are contiguous, and have the same shape on every rank."""
+    """Some ranks, and the collectives among them. Tensors are contiguous, and have the same shape on every rank."""
 
     def __init__(self, backend: Any, rank: int, size: int, graph_backend: Any = None) -> None:
         """`graph_backend` takes the calls that are captured. `nccl.py` says why."""
-        self.backend, self.graph_backend = backend, graph_backend
-        self.rank, self.size = rank, size
+        self.backend = backend
+        self.graph_backend = graph_backend
+        self.rank = rank
+        self.size = size
         self.calls = 0
         self.aborted = False
         self._number = next(_numbers)
@@ -83,13 +87,13 @@ class Group:
         return self.backend
 
     def sum(self, x: Tensor) -> Tensor:
-        """In place. All ranks get the same bits, and so go on to select, route and sample alike."""
+        """The sum, in place. All ranks get the same bits, and so go on to select, route and sample alike."""
         all_reduce.reference(x, self._number)
         return x
 
-    def ordered_sum(self, x: Tensor, tuned: bool) -> Tensor:
-        """A row's bits do not depend on the other rows either."""
-        return ordered_all_reduce.reference(x, self._number, tuned)
+    def ordered_sum(self, x: Tensor, kernels: Backend) -> Tensor:
+        """As `sum`, but a row's bits do not depend on the other rows either."""
+        return ordered_all_reduce.reference(x, self._number, kernels.value)
 
     def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
         """Zeros for the rows that `owners` gives to another rank, so that a sum takes each row from its owner."""
@@ -115,25 +119,26 @@ class Group:
     def warm_up(self, largest: Tensor, ordered: bool) -> None:
         """Send messages of all sizes, since NCCL takes the memory for each of its algorithms on the first use."""
         for backend in self.backends:
-            group, rows = Group(backend, self.rank, self.size), len(largest)
+            group = Group(backend, self.rank, self.size)
+            rows = len(largest)
             while rows:
                 message = largest[:rows]
                 group.sum(message)
                 group.sum_scatter(group.gather(message[: cdiv(rows, self.size)]))
                 group.broadcast(message, 0)
                 if ordered:
-                    group.ordered_sum(message, tuned=False)
+                    group.ordered_sum(message, Backend.REFERENCE)
                 rows //= WARM_UP_FACTOR
 
     def shut_down(self) -> None:
-        """gloo's threads end only when its backend is freed, and they must not outlive the interpreter."""
+        """Free the communicators. gloo's threads end only when its backend is freed, and must not outlive Python."""
         for backend in self.backends:
             backend.shutdown()
         self.backend = self.graph_backend = None
 
 
 class Skipped(Group):
-    """For one rank alone. Results have their true shapes, and plausible values that mean nothing."""
+    """The group of one rank that runs alone. Results have their true shapes, and plausible values that mean nothing."""
 
     def __init__(self, size: int) -> None:
         super().__init__(None, 0, size)
@@ -141,9 +146,9 @@ class Skipped(Group):
     def sum(self, x: Tensor) -> Tensor:
         return x
 
-    def ordered_sum(self, x: Tensor, tuned: bool) -> Tensor:
+    def ordered_sum(self, x: Tensor, kernels: Backend) -> Tensor:
         """The sum's kernel is this rank's own work, so it still runs."""
-        return sum_parts.pick(tuned)(x.view(1, -1)).view_as(x)
+        return sum_parts.pick(kernels)(x.view(1, -1)).view_as(x)
 
     def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
         return x

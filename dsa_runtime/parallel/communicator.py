@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.dispatch import Dispatcher, GatherDispatcher, ReplicatedDispatcher
 from dsa_runtime.parallel.fused import FusedAllReduce
@@ -18,15 +19,15 @@ class Communicator:
     """With its defaults it is that of a model on one rank, and launches nothing."""
 
     tensor: Group | None = None
-    context: Group | None = None
+    cp: Group | None = None
     fused: FusedAllReduce | None = None  # over the tensor group
     vocab: int = 0  # of the whole model
-    tuned: bool = False
+    backend: Backend = Backend.REFERENCE
     invariant: bool = False  # a row's sum has the same bits in any batch
-    interleaved: bool = True  # the context ranks hold different rows
+    interleaved: bool = True  # the cp ranks hold different rows
 
     def for_drafter(self) -> "Communicator":
-        """A drafter runs few rows, so every context rank runs them all."""
+        """A drafter runs few rows, so every cp rank runs them all."""
         return replace(self, invariant=False, interleaved=False)
 
     def fused_for(self, share: Tensor) -> FusedAllReduce | None:
@@ -40,7 +41,7 @@ class Communicator:
         if (fused := self.fused_for(share)) is not None:
             return fused.sum(share)
         if self.invariant:
-            return self.tensor.ordered_sum(share, self.tuned)
+            return self.tensor.ordered_sum(share, self.backend)
         return self.tensor.sum(share)
 
     def embed(self, weight: Tensor, tokens: Tensor) -> Tensor:
@@ -57,8 +58,8 @@ class Communicator:
         return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab].contiguous()
 
     def dispatcher(self, first_expert: int) -> Dispatcher:
-        if self.context is None:
+        if self.cp is None:
             return Dispatcher()
         if self.interleaved:
-            return GatherDispatcher(self.context, first_expert)
-        return ReplicatedDispatcher(self.context)
+            return GatherDispatcher(self.cp, first_expert)
+        return ReplicatedDispatcher(self.cp)

@@ -1,6 +1,6 @@
 """How rows travel to the ranks that hold their experts, and how the results come back.
 
-All ranks share the experts. The ranks of a tensor group hold the same rows, so only context ranks exchange anything
+All ranks share the experts. The ranks of a tensor group hold the same rows, so only cp ranks exchange anything
 here. What `combine` returns is still a share, which the tensor group's all-reduce completes.
 """
 
@@ -20,7 +20,7 @@ class RoutedRows(NamedTuple):
 
 
 class Dispatcher:
-    """For a rank that is alone in its context group, where nothing travels."""
+    """For a rank that is alone in its cp group, where nothing travels."""
 
     def dispatch(self, rows: RoutedRows) -> RoutedRows:
         """The rows that this rank's experts compute."""
@@ -32,7 +32,7 @@ class Dispatcher:
 
 
 class ReplicatedDispatcher(Dispatcher):
-    """For context ranks that all hold the same rows."""
+    """For cp ranks that all hold the same rows."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -42,7 +42,7 @@ class ReplicatedDispatcher(Dispatcher):
 
 
 class GatherDispatcher(Dispatcher):
-    """For context ranks that hold different rows. Every rank gets them all."""
+    """For cp ranks that hold different rows. Every rank gets them all."""
 
     def __init__(self, group: Group, first_expert: int) -> None:
         self.group, self.first_expert = group, first_expert

@@ -40,9 +40,12 @@ def fused_all_reduce_norm(
 
 
 class FusedAllReduce:
+    """One rank's end of it, for messages of up to `max_rows` rows."""
+
     def __init__(self, kernel: AllReduceKernel, memory: object) -> None:
         """`memory` holds the kernel's inboxes, and is kept alive."""
-        self.kernel, self._memory = kernel, memory
+        self.kernel = kernel
+        self._memory = memory
         self.max_rows = MAX_ROWS
         self._number = next(_numbers)
         _kernels[self._number] = kernel

@@ -31,7 +31,7 @@ class Groups:
 
     def __init__(self) -> None:
         self.tensor: Group | None = None
-        self.context: Group | None = None
+        self.cp: Group | None = None  # context-parallel
         self.world: StoreGroup | None = None
         self.host: StoreGroup | None = None  # the ranks on this rank's host
         self.fused: FusedAllReduce | None = None
@@ -44,11 +44,11 @@ class Groups:
         """Those of a rank that runs alone."""
         groups = cls()
         groups.tensor = Skipped(layout.tp) if layout.tp > 1 else None
-        groups.context = Skipped(layout.cp) if layout.cp > 1 else None
+        groups.cp = Skipped(layout.cp) if layout.cp > 1 else None
         return groups
 
     def __iter__(self) -> Iterator[Group]:
-        return (group for group in (self.tensor, self.context) if group is not None)
+        return (group for group in (self.tensor, self.cp) if group is not None)
 
     def join(self, store: dist.Store, layout: Layout, device: torch.device, timeout_s: float) -> None:
         """Make the groups. All ranks call it together, on GPUs inside `nccl.connecting`."""
@@ -71,7 +71,7 @@ class Groups:
         if layout.tp > 1:
             self.tensor = new_group(world.subgroup("tensor", layout.tensor_ranks))
         if layout.cp > 1:
-            self.context = new_group(world.subgroup("context", layout.context_ranks))
+            self.cp = new_group(world.subgroup("context", layout.cp_ranks))
 
     def count_calls(self) -> int:
         """The collectives that have been issued, which shows whether this rank still moves."""

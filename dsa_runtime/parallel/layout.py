@@ -45,7 +45,7 @@ class Layout:
         return range(first, first + self.tp)
 
     @property
-    def context_ranks(self) -> range:
+    def cp_ranks(self) -> range:
         """The ranks of this rank's context-parallel group."""
         return range(self.rank % self.tp, self.ranks, self.tp)
 
@@ -63,21 +63,6 @@ class Layout:
             mtp=replace(shapes.mtp, layer=self._layer_share(shapes.mtp.layer)),
             drafter=None if shapes.drafter is None else self._drafter_share(shapes.drafter),
         )
-
-    def owners(self, shapes: Shapes) -> list[int]:
-        """For each layer, the context-parallel rank that keeps its caches under the layer split."""
-        owners = []
-        for cp_rank in range(self.cp):
-            owners += [cp_rank] * cdiv(shapes.layers - cp_rank, self.cp)
-        return owners
-
-    def kept_layers(self, shapes: Shapes) -> dict[int, bool]:
-        """This rank's `cached_layers`. Every rank keeps the MTP layer's caches, which a round reads many times."""
-        if not self.layer_split:
-            return shapes.cached_layers
-        cp_rank = self.rank // self.tp
-        elsewhere = {layer for layer, owner in enumerate(self.owners(shapes)) if owner != cp_rank}
-        return {layer: has_indexer for layer, has_indexer in shapes.cached_layers.items() if layer not in elsewhere}
 
     def describe(self) -> str:
         parts = []

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.graphs.stopwatch import Stopwatch
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.all_reduce import MAX_ROWS
 from dsa_runtime.ops.rowwise import add_rms_norm_fp8
 from dsa_runtime.parallel.collectives import Group
@@ -47,7 +48,7 @@ class Trial:
         for rows in ROWS:
             for _ in range(MESSAGES):
                 share = self._random(rows)
-                total = self.group.ordered_sum(share, tuned=True)
+                total = self.group.ordered_sum(share, Backend.HOPPER)
                 message = _Message(share, list(self._norm(total)))
                 found = self.fused.sum(share), *self._fused_sum_and_norm(share)
                 if _differ(found, [total, *message.expected]):
@@ -68,7 +69,7 @@ class Trial:
 
     def time_nccl(self, invariant: bool) -> list[float]:
         """As `time_fused`, for all that would run in its place."""
-        all_reduce = partial(self.group.ordered_sum, tuned=True) if invariant else self.group.sum
+        all_reduce = partial(self.group.ordered_sum, kernels=Backend.HOPPER) if invariant else self.group.sum
         return self._time(lambda share: self._norm(all_reduce(share)))
 
     def _differs_in_a_graph(self, messages: list[_Message]) -> bool:
@@ -121,7 +122,7 @@ class Trial:
         return min(stopwatch.seconds for stopwatch in stopwatches) * 1e6
 
     def _norm(self, total: Tensor) -> Sequence[Tensor]:
-        return add_rms_norm_fp8.tuned(total, self._residual[: len(total)], self._gain, EPS)
+        return add_rms_norm_fp8.pick(Backend.HOPPER)(total, self._residual[: len(total)], self._gain, EPS)
 
     def _fused_sum_and_norm(self, share: Tensor) -> list[Tensor]:
         return self.fused.sum_and_norm(share, self._residual[: len(share)], self._gain, EPS, True)

@@ -71,7 +71,7 @@ def build_model(
     tensors = Sliced(checkpoint, config.layout, config.shapes)
     weights = Weights(tensors, ledger, config.execution.dtype, tensors.shares(adapter))
     communicator = Communicator(
-        groups.tensor, groups.context, groups.fused, config.shapes.vocab, variant.tuned, variant.invariant
+        groups.tensor, groups.cp, groups.fused, config.shapes.vocab, variant.backend, variant.invariant
     )
     build = Build(config.share, weights, variant, communicator)
     return build, Decoder(build, capacity.max_context)
@@ -86,23 +86,23 @@ def build_caches(config: RunnerConfig, capacity: Capacity, ledger: Ledger) -> tu
 
 def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: Build, model: Decoder) -> StepParts:
     ledger = build.weights.ledger
-    tuned = build.variant.tuned
+    backend = build.variant.backend
     max_requests = config.settings.scheduler.max_requests
     placement, _ = build_caches(config, capacity, ledger)
     kv_cache = placement.kv_cache
     table = RequestTable(
-        ledger, max_requests, capacity.max_context, config.shapes.vocab, tuned, sliding=capacity.sliding_pages > 0
+        ledger, max_requests, capacity.max_context, config.shapes.vocab, backend, sliding=capacity.sliding_pages > 0
     )
 
     if _runs_row_by_row(config):
         sampler: Sampler = RowSampler(model.logits, table)
     else:
-        sampler = Sampler(model.logits, table, tuned, build.variant.invariant)
+        sampler = Sampler(model.logits, table, backend, build.variant.invariant)
     drafter_type = METHODS[config.speculative.method].drafter
     drafter = drafter_type(DrafterParts(build, model, kv_cache, sampler, config.speculative))
     forward_for = _build_forward(config, groups, model, placement)
 
-    mover = Mover(ledger, kv_cache, config.shapes.layers, tuned)
+    mover = Mover(ledger, kv_cache, config.shapes.layers, backend)
     replay = Replay(build, model.recurrences, kv_cache) if model.recurrences else None
     run_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
 
@@ -119,13 +119,13 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
         widths=config.speculative.widths,
     )
     transfer = Transfer(
-        ledger, table.page_tables, tuned, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
+        ledger, table.page_tables, backend, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
     )
     return StepParts(placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, transfer)
 
 
 def _build_forward(config: RunnerConfig, groups: Groups, model: Decoder, placement: CachePlacement) -> ForwardBySize:
-    if (group := groups.context) is not None:
+    if (group := groups.cp) is not None:
         return lambda size: partial(context_parallel_forward, model, placement, group, size)
     forward = _local_forward(config, model, placement.kv_cache)
     return lambda size: forward

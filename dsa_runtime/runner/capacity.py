@@ -82,7 +82,7 @@ def round_rows(config: RunnerConfig) -> int:
 
 def _scratch_words(config: RunnerConfig, max_context: int, rows: int) -> int:
     indexer = config.shapes.indexer
-    row_words = scratch_words(max_context, indexer.top_k, config.machine.hopper, indexer.pool)
+    row_words = scratch_words(max_context, indexer.top_k, config.machine.backend, indexer.pool)
     most_words = config.settings.indexer.scratch_mb * 10**6 // 4
     if row_words > most_words:
         least_mb = cdiv(4 * row_words, 10**6)

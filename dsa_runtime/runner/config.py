@@ -10,7 +10,7 @@ from dsa_runtime.config.speculative import SpeculativeConfig
 from dsa_runtime.parallel.layout import Layout, resolve_layout
 from dsa_runtime.runner.execution import Execution, resolve_execution
 from dsa_runtime.runner.machine import Machine, find_machine
-from dsa_runtime.weights.source import Source
+from dsa_runtime.weights.files import Source
 
 
 @dataclass(frozen=True)

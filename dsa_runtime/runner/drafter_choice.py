@@ -7,8 +7,9 @@ from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.speculative import SpeculativeConfig, resolve_block_drafting, resolve_mtp_drafting
 from dsa_runtime.errors import DsaError
 from dsa_runtime.runner.machine import find_device
-from dsa_runtime.weights.checkpoint import BadShard, stores_mtp
-from dsa_runtime.weights.source import INDEX, Source, with_dspark
+from dsa_runtime.weights.dspark import with_dspark
+from dsa_runtime.weights.files import INDEX, Source
+from dsa_runtime.weights.shards import BadShard, stores_mtp
 
 
 def choose_drafter(settings: Settings, source: Source, trust_config: bool = False) -> tuple[Source, SpeculativeConfig]:

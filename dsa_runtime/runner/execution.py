@@ -9,7 +9,8 @@ from dsa_runtime.config.layers import HyperConnectionSpec, KdaSpec, PooledIndexe
 from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError
-from dsa_runtime.kernels.block import DIMS
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.draft_attention import DIMS
 from dsa_runtime.kernels.hopper.all_reduce import MAX_RANKS, MAX_WIDTH, WIDTH_STEP
 from dsa_runtime.kernels.topk import MAX_K
 from dsa_runtime.memory.layout import FP8, GROUP
@@ -47,7 +48,7 @@ def resolve_execution(settings: Settings, shapes: Shapes, machine: Machine) -> E
     why_not_captured = _why_not_captured(settings, machine, tuned=why_not_tuned is None)
     has_second_stream = machine.is_gpu and settings.graphs.max_streams > 1
     variant = Variant(
-        tuned=why_not_tuned is None,
+        backend=Backend.REFERENCE if why_not_tuned else machine.backend,
         fused=bool(settings.indexer.fused),
         shortcut=settings.indexer.shortcut,
         hadamard=settings.indexer.hadamard,
@@ -74,7 +75,7 @@ def resolve_execution(settings: Settings, shapes: Shapes, machine: Machine) -> E
             "graphs": f"uncaptured ({why_not_captured})" if why_not_captured else "captured",
             "indexer": _describe_indexer(settings, shapes, quant),
         },
-        fused_all_reduce_obstacle=_fused_all_reduce_obstacle(settings, shapes, machine, variant),
+        fused_all_reduce_obstacle=_fused_all_reduce_obstacle(settings, shapes, variant),
     )
 
 
@@ -144,12 +145,12 @@ def _has_the_kernels_sizes(part: object) -> bool:
     return True
 
 
-def _fused_all_reduce_obstacle(settings: Settings, shapes: Shapes, machine: Machine, variant: Variant) -> str | None:
+def _fused_all_reduce_obstacle(settings: Settings, shapes: Shapes, variant: Variant) -> str | None:
     if settings.parallel.alone:
         return "parallel.alone skips the collectives"
     if not 2 <= settings.parallel.tp <= MAX_RANKS:
         return f"the fused all-reduce needs a parallel.tp from 2 to {MAX_RANKS}"
-    if not (machine.hopper and variant.tuned):
+    if variant.backend is not Backend.HOPPER:
         return "the fused all-reduce needs the tuned kernels, on a Hopper GPU"
     if shapes.hidden % WIDTH_STEP or shapes.hidden > MAX_WIDTH:
         return f"the fused all-reduce needs a hidden size that {WIDTH_STEP} divides, of at most {MAX_WIDTH}"
@@ -159,7 +160,7 @@ def _fused_all_reduce_obstacle(settings: Settings, shapes: Shapes, machine: Mach
 def _describe_kernels(settings: Settings, machine: Machine, why_not_tuned: str | None) -> str:
     if why_not_tuned:
         parts = [f"reference ({why_not_tuned})"]
-    elif machine.is_gpu and not machine.hopper:
+    elif machine.is_gpu and machine.backend is Backend.TRITON:
         parts = ["tuned, in Triton alone (the GPU is not a Hopper)"]
     else:
         parts = ["tuned"]

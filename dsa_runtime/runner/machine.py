@@ -8,7 +8,7 @@ import torch
 
 from dsa_runtime.config.settings import Settings
 from dsa_runtime.errors import DsaError
-from dsa_runtime.kernels.hopper.nvrtc import is_hopper
+from dsa_runtime.kernels.backend import Backend, find_backend
 from dsa_runtime.kernels.launch import device_obstacle
 
 GPU_MEBIBYTES = {"h100": 81_559, "h200": 143_771, "b200": 183_359, "b300": 275_040}  # as nvidia-smi shows them
@@ -22,7 +22,7 @@ class Machine:
     name: str
     device: torch.device  # "meta" for a GPU that is only planned for
     free_bytes: int
-    hopper: bool = False
+    backend: Backend = Backend.TRITON  # of the tuned kernels
     obstacle: str | None = None  # to the tuned kernels
 
     @property
@@ -66,10 +66,10 @@ def find_machine(settings: Settings) -> Machine:
     device = find_device(settings)
     if (gpu := settings.gpu) is not None:
         free = (GPU_MEBIBYTES[gpu] - CONTEXT_MEBIBYTES) * 2**20
-        return Machine(gpu.upper(), device, free, hopper=gpu.startswith("h"))
+        return Machine(gpu.upper(), device, free, Backend.HOPPER if gpu.startswith("h") else Backend.TRITON)
     if device.type == "cuda":
         free = _free_gpu_bytes(device)
-        return Machine(torch.cuda.get_device_name(device), device, free, is_hopper(device), device_obstacle(device))
+        return Machine(torch.cuda.get_device_name(device), device, free, find_backend(device), device_obstacle(device))
     obstacle = None if os.environ.get("TRITON_INTERPRET") == "1" else "the device is a CPU"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return Machine("cpu", device, memory, obstacle=obstacle)

@@ -17,9 +17,10 @@ from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_caches, build_model, build_step
 from dsa_runtime.runner.capacity import Capacity, fixed_tokens, prefill_rows, round_rows, wanted_capacity
 from dsa_runtime.runner.config import RunnerConfig
-from dsa_runtime.weights.checkpoint import Checkpoint, RandomTensors
+from dsa_runtime.weights.checkpoint import Checkpoint
 from dsa_runtime.weights.loader import Weights
 from dsa_runtime.weights.lora import Update, read_adapter, refuse_unfit
+from dsa_runtime.weights.random_tensors import RandomTensors
 
 MAX_PAGES = 2**31 // PAGE - 1  # slots are int32
 

@@ -17,8 +17,9 @@ from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.runner.rehearsal import Rehearsal
 from dsa_runtime.scheduler.output import SchedulerOutput
-from dsa_runtime.weights.checkpoint import RandomTensors, joined, open_folders, shard_paths
+from dsa_runtime.weights.checkpoint import joined, open_folders, shard_paths
 from dsa_runtime.weights.lora import read_adapter
+from dsa_runtime.weights.random_tensors import RandomTensors
 from dsa_runtime.weights.read_ahead import read_ahead
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from dsa_runtime.batch import Batch, Forward
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.sampling.sampler import Sampler
 
@@ -46,6 +47,6 @@ class RowSampler(Sampler):
     """A sampler on the references, which computes and samples one row's logits at a time."""
 
     def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable) -> None:
-        super().__init__(_by_row(logits, 1), table, tuned=False, invariant=True)
+        super().__init__(_by_row(logits, 1), table, Backend.REFERENCE, invariant=True)
         self._sample = _by_row(self._sample, 3)
         self._logprob = _by_row(self._logprob, 2)

@@ -6,9 +6,11 @@ from torch import Tensor
 from dsa_runtime.batch import Batch
 from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.graphs.region import upload
+from dsa_runtime.kernels.arguments import NewRows, RequestPages
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.paging import PAGE, cdiv
-from dsa_runtime.ops.window import lay_out
+from dsa_runtime.ops.verify import lay_out
 from dsa_runtime.scheduler.output import NewRequest
 
 MIN_TEMPERATURE = 1e-6  # keeps 1 / temperature finite
@@ -21,13 +23,13 @@ class RequestTable:
     """
 
     def __init__(
-        self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, tuned: bool, sliding: bool = False
+        self, ledger: Ledger, max_requests: int, max_context: int, vocab: int, backend: Backend, sliding: bool = False
     ) -> None:
         """With `sliding`, there is a second page table, for caches with a sliding window."""
         self.device = ledger.device
         self.vocab = vocab
         self.max_context = max_context
-        self._lay_out = lay_out.pick(tuned)
+        self._lay_out = lay_out.pick(backend)
         entries = 1 + max_requests
 
         # Both page tables are one tensor, so that one command can map a page of either kind.
@@ -85,8 +87,9 @@ class RequestTable:
     ) -> Batch:
         """A batch for tokens [requests, count], from `first` slots past each request's length on: see `lay_out`."""
         count = tokens.shape[1]
-        progress = self.lengths, self.running, self.limits, self.pages, self.max_context
-        positions, requests, slots, prefix_lens = self._lay_out(entries, ancestors, first, count, *progress)
+        rows = NewRows(entries, ancestors, first, count)
+        pages = RequestPages(self.lengths, self.running, self.limits, self.pages)
+        positions, requests, slots, prefix_lens = self._lay_out(rows, pages, self.max_context)
         if ancestors is not None:
             ancestors = ancestors.flatten() * (slots >= 0)
         row_starts = torch.arange(0, tokens.numel() + 1, count, dtype=torch.int32, device=self.device)

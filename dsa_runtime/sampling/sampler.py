@@ -8,9 +8,11 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS
+from dsa_runtime.kernels.arguments import RequestProgress, SamplingSettings, VerifiedRows
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.sizing import LOGIT_ROWS
 from dsa_runtime.ops.sample import logprob, propose, sample
-from dsa_runtime.ops.window import accept
+from dsa_runtime.ops.verify import accept
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.scheduler.output import Sample
 
@@ -47,36 +49,44 @@ def _samples(ids: list[list[int]], logprobs: list[list[float]]) -> Iterator[Samp
 class Sampler:
     """Samples for the model and for its drafter, with the same noise."""
 
-    def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable, tuned: bool, invariant: bool) -> None:
+    def __init__(
+        self, logits: Callable[[Tensor], Tensor], table: RequestTable, backend: Backend, invariant: bool
+    ) -> None:
         """`logits` is the model's head."""
         self.logits = logits
         self.table = table
-        self._sample = sample.pick(tuned)
-        self._propose = propose.pick(tuned)
-        self._accept = accept.pick(tuned)
-        self._logprob = logprob.pick(tuned, invariant)
-        self._settings = table.temperature, table.top_k, table.top_p, table.min_p, table.seeds
+        self._sample = sample.pick(backend)
+        self._propose = propose.pick(backend)
+        self._accept = accept.pick(backend)
+        self._logprob = logprob.pick(backend, invariant)
+        self._settings = SamplingSettings(table.temperature, table.top_k, table.top_p, table.min_p, table.seeds)
+        self._progress = RequestProgress(table.lengths, table.last_tokens, table.running, table.limits, table.stops)
 
     def accept(self, states: Tensor, batch: Batch, depth: int) -> Verdict:
         """Sample after every row, keep the drafts that agree with the samples, and advance the requests."""
         table = self.table
         samples, logprobs = self._sample(
-            self.logits(states), batch.requests, batch.positions + 1, *self._settings, table.top_logprobs, CANDIDATES
+            self.logits(states), batch.requests, batch.positions + 1, self._settings, table.top_logprobs, CANDIDATES
         )
-        verdict = self._accept(
-            samples, logprobs, depth, batch.row_starts, batch.tokens, batch.positions, batch.requests, batch.slots,
-            batch.ancestors, batch.max_query_len, table.lengths, table.last_tokens, table.running, table.limits,
-            table.stops,
-        )  # fmt: skip
+        rows = VerifiedRows(
+            row_starts=batch.row_starts,
+            tokens=batch.tokens,
+            positions=batch.positions,
+            requests=batch.requests,
+            slots=batch.slots,
+            ancestors=batch.ancestors,
+            max_query_len=batch.max_query_len,
+        )
+        verdict = self._accept(samples, logprobs, depth, rows, self._progress)
         return Verdict(*verdict, samples[:, 0])
 
     def propose(self, states: Tensor, requests: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """A drafter's `count` best guesses at the samples for `positions`, with their log chances."""
-        return self._propose(self.logits(states), requests, positions, *self._settings, count)
+        return self._propose(self.logits(states), requests, positions, self._settings, count)
 
     def guess(self, logits: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
         """The best guess alone, from a drafter's own logits."""
-        return self._propose(logits, requests, positions, *self._settings, 1)[0][:, 0]
+        return self._propose(logits, requests, positions, self._settings, 1)[0][:, 0]
 
     def score(self, states: Tensor, targets: Tensor) -> Tensor:
         """The logprob of each row's target."""

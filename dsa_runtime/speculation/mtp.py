@@ -103,7 +103,7 @@ class TreeDrafter(MtpDrafter):
 
     def __init__(self, parts: DrafterParts) -> None:
         super().__init__(parts)
-        self.topk = exact_topk.pick(parts.build.variant.tuned)
+        self.topk = exact_topk.pick(parts.build.variant.backend)
 
     def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
         bits = 1 << torch.arange(64, device=entries.device)

@@ -16,11 +16,11 @@ from dsa_runtime.runner.drafter_choice import choose_likely_drafter
 from dsa_runtime.runner.machine import GPU_MEBIBYTES
 from dsa_runtime.runner.memory_plan import MemoryPlan, inventory, plan_memory
 from dsa_runtime.tools.output import Result, table
-from dsa_runtime.weights.checkpoint import SCALE
-from dsa_runtime.weights.source import Source, find_source
+from dsa_runtime.weights.files import Source
+from dsa_runtime.weights.source import find_source
 
 DEFAULT_CONTEXT = 32768
-FLOAT32_ENDINGS = SCALE, "e_score_correction_bias"  # of the tensors that published checkpoints keep in float32
+FLOAT32_ENDING = "e_score_correction_bias"  # of the tensors that published checkpoints keep in float32
 MTP_LAYER_BOUND = 3  # the MTP layer and its drafts take less than this many average layers
 
 
@@ -43,9 +43,9 @@ class _Planner:
         tensors = inventory(source.shapes, self.config.execution.variant)
 
         def value_bytes(name: str) -> int:
-            if tensors.is_fp8(name):
-                return 1
-            return 4 if name.endswith(FLOAT32_ENDINGS) else source.shapes.storage.float_bytes
+            if (stored_type := tensors.stored_types[name]) is not None:
+                return stored_type.itemsize
+            return 4 if name.endswith(FLOAT32_ENDING) else source.shapes.storage.float_bytes
 
         return sum(prod(shape) * value_bytes(name) for name, shape in tensors.required.items())
 

@@ -8,22 +8,7 @@ from torch import Tensor
 from dsa_runtime.weights.dspark import DrafterShards, WithDrafter
 from dsa_runtime.weights.files import Source
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
-from dsa_runtime.weights.formats.fp8 import SCALE
-from dsa_runtime.weights.random_tensors import RandomTensors
-from dsa_runtime.weights.shards import BadShard, Shards, stores_mtp
-
-__all__ = [
-    "SCALE",
-    "BadShard",
-    "Checkpoint",
-    "RandomTensors",
-    "Shards",
-    "WholeCheckpoint",
-    "joined",
-    "open_folders",
-    "shard_paths",
-    "stores_mtp",
-]
+from dsa_runtime.weights.shards import Shards
 
 
 class Checkpoint(Protocol):

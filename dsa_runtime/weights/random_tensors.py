@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.config.shapes import Shapes
-from dsa_runtime.weights.formats import QUANTIZED, UNQUANTIZED, declared_format
+from dsa_runtime.weights.formats import UNQUANTIZED, declared_format
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
 
 PROJECTIONS = "_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight"
@@ -20,6 +20,7 @@ class RandomTensors:
     def __init__(self, shapes: Shapes, device: torch.device) -> None:
         self.device = device
         self.required: dict[str, Shape] = {}  # every tensor that was asked for, scales included
+        self.stored_types: dict[str, torch.dtype | None] = {}  # of those; None for the model's float type
         self._declared_format = declared_format(shapes.storage)
         self._layers_prefix = f"{shapes.storage.prefix}.layers."
         self._unquantized = re.compile("|".join(map(re.escape, shapes.storage.unquantized_modules)))
@@ -32,13 +33,11 @@ class RandomTensors:
             return UNQUANTIZED
         return self._declared_format
 
-    def is_fp8(self, name: str) -> bool:
-        return self.format_of(name) is QUANTIZED["fp8"]
-
     def require(self, name: str, shape: Shape) -> None:
         """Every weight exists."""
         for tensor in self.format_of(name).stored:
             self.required[name + tensor.suffix] = tensor.shape(shape)
+            self.stored_types[name + tensor.suffix] = tensor.device_type
 
     def refuse_unused(self) -> None:
         """Only required weights are ever drawn."""

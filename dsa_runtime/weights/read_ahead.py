@@ -17,7 +17,7 @@ from pathlib import Path
 
 from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.parallel.store_group import StoreGroup
-from dsa_runtime.weights.checkpoint import BadShard
+from dsa_runtime.weights.shards import BadShard
 
 READ_BYTES = 16 * 2**20
 READERS = 8  # on a host, at least: one alone keeps neither an NVMe array nor a network file system busy

@@ -6,10 +6,7 @@ from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.config.architectures.reader import token_ids
 from dsa_runtime.config.settings import ModelSettings
-from dsa_runtime.weights.dspark import with_dspark
-from dsa_runtime.weights.files import DEMO, INDEX, Source, locate, read_json, refuse_idle_revision
-
-__all__ = ["DEMO", "INDEX", "Source", "find_source", "with_dspark"]
+from dsa_runtime.weights.files import DEMO, Source, locate, read_json, refuse_idle_revision
 
 
 def find_source(model: ModelSettings) -> Source:

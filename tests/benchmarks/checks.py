@@ -55,7 +55,7 @@ def checked_select(side, queries, gates):
 def _check_order_and_cut(work, row, queries, gates, slots):
     """The tensor cores' rounding may move a score across the cut, but only one that is close to it."""
     length, pages = int(work.batch.prefix_lens[row]), work.batch.page_table[work.batch.requests[row]].long()
-    count, number = min(length, GLM.index_topk), torch.full((work.pages,), -(2**20))
+    count, number = min(length, GLM.indexer.top_k), torch.full((work.pages,), -(2**20))
     number[pages] = torch.arange(len(pages))
     positions = number[slots[:count] // 64] * 64 + slots[:count] % 64
     assert (slots[count:] == -1).all() and (positions.diff() > 0).all() and 0 <= positions[0] <= positions[-1] < length
@@ -75,6 +75,8 @@ def check_chain(side, caches):
 
 def checked_attend(side, cache, selection):
     rows, queries = some_rows(len(selection)), side.work.queries
-    expected = attend.reference(*queries[rows].float().split([512, 64], 2), cache, selection[rows], GLM.softmax_scale)
+    expected = attend.reference(
+        *queries[rows].float().split([512, 64], 2), cache, selection[rows], GLM.mla.softmax_scale
+    )
     found = side.attend(cache, selection)[rows, : queries.shape[1]]
     assert error(found, expected) < (6e-3 if isinstance(side, Ours) else 1e-2)

@@ -40,8 +40,8 @@ class Peers:
         values, scales = work.latent
         by_column = F.pad(scales.T, (0, -work.rows % 4)).contiguous()  # DeepGEMM reads them through TMA
         self.latent = values, by_column.T[: work.rows]
-        self.raw_queries = torch.empty(work.rows, GLM.index_heads, 128, dtype=BF16)
-        self.selection = torch.empty(work.rows, GLM.index_topk, dtype=I32)
+        self.raw_queries = torch.empty(work.rows, GLM.indexer.heads, 128, dtype=BF16)
+        self.selection = torch.empty(work.rows, GLM.indexer.top_k, dtype=I32)
         self.padded_queries = F.pad(work.queries, (0, 0, 0, -work.queries.shape[1] % 64))
 
     def prologue(self, layer):
@@ -58,7 +58,7 @@ class Peers:
             deep_gemm("fp8_gemm_nt")(self.latent, matrix, self.raw_queries.flatten(1))
         main.wait_stream(self.side)
         self.side.wait_stream(main)
-        scale = (GLM.index_heads * 128) ** -0.5
+        scale = (GLM.indexer.heads * 128) ** -0.5
         queries, gates = finish_queries(self.raw_queries, key_gates[:, 128:], scale, work.rope, self.positions)
         with torch.cuda.stream(self.side):
             norm = weights.gain, weights.shift, 1e-6
@@ -85,7 +85,7 @@ class Peers:
         return self.selection
 
     def attend(self, cache, selection):
-        queries, scale = self.padded_queries, GLM.softmax_scale
+        queries, scale = self.padded_queries, GLM.mla.softmax_scale
         if cache.dtype == BF16:
             return flash_mla("flash_mla_sparse_fwd")(queries, cache.view(-1, 1, 576), selection[:, None], scale)[0]
         out, _ = flash_mla("flash_mla_with_kvcache")(

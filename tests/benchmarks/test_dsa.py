@@ -32,7 +32,7 @@ def in_release(request):
 def sides(arm, work):
     """The arm in each form that is worth timing."""
     if arm == "ours":
-        return [Ours(work, shortcut=work.batch.max_seq_len <= GLM.index_topk)]
+        return [Ours(work, shortcut=work.batch.max_seq_len <= GLM.indexer.top_k)]
     return [Peers(work, group) for group in ((1, 2) if work.batch.max_query_len == 6 else (1,))]
 
 
@@ -50,17 +50,17 @@ def repeat(step, arguments):
 
 
 def prologue_floor(rows):
-    query_weights, key_weights = GLM.index_heads * 128 * GLM.query_rank, (128 + GLM.index_heads) * GLM.hidden
-    row_bytes = 2 * GLM.hidden + GLM.query_rank + (GLM.index_heads + 1) * 132
+    query_weights, key_weights = GLM.indexer.heads * 128 * GLM.mla.query_rank, (128 + GLM.indexer.heads) * GLM.hidden
+    row_bytes = 2 * GLM.hidden + GLM.mla.query_rank + (GLM.indexer.heads + 1) * 132
     moved = query_weights + 2 * key_weights + rows * row_bytes
     return ceilings().microseconds(moved, fp8=2 * rows * query_weights, bf16=2 * rows * key_weights)
 
 
 def select_floor(requests, window, context):
-    scored = context > GLM.index_topk
+    scored = context > GLM.indexer.top_k
     pairs = scored * requests * window * (context - window // 2)
-    moved = scored * requests * context * 132 + requests * window * 4 * GLM.index_topk
-    return ceilings().microseconds(moved, fp8=2 * pairs * GLM.index_heads * 128)
+    moved = scored * requests * context * 132 + requests * window * 4 * GLM.indexer.top_k
+    return ceilings().microseconds(moved, fp8=2 * pairs * GLM.indexer.heads * 128)
 
 
 def attend_floor(cache, selection, heads):
@@ -112,7 +112,7 @@ def time_select(timed, shape, arm, make_sides):
     (queries, gates), forms = Ours(work).prologue(0), make_sides(work)
     for side in forms:
         checked_select(side, queries, gates)
-    target = 1.3 if shape in HEADLINE else 2.0 if context <= GLM.index_topk else 0.9 if window > 64 else 1.0
+    target = 1.3 if shape in HEADLINE else 2.0 if context <= GLM.indexer.top_k else 0.9 if window > 64 else 1.0
     cell = Cell("Select", label(*shape) + ", prefill" * (window > 64), target, select_floor(*shape))
     steps = [partial(side.select, queries=queries, gates=gates) for side in forms]
     timed(cell, arm, [partial(repeat, step, range(layers)) for step in steps], layers)
@@ -141,7 +141,7 @@ def test_select_without_the_shortcut(timed, shape):
 @pytest.mark.parametrize("heads", [8, 64])
 def test_attend(timed, rows, heads, arm):
     [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)
-    selections = torch.randint(2**21, (96, rows, GLM.index_topk), dtype=I32)
+    selections = torch.randint(2**21, (96, rows, GLM.indexer.top_k), dtype=I32)
     checked_attend(side, cache, selections[0])
     floor = attend_floor(cache, selections[0], heads)
     cell = Cell(f"Attend, {heads} heads", counted(rows, "row"), 1.6 if heads == 8 else 0.7, floor)
@@ -152,7 +152,7 @@ def test_attend(timed, rows, heads, arm):
 def test_attend_prefill(timed, heads, arm):
     work = Workload(1, 4096, 32 * K, indexers=0, heads=heads)
     [side], [cache] = sides(arm, work), work.latent_caches(1, fp8=False)
-    selection = torch.rand(4096, 32 * K).topk(GLM.index_topk).indices.sort().values.int()
+    selection = torch.rand(4096, 32 * K).topk(GLM.indexer.top_k).indices.sort().values.int()
     checked_attend(side, cache, selection)
     name, floor = "4,096 rows, prefill, BF16 cache", attend_floor(cache, selection, heads)
     cell = Cell(f"Attend, {heads} heads", name, 1.0 if heads == 8 else 0.7, floor)
@@ -176,8 +176,8 @@ def test_topk(timed, shape, kind, arm):
     work = Workload(*shape, indexers=0)
     scores, lengths = SCORES[kind]((work.rows, shape[2])), work.batch.prefix_lens
     if arm == "ours":
-        step = partial(ops.topk, lengths=lengths, k=GLM.index_topk)
-        assert torch.equal(step(scores), exact_topk.reference(scores, lengths, GLM.index_topk))
+        step = partial(ops.topk, lengths=lengths, k=GLM.indexer.top_k)
+        assert torch.equal(step(scores), exact_topk.reference(scores, lengths, GLM.indexer.top_k))
     elif "NaN" in kind:
         pytest.skip("the peers promise nothing for NaN")
     else:

@@ -16,8 +16,8 @@ from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.ops.kda import kda, replay
-from dsa_runtime.weights.checkpoint import RandomTensors
 from dsa_runtime.weights.loader import Weights
+from dsa_runtime.weights.random_tensors import RandomTensors
 from tests.benchmarks.timing import ceilings, median_seconds
 from tests.benchmarks.workload import Workload
 from tests.ops.test_kda import Layer, check, rows_of
@@ -120,7 +120,7 @@ def test_kda_prefill(tabulate, monkeypatch, heads, tokens=4096):
 def test_the_shortcut(tabulate, shape):
     """The whole indexer, from hidden states to slots. Rounds are launched for their bucket of 2,051 tokens."""
     work, layers = Workload(*shape, indexers=0, bucket=2051 if shape[1] < 64 else None), FLASH.cached_layers
-    x, latent = (torch.randn(work.rows, width, dtype=BF16) for width in (FLASH.hidden, FLASH.query_rank))
+    x, latent = (torch.randn(work.rows, width, dtype=BF16) for width in (FLASH.hidden, FLASH.mla.query_rank))
     ledger, scratch = Ledger(x.device), torch.empty(2**24)
     allocator = CacheAllocator(ledger, CacheTypes(BF16, BF16, FP8), CacheSizes(work.pages, shape[0]), scratch)
     index = allocator.allocate((layer, FLASH.indexer.caches[0]) for layer in layers).index
@@ -130,9 +130,12 @@ def test_the_shortcut(tabulate, shape):
     pools, times, selections = KvCache({}, index, scratch, open_pools=rings), [], []
     for shortcut in (False, True):
         weights = Weights(RandomTensors(FLASH, x.device), ledger, BF16)
-        variant = Variant(tuned=True, fused=True, shortcut=shortcut, hadamard=False, ue8m0=False, two_streams=True)
+        variant = Variant(
+            backend=tuned_backend(), fused=True, shortcut=shortcut, hadamard=False, ue8m0=False, two_streams=True
+        )
         indexers = [
-            PooledIndexer(Build(FLASH, weights, variant), FLASH.indexer, FLASH.query_rank, layer) for layer in layers
+            PooledIndexer(Build(FLASH, weights, variant), FLASH.indexer, FLASH.mla.query_rank, layer)
+            for layer in layers
         ]
         weights.load()
         selections.append(indexers[0](x, latent, None, work.batch, pools))

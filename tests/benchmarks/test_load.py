@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from dsa_runtime import Engine
 from dsa_runtime.config import presets
 from dsa_runtime.config.architectures import parse_shapes
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.models.parts import Variant
 from dsa_runtime.runner.memory_plan import inventory
 from dsa_runtime.runner.model_runner import ModelRunner
-from dsa_runtime.weights.checkpoint import SCALE
 from dsa_runtime.weights.read_ahead import READ_BYTES
 from tests.ranks import children
 from tests.tensors import BF16, FP8
@@ -32,7 +32,9 @@ TITLE = f"{LAYERS} layers of GLM-5.2 from a cold page cache, into the CPU's memo
 def folder(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("true widths"), presets.CONFIGS["glm-5.2"]
     (folder / "config.json").write_text(json.dumps(config))
-    variant = Variant(tuned=False, fused=True, shortcut=True, hadamard=False, ue8m0=False, two_streams=False)
+    variant = Variant(
+        backend=Backend.REFERENCE, fused=True, shortcut=True, hadamard=False, ue8m0=False, two_streams=False
+    )
     wanted = inventory(parse_shapes(config).first_layers(LAYERS), variant)
     noise = torch.randint(
         0x3C, (2 * max(map(prod, wanted.required.values())),), dtype=torch.uint8
@@ -46,9 +48,9 @@ def folder(tmp_path_factory):
         shard.clear()
 
     for name, shape in wanted.required.items():
-        dtype = torch.float32 if name.endswith(SCALE) else FP8 if wanted.is_fp8(name) else BF16
+        dtype = wanted.stored_types[name] or BF16
         shard[name] = noise[: prod(shape) * dtype.itemsize].view(dtype).view(shape).clone()
-        if not wanted.is_fp8(name) and sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+        if dtype != FP8 and sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             save()
     save()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))

@@ -47,9 +47,11 @@ def floor_bytes(workload, touched):
     idle = runner.model.head.weight.nbytes  # the embedding's
     for moe, count in touched.items():
         expert = sum(stack[0].nbytes for stack in moe.stacks if stack is not None)
-        idle += (shapes.experts - count) * expert
+        idle += (shapes.moe.experts - count) * expert
     token = plan_memory(workload.config).per_token
-    keys = token["latent cache"] * shapes.index_topk + token["index cache"] * (workload.context - workload.new_tokens)
+    keys = token["latent cache"] * shapes.indexer.top_k + token["index cache"] * (
+        workload.context - workload.new_tokens
+    )
     return runner.ledger.bytes["weights"] - idle + workload.batch * keys
 
 

@@ -22,7 +22,7 @@ DSA_OPS = "prologue", "prologue_keys", "select", "attend"
 
 def chain_seconds(requests):
     """Of the model's first layers, over enough copies of them that L2 is cold."""
-    copies, owners = 8, GLM.owns_indexer[:LAYERS]
+    copies, owners = 8, tuple(GLM.cached_layers.values())[:LAYERS]
     with torch.device("cuda"):
         work = Workload(requests, 1, CONTEXT, copies * sum(owners))
         side = Ours(work)

@@ -17,8 +17,8 @@ from dsa_runtime.models.rope import rope_table
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.rowwise import quantize
 from dsa_runtime.ops.selection import select, select_all
-from dsa_runtime.weights.checkpoint import RandomTensors
 from dsa_runtime.weights.loader import Weights
+from dsa_runtime.weights.random_tensors import RandomTensors
 from tests.tensors import BF16, I32, index_cache, latent_cache, tuned_backend
 
 GLM = parse_shapes(presets.CONFIGS["glm-5.2"])
@@ -43,7 +43,7 @@ class Workload:
         )
         self.x = torch.randn(self.rows, GLM.hidden, dtype=BF16)
         # The attention's own query projection needs this operand too, so neither side is charged for it.
-        self.latent = quantize.reference(torch.randn(self.rows, GLM.query_rank), False)
+        self.latent = quantize.reference(torch.randn(self.rows, GLM.mla.query_rank), False)
         self.queries = torch.randn(self.rows, heads, 576, dtype=BF16)
         self.rope = rope_table(Ledger(self.x.device), GLM, context)
 
@@ -62,9 +62,11 @@ class Workload:
 
     def build_indexers(self, fused=True):
         weights = Weights(RandomTensors(GLM, self.x.device), Ledger(self.x.device), BF16)
-        variant = Variant(tuned=True, fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True)
+        variant = Variant(
+            backend=tuned_backend(), fused=fused, shortcut=True, hadamard=False, ue8m0=False, two_streams=True
+        )
         build = Build(GLM, weights, variant)
-        indexers = [Indexer(build, GLM.indexer, GLM.query_rank, i, self.rope) for i in range(self.indexers)]
+        indexers = [Indexer(build, GLM.indexer, GLM.mla.query_rank, i, self.rope) for i in range(self.indexers)]
         weights.load()
         return indexers
 
@@ -97,7 +99,7 @@ class Ours:
         return attend.pick(self.backend)(*self.queries, cache, selection, GLM.mla.softmax_scale)
 
 
-def chain(side, caches, owns_indexer=GLM.owns_indexer, keep=False, after=lambda: None):
+def chain(side, caches, owns_indexer=tuple(GLM.cached_layers.values()), keep=False, after=lambda: None):
     """`after` follows each stage."""
     indexer, outputs = 0, []
     for cache, owns in zip(caches, owns_indexer, strict=True):

@@ -10,6 +10,7 @@ from dsa_runtime.cache.components import Full, RecurrentState, SlidingWindow
 from dsa_runtime.cache.radix import RadixTree, keys_of
 from dsa_runtime.cache.states import allocate_state
 from dsa_runtime.cache.transfer import Transfer
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.paging import MoveKind
 
@@ -32,7 +33,9 @@ class Hybrid:
         self.state = allocate_state(ledger, (8,), torch.float32, requests=1, snapshots=6)
         self.state.live.fill_(torch.nan)
         full, window = ([rows.view(torch.uint8)] for rows in self.rows.values())
-        self.transfer = Transfer(ledger, torch.zeros(1, 1, dtype=torch.int32), False, full, window, [self.state])
+        self.transfer = Transfer(
+            ledger, torch.zeros(1, 1, dtype=torch.int32), Backend.REFERENCE, full, window, [self.state]
+        )
 
     def embed(self, tokens):
         """Rows for all tokens but the last, which was sampled and not yet run."""

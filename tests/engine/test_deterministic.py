@@ -125,5 +125,6 @@ def test_the_tuned_path_takes_every_invariant_form(checkpoint, indexer):
     with model.engine(*overrides.split(), indexer, "indexer.hadamard=true") as engine, Calls() as calls:
         [output] = engine.generate([prompt], SamplingParams(max_tokens=1, logprobs=True, prompt_logprobs=True))
     assert distances(model, prompt, output).max() < 0.1
-    assert {op._overloadname for op in calls.ops if "invariant" in op.overloadpacket.overloads()} == {"invariant"}
+    overloads = [op._overloadname for op in calls.ops if "triton_invariant" in op.overloadpacket.overloads()]
+    assert overloads and all(name.endswith("_invariant") for name in overloads)
     assert not [op for op in calls.ops if op.namespace == "aten" and "mm" in op.overloadpacket.__name__]

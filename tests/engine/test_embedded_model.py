@@ -9,7 +9,7 @@ from demo_training import export
 from demo_training.attention import Selection
 from demo_training.recipe import Shape
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
 from tests.demo import held_out_loss, pick_keys_at_random
 
 PROMPT = "import os\nimport json\n\n\ndef load_config(path):\n"

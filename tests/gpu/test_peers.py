@@ -60,8 +60,8 @@ def test_the_latent_cache(writer, fp8):
         places = "quantization.dsa_quant_k_cache:quantize_k_cache", "attention.dsa.quant_k_cache:quantize_k_cache"
         cache = sglang(*places)(plain[:, :, None])[:, :, 0] if fp8 else plain
     selection = torch.randint(-1, CONTEXT, (6, 2048), dtype=I32)
-    ours = ops.attend(*work.queries.split([512, 64], 2), cache, selection, GLM.softmax_scale)
+    ours = ops.attend(*work.queries.split([512, 64], 2), cache, selection, GLM.mla.softmax_scale)
     assert error(ours, Peers(work).attend(cache, selection)[:, :8]) < 1e-2
     keys = plain.view(-1, 576)[selection].float()
-    logits = (work.queries.float() @ keys.mT * GLM.softmax_scale).masked_fill(selection[:, None] < 0, -torch.inf)
+    logits = (work.queries.float() @ keys.mT * GLM.mla.softmax_scale).masked_fill(selection[:, None] < 0, -torch.inf)
     assert error(ours, logits.softmax(2) @ keys[..., :512]) < (8e-2 if fp8 else 6e-3)

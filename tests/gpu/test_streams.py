@@ -11,7 +11,7 @@ import torch
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.graphs import streams
 from dsa_runtime.graphs.region import Region
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
 
 pytestmark = pytest.mark.gpu
 

@@ -15,7 +15,7 @@ from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.models.rope import frequencies
 from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.weights import source
-from dsa_runtime.weights.checkpoint import Shards
+from dsa_runtime.weights.shards import Shards
 from tests.checkpoints import edit_json, random_prompts, read_tensors
 from tests.tensors import BF16, FP8
 
@@ -206,12 +206,17 @@ def test_fp8_weights_stay_fp8():
 
 def test_the_presets_have_the_published_figures():
     glm, deepseek = (parse_shapes(presets.CONFIGS[name]) for name in ("glm-5.2", "deepseek-v3.2"))
-    assert [layer for layer, owns in enumerate(glm.owns_indexer) if owns] == [0, 1, 2, *range(6, 78, 4)]
-    assert (glm.softmax_scale, glm.indexer.interleaved, deepseek.indexer.interleaved) == (1 / 16, True, False)
-    assert deepseek.softmax_scale == pytest.approx(0.135234, abs=1e-6)
+    assert [layer for layer, owns in enumerate(tuple(glm.cached_layers.values())) if owns] == [
+        0,
+        1,
+        2,
+        *range(6, 78, 4),
+    ]
+    assert (glm.mla.softmax_scale, glm.indexer.interleaved, deepseek.indexer.interleaved) == (1 / 16, True, False)
+    assert deepseek.mla.softmax_scale == pytest.approx(0.135234, abs=1e-6)
     pair = torch.arange(32)
     ramp = ((pair - 10) / 13).clamp(0, 1)
-    found = frequencies(deepseek.rope, deepseek.theta, deepseek.yarn)
+    found = frequencies(deepseek.mla.rope, deepseek.mla.rotary.theta, deepseek.mla.rotary.yarn)
     torch.testing.assert_close(found, 1e4 ** (-pair / 32) * (1 - ramp + ramp / 40))
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache, HeadRotation
-from dsa_runtime.ops.block import attend_block, store_context
+from dsa_runtime.ops.draft_attention import attend_block, store_context
 from tests.tensors import BF16, I32, both_backends, error, ints, on_gpu, poisoned, same_bits
 
 pytestmark = pytest.mark.usefixtures("on_device")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dsa_runtime import DsaError, ops
+from dsa_runtime.kernels.backend import Backend
 from tests.ops.test_attend import check
 from tests.ops.test_prologue import Case as PrologueCase
 from tests.ops.test_select import Case as SelectCase
@@ -38,7 +39,7 @@ def test_prologue():
     queries, gates = ops.prologue(
         case.x, *weights, case.positions.long(), case.slots, ours, interleaved=False, hadamard=True, ue8m0=True
     )
-    expected = case.run(False, theirs)
+    expected = case.run(Backend.REFERENCE, theirs)
     assert error(queries.float() * gates[..., None], expected[0].float() * expected[1][..., None]) < 1e-2
     assert error(case.keys(ours), case.keys(theirs)) < 5e-3
 

@@ -6,8 +6,8 @@ import torch
 
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.kernels.arguments import NewRows, RequestPages, RequestProgress, VerifiedRows
-from dsa_runtime.kernels.window import plane_directory
-from dsa_runtime.ops.window import accept, lay_out, move_rows
+from dsa_runtime.kernels.verify import plane_directory
+from dsa_runtime.ops.verify import accept, lay_out, move_rows
 from tests.tensors import I32, both_backends, index_cache, ints, latent_cache
 
 pytestmark = pytest.mark.usefixtures("on_device")

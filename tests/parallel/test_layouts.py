@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from dsa_runtime import SamplingParams
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.groups import gloo_backend
-from dsa_runtime.weights.checkpoint import Shards
+from dsa_runtime.weights.shards import Shards
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.models.test_against_transformers import distances
@@ -108,7 +109,7 @@ def test_the_ordered_sum_goes_by_rank(rows, width):
 
     def rank(number):
         backend = gloo_backend(store, number, 3, timedelta(seconds=60), True)
-        return Group(backend, number, 3).ordered_sum(parts[number], tuned=False), backend
+        return Group(backend, number, 3).ordered_sum(parts[number], Backend.REFERENCE), backend
 
     with ThreadPoolExecutor(3) as threads:
         assert all(torch.equal(found, parts[0] + parts[1] + parts[2]) for found, _ in list(threads.map(rank, range(3))))

@@ -10,7 +10,7 @@ import pytest
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.scheduler.output import Sample
 from dsa_runtime.scheduler.request import Request
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
 from tests.checkpoints import edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of completions

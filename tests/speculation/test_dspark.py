@@ -173,7 +173,7 @@ def test_eviction_leaves_a_whole_window_or_none(checkpoint, tmp_path, monkeypatc
         pool, rounds, hits = engine._core.scheduler.cache.sliding_window.component, spy(engine, monkeypatch), []
         for pressure in (0, pool.allocator.capacity - 3, pool.allocator.capacity):
             taken = engine._core.scheduler.cache.tree.take(pool, pressure)
-            engine._core.runner.drafter.caches[0].pool[taken] = torch.nan
+            engine._core.runner.drafter.caches[0].pages[taken] = torch.nan
             pool.allocator.release(taken)
             [warm] = engine.generate([prompt], params)
             assert warm.token_ids == cold.token_ids

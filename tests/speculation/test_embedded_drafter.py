@@ -10,7 +10,7 @@ from demo_training import export, rollouts
 from demo_training.drafter import Drafter
 from demo_training.recipe import DrafterRecipe, DrafterShape, Shape
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
 from tests.demo import held_out_prompts, mixed_requests, tokens_per_round
 from tests.speculation.test_dspark import spy
 from tests.speculation.test_lossless import PARAMS, assert_same

@@ -6,11 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from dsa_runtime.kernels.arguments import CacheTarget
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.models import attention, indexer
 from dsa_runtime.ops import rowwise, selection
 from dsa_runtime.tools.doctor import kernels, writers
 from dsa_runtime.tools.doctor.check import run_check
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
+from tests.tensors import tuned_backend
 
 CPU = torch.device("cpu")
 
@@ -51,10 +54,13 @@ def test_a_layer_that_does_not_guard_slot_0(examine, monkeypatch, module, writer
 @pytest.mark.parametrize("name", ["store_latent", "store_index", "prologue_keys", "prologue"])
 def test_an_op_that_does_not_guard_slot_0(monkeypatch, name):
     op = getattr(writers, name)
-    place = [argument.name for argument in op.reference._schema.arguments].index("reserved")
-    unguarded = replace(op, reference=lambda *args: op.reference(*args[:place], -1, *args[place + 1 :]))
+
+    def reserving_nothing(*parts):
+        return op.reference(*(part._replace(reserved=-1) if isinstance(part, CacheTarget) else part for part in parts))
+
+    unguarded = replace(op, reference=reserving_nothing)
     monkeypatch.setattr(writers, name, unguarded)
-    found = run_check("", lambda: writers.every_writer(CPU, False))
+    found = run_check("", lambda: writers.every_writer(CPU, Backend.REFERENCE))
     assert (
         found.status == "fail" and found.detail.startswith(f"{name} (reference") and "reserved slot 0" in found.detail
     )
@@ -62,7 +68,10 @@ def test_an_op_that_does_not_guard_slot_0(monkeypatch, name):
 
 def test_a_writer_without_a_probe_is_not_passed(monkeypatch):
     monkeypatch.delattr(writers._Probe, "move_rows")
-    assert run_check("", lambda: writers.every_writer(CPU, False))[1:] == ("not run", "there is no probe for move_rows")
+    assert run_check("", lambda: writers.every_writer(CPU, Backend.REFERENCE))[1:] == (
+        "not run",
+        "there is no probe for move_rows",
+    )
 
 
 def test_an_indexer_that_knows_one_pairing(examine, checkpoint, monkeypatch):
@@ -127,5 +136,5 @@ def test_a_kernel_is_held_to_its_reference(monkeypatch, gain, wrong):
     silu = torch.nn.functional.silu
     monkeypatch.setattr(torch.nn.functional, "silu", lambda x: gain * silu(x))
     with kernels._Comparing(shapes=None) as comparing:
-        rowwise.swiglu.tuned(torch.randn(2, 64, dtype=torch.bfloat16), 9.0)
+        rowwise.swiglu.pick(tuned_backend())(torch.randn(2, 64, dtype=torch.bfloat16), 9.0)
     assert (comparing.worst["swiglu"] > kernels.TOLERANCE) == wrong

@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file
 
 from dsa_runtime import Engine
-from dsa_runtime.weights.source import DEMO
+from dsa_runtime.weights.files import DEMO
 
 GLM = "model=glm-5.2", "gpu=h200", "parallel.tp=8", "spec=none"
 

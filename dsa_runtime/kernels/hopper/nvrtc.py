@@ -16,7 +16,6 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
-from dsa_runtime.kernels.backend import Backend, find_backend
 from dsa_runtime.kernels.launch import MAX_SHARED
 
 PORTABLE_CLUSTER = 8
@@ -28,11 +27,6 @@ class Compiled(NamedTuple):
     cubin: bytes
     shared: int  # bytes
     report: str
-
-
-def is_hopper(device: torch.device) -> bool:
-    """For callers that do not hold a `Backend`. Nothing new should use it."""
-    return find_backend(device) is Backend.HOPPER
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
-from dsa_runtime.cache.draft_cache import DraftCache
 from dsa_runtime.graphs.region import download
 from dsa_runtime.graphs.stopwatch import Stopwatch
-from dsa_runtime.models.dspark import Blocks
+from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache, RowFields
 from dsa_runtime.ops.allot import allot
 from dsa_runtime.ops.sample import logprob
 from dsa_runtime.scheduler.output import DraftForecast
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts, PendingForecast
-
-ROW_FIELDS = "tokens", "positions", "requests", "slots", "prefix_lens"  # of a batch, in the order that `allot` takes
 
 
 class BlockDrafter(Drafter):
@@ -32,9 +29,9 @@ class BlockDrafter(Drafter):
             by_layer[layer] = DraftCache(pages, self.table.sliding_pages)
         self.caches = [by_layer[layer] for layer in sorted(by_layer)]
 
-        tuned = parts.build.variant.tuned
-        self.logprob = logprob.pick(tuned, invariant=True)  # the form with the fewest launches
-        self.allot = allot.pick(tuned)
+        backend = parts.build.variant.backend
+        self.logprob = logprob.pick(backend, invariant=True)  # the form with the fewest launches
+        self.allot = allot.pick(backend)
 
         # Of the latest round: each draft's chance that it and all before it are accepted, and each request's rows.
         ledger = parts.build.weights.ledger
@@ -48,7 +45,7 @@ class BlockDrafter(Drafter):
     def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
         lengths = self.table.lengths[entries] * self.table.running[entries]
         tokens = [self.table.last_tokens[entries]]
-        blocks = Blocks(entries, lengths, max_seq_len)
+        blocks = DraftBlocks(entries, lengths, max_seq_len)
         states = self.model(tokens[0], self.speculative.block, blocks, self.caches)[:, : self.speculative.depth]
         logits_by_draft = self.sampler.logits(states.transpose(0, 1).flatten(0, 1)).split(len(entries))
 
@@ -70,10 +67,10 @@ class BlockDrafter(Drafter):
         requests = len(batch.row_starts) - 1
         # A width that the user fixed is for the requests that run, so padding keeps its share of the rows.
         reserved = 0 if self.speculative.calibrates else width - 1
-        fields = (getattr(batch, name) for name in ROW_FIELDS)
-        row_starts, kept = self.allot(self.survival[:requests], requests * width, reserved, *fields)
+        fields = RowFields(batch.tokens, batch.positions, batch.requests, batch.slots, batch.prefix_lens)
+        row_starts, kept = self.allot(self.survival[:requests], requests * width, reserved, fields)
         torch.sub(row_starts[1:], row_starts[:-1], out=self.window_rows[:requests])
-        return replace(batch, row_starts=row_starts, **dict(zip(ROW_FIELDS, kept, strict=True)))
+        return replace(batch, row_starts=row_starts, **RowFields(*kept)._asdict())
 
     def run_round(self, launch: Callable[[], Tensor], requests: int) -> tuple[Tensor, PendingForecast]:
         with Stopwatch(self.table.device) as stopwatch:

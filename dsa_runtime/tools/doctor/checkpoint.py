@@ -10,29 +10,39 @@ from dsa_runtime.models.parts import Variant
 from dsa_runtime.runner.memory_plan import dry_run, inventory
 from dsa_runtime.tools.doctor.check import Failed
 from dsa_runtime.weights.checkpoint import joined, open_folders
+from dsa_runtime.weights.files import Source
 from dsa_runtime.weights.lora import Update, refuse_unfit
-from dsa_runtime.weights.source import Source
 
 
 def tensors(source: Source, variant: Variant) -> str:
-    checkpoint = joined(folders := open_folders(source))
+    """Check that the checkpoint has just the tensors that the model asks for."""
+    folders = open_folders(source)
+    checkpoint = joined(folders)
     dry_run(source.shapes, checkpoint, torch.bfloat16, variant, 1)
     checkpoint.refuse_unused()
-    consumed, skipped = sum(len(own.stored) for own in folders), sum(len(own.skipped) for own in folders)
-    return f"{consumed:,} consumed" + f"; {skipped:,} skipped, of parts that do not run or as copies" * bool(skipped)
+    detail = f"{sum(len(folder.stored) for folder in folders):,} consumed"
+    if skipped := sum(len(folder.skipped) for folder in folders):
+        detail += f"; {skipped:,} skipped, of parts that do not run or as copies"
+    return detail
 
 
 def finite_weights(source: Source) -> str:
-    """Also of the experts that no short run would reach."""
-    found, bad = [(shards, name) for shards in open_folders(source) for name in shards.stored], []
+    """Read every tensor, also those of experts that no short run would reach."""
+    found = [(shards, name) for shards in open_folders(source) for name in shards.stored]
+    bad = []
     for shards, name in tqdm(found, "Reading weights", unit="tensor", leave=False, delay=2):
-        values = shards.read(name, shards.stored[name].shape)
-        # e4m3 has no infinity, and one NaN of each sign.
-        if (values.view(torch.uint8) & 0x7F == 0x7F).any() if values.dtype == FP8 else not values.isfinite().all():
+        if not _is_finite(shards.read(name, shards.stored[name].shape)):
             bad.append(name)
     if bad:
-        raise Failed(f"NaN or infinity in {bad[0]}" + f" and {len(bad) - 1} more" * bool(bad[1:]))
+        others = f" and {len(bad) - 1} more" if len(bad) > 1 else ""
+        raise Failed(f"NaN or infinity in {bad[0]}{others}")
     return f"in all {len(found):,} tensors"
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    if values.dtype == FP8:  # e4m3 has no infinity, and one NaN of each sign
+        return not (values.view(torch.uint8) & 0x7F == 0x7F).any()
+    return bool(values.isfinite().all())
 
 
 def adapter(updates: Mapping[str, Update], source: Source, variant: Variant) -> str:

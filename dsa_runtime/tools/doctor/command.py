@@ -13,6 +13,7 @@ from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.preflight import default_sampling_params, preflight
 from dsa_runtime.errors import DsaError
 from dsa_runtime.graphs.region import TooManyStreams
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.all_reduce_choice import WrongSum
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.drafter_choice import choose_likely_drafter
@@ -113,8 +114,8 @@ class _Examination:
         machine = self.config.machine
         no_kernels = _not_run(machine.obstacle) if machine.obstacle else None
         self.check("exact top-k", partial(kernels.exact_topk, machine.device))
-        self.check("slot 0, references", partial(writers.every_writer, machine.device, False))
-        self.check("slot 0, kernels", no_kernels or partial(writers.every_writer, machine.device, True))
+        self.check("slot 0, references", partial(writers.every_writer, machine.device, Backend.REFERENCE))
+        self.check("slot 0, kernels", no_kernels or partial(writers.every_writer, machine.device, machine.backend))
 
     def check_engine(self) -> None:
         try:

@@ -53,13 +53,15 @@ class _Comparing(TorchDispatchMode):
         if (key := (op, *(leaf.shape for leaf in tree_leaves(args) if isinstance(leaf, Tensor)))) in self._seen:
             return op(*args)
         self._seen.add(key)
-        name, copies = op.overloadpacket.__name__, list(args)
+        name = op.overloadpacket.__name__
+        copies = list(args)
         written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None and a.name != "scratch"]
         written = [index for index in written if args[index] is not None]
         for index in written:
             copies[index] = tree_map_only(Tensor, Tensor.clone, args[index])
         before = [tree_map_only(Tensor, Tensor.clone, args[index]) for index in written]
-        expected, found = op.overloadpacket.reference(*copies), op(*args)
+        expected = op.overloadpacket.reference(*copies)
+        found = op(*args)
         compare = _selection_difference if name.startswith("select") else _difference
         errors = [
             compare(*pair)
@@ -106,8 +108,10 @@ def against_references(driver: Driver) -> str:
 
 
 def exact_topk(device: torch.device) -> str:
-    """Against Python's stable sort, for which both zeros are equal."""
-    width, k, chance = 32768, 2048, torch.Generator().manual_seed(0)
+    """Check top-k against Python's stable sort, for which both zeros are equal."""
+    width = 32768
+    k = 2048
+    chance = torch.Generator().manual_seed(0)
     noise = torch.rand(width, generator=chance)
     cases = {
         "near-ties": (torch.arange(width, dtype=torch.int32) // 4 + 0x3F800000).view(torch.float32),

@@ -29,27 +29,30 @@ def _pairing(interleaved: bool) -> str:
 
 
 def _turned(x: Tensor, shapes: Shapes, position: int, interleaved: bool) -> Tensor:
-    """By complex multiplication, which shares nothing with the ops or their table."""
+    """x under RoPE, by complex multiplication, which shares nothing with the ops."""
     pairs = x.unflatten(-1, (-1, 2)) if interleaved else x.unflatten(-1, (2, -1)).mT
-    angles = position * frequencies(shapes.rope, shapes.theta, shapes.yarn)
+    angles = position * frequencies(shapes.mla.rope, shapes.mla.rotary.theta, shapes.mla.rotary.yarn)
     turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * (1j * angles).exp())
     return (turned if interleaved else turned.mT).flatten(-2)
 
 
 def pairing_in_use(driver: Driver) -> str:
     """The same input at two positions must give vectors that differ by the configured rotation."""
-    shapes, execution = driver.core.config.shapes, driver.core.config.execution
-    if not shapes.rope:
+    shapes = driver.core.config.shapes
+    execution = driver.core.config.execution
+    if not shapes.mla.rope:
         return NO_ROPE
-    position, device = min(POSITION, driver.core.capacity.max_context - 1), execution.device
-    batch, chance = rows_for([0, position], [1, 2], device), torch.Generator().manual_seed(0)
+    device = execution.device
+    position = min(POSITION, driver.core.capacity.max_context - 1)
+    batch = rows_for([0, position], [1, 2], device)
+    chance = torch.Generator().manual_seed(0)
     x, latent = (
         torch.randn(n, generator=chance).repeat(2, 1).to(device, execution.dtype)
-        for n in (shapes.hidden, shapes.query_rank)
+        for n in (shapes.hidden, shapes.mla.query_rank)
     )
 
     def judge(what: str, both: Tensor, interleaved: bool) -> None:
-        first, second = both.cpu()[..., : shapes.rope]
+        first, second = both.cpu()[..., : shapes.mla.rope]
         if not first.any():
             raise Failed(f"{what} are all zero")
         errors = [
@@ -62,22 +65,24 @@ def pairing_in_use(driver: Driver) -> str:
             raise Failed(f"{what} are not rotated as config.json says: the relative error is {errors[0]:.2f}")
 
     def plain(vectors: Tensor) -> Tensor:
-        return vectors @ hadamard_matrix(shapes.index_dim, device) if execution.variant.hadamard else vectors
+        return vectors @ hadamard_matrix(shapes.indexer.dim, device) if execution.variant.hadamard else vectors
 
     for attention in attentions(driver):
-        name, kv_cache = f"layer {attention.layer}'s", small_cache(driver, attention.layer)
+        name = f"layer {attention.layer}'s"
+        kv_cache = small_cache(driver, attention.layer)
         attention.write_keys(x, None, batch, kv_cache)
         judge(
             f"{name} attention keys",
-            latents(kv_cache.latent[attention.layer], shapes.rope)[1:3, shapes.latent :],
+            latents(kv_cache.latent[attention.layer], shapes.mla.rope)[1:3, shapes.mla.latent :],
             shapes.mla.interleaved,
         )
-        vectors = torch.randn(shapes.nope + shapes.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
+        vectors = torch.randn(shapes.mla.nope + shapes.mla.rope, generator=chance).repeat(2, len(attention.up), 1).to(x)
         judge(f"{name} attention queries", attention.absorbed(vectors, batch)[1].float(), shapes.mla.interleaved)
         if isinstance(attention.indexer, Indexer):
-            own, cache = attention.indexer.prologue, kv_cache.index[attention.layer]
+            prologue = attention.indexer.prologue
+            cache = kv_cache.index[attention.layer]
             judge(f"{name} index keys", plain(index_keys(cache)[1:3]), shapes.indexer.interleaved)
-            queries, gates = own(x, own.query.operand(latent), batch, cache)
+            queries, gates = prologue(x, prologue.query.operand(latent), batch, cache)
             judge(f"{name} index queries", plain(queries.float() * gates[..., None]), shapes.indexer.interleaved)
     return f"attention pairs {_pairing(shapes.mla.interleaved)}, and the indexer {_pairing(shapes.indexer.interleaved)}"
 
@@ -97,9 +102,10 @@ def _flipped(modules: list[Any]) -> Iterator[None]:
 
 def pairing_for_weights(driver: Driver) -> str:
     """Trained weights predict text worse under the wrong pairing."""
-    config, shapes = driver.core.config, driver.core.config.shapes
-    length = min(4 * shapes.index_topk, driver.core.capacity.max_context - 1)
-    if not shapes.rope:
+    config = driver.core.config
+    shapes = config.shapes
+    length = min(4 * shapes.indexer.top_k, driver.core.capacity.max_context - 1)
+    if not shapes.mla.rope:
         return NO_ROPE
     if (
         driver.core.inputs.tokenizer is None
@@ -109,17 +115,20 @@ def pairing_for_weights(driver: Driver) -> str:
         raise NotRun("it needs a tokenizer and all of a trained model's layers")
     if config.layout.ranks > 1:
         raise NotRun("it changes the layers in place, and so needs a single rank")
-    if length <= shapes.index_topk + 1:
+    if length <= shapes.indexer.top_k + 1:
         raise NotRun("it needs a context longer than index_topk")
-    prompt, scored = source_tokens(driver.core.inputs, length), SamplingParams(max_tokens=1, prompt_logprobs=True)
+    prompt = source_tokens(driver.core.inputs, length)
+    scored = SamplingParams(max_tokens=1, prompt_logprobs=True)
 
     def loss() -> float:
         driver.core.flush_cache()
         logprobs = driver.generate([prompt], scored)[0].prompt_logprobs or []
         driver.core.flush_cache()
-        return -fmean(logprobs[shapes.index_topk :])
+        return -fmean(logprobs[shapes.indexer.top_k :])
 
-    configured, layers, others = loss(), list(attentions(driver)), []
+    configured = loss()
+    others = []
+    layers = list(attentions(driver))
     indexers = [layer.indexer.prologue for layer in layers if isinstance(layer.indexer, Indexer)]
     for key, modules in (("rope_interleave", layers), ("indexer_rope_interleave", indexers)):
         with _flipped(modules):

@@ -19,12 +19,14 @@ from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.doctor.writers import attentions
 from dsa_runtime.tools.driver import Driver
 
-NEW_TOKENS, STUCK = 32, 16
+NEW_TOKENS = 32
+STUCK = 16  # repeats of one token
 
 
 def stream_bound(driver: Driver) -> str:
-    """An engine that exceeds it starts only where NCCL's settings are the user's."""
-    stats, most = driver.core.stats(), driver.core.config.settings.graphs.max_streams
+    """Check the streams. An engine that exceeds their bound starts only where NCCL's settings are the user's."""
+    stats = driver.core.stats()
+    most = driver.core.config.settings.graphs.max_streams
     if "not measured" in stats["streams"].values():
         captured = driver.core.config.execution.captured
         raise NotRun("another profiler holds CUPTI" if captured else f"graphs are {stats['path']['graphs']}")
@@ -36,23 +38,26 @@ def stream_bound(driver: Driver) -> str:
 
 
 def all_reduce(choice: Choice) -> str:
-    """The engine has tried the fused all-reduce as it started."""
+    """Report the trial of the fused all-reduce, which the engine made as it started."""
     if choice.results == "wrong":
         raise Failed(choice.description)
     return f"the fused all-reduce has the bits of NCCL's shares, summed by rank; {choice.description}"
 
 
 def generation(driver: Driver) -> str:
-    k, room = driver.core.config.shapes.indexer.top_k, driver.core.capacity.max_context - NEW_TOKENS
+    """Generate past `index_topk`, and check the tokens and what each indexer selected."""
+    k = driver.core.config.shapes.indexer.top_k
+    room = driver.core.capacity.max_context - NEW_TOKENS
     if (length := min(2 * k, room)) <= k + 1:
         raise NotRun(f"a request holds {room + NEW_TOKENS} tokens, which leaves no prompt past index_topk={k}")
     pool = driver.core.config.shapes.indexer.pool
     picked: dict[int, tuple[Tensor, Tensor]] = {}
 
     def note(indexer: Indexer | PooledIndexer, arguments: tuple, selection: Tensor) -> None:
-        """The prompt's last row, of those that this rank computes."""
+        """Keep the selection of the prompt's last row, of those that this rank computes."""
         [batch] = (argument for argument in arguments if isinstance(argument, Batch))
-        seen = int(batch.prefix_lens[row := batch.prefix_lens.argmax()])
+        row = batch.prefix_lens.argmax()
+        seen = int(batch.prefix_lens[row])
         if indexer.layer not in picked and seen > max(length - driver.core.config.layout.cp, k):
             positions = torch.arange(seen, device=selection.device)
             slots = batch.page_table[batch.requests[row], positions // PAGE] * PAGE + positions % PAGE

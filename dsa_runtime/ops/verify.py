@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels import window as kernels
+from dsa_runtime.kernels import verify as kernels
 from dsa_runtime.kernels.arguments import NewRows, RequestPages, RequestProgress, VerifiedRows
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.registry import op, returns_nothing

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsa_runtime.kernels import block as kernels
+from dsa_runtime.kernels import draft_attention as kernels
 from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache, HeadRotation
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.registry import op, returns_nothing
