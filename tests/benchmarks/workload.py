@@ -22,6 +22,7 @@ from dsa_runtime.weights.random_tensors import RandomTensors
 from tests.tensors import BF16, I32, index_cache, latent_cache, tuned_backend
 
 GLM = parse_shapes(presets.CONFIGS["glm-5.2"])
+OWNS_INDEXER = tuple(GLM.cached_layers.values())
 SCRATCH_BYTES = 256 * 10**6
 
 
@@ -99,7 +100,7 @@ class Ours:
         return attend.pick(self.backend)(*self.queries, cache, selection, GLM.mla.softmax_scale)
 
 
-def chain(side, caches, owns_indexer=tuple(GLM.cached_layers.values()), keep=False, after=lambda: None):
+def chain(side, caches, owns_indexer=OWNS_INDEXER, keep=False, after=lambda: None):
     """`after` follows each stage."""
     indexer, outputs = 0, []
     for cache, owns in zip(caches, owns_indexer, strict=True):
