@@ -116,10 +116,12 @@ def test_tree_rounds_leave_the_caches_as_a_prefill_would():
             yield (keys.float() * (1 if scales is None else scales[..., None])).flatten(0, 1)[:length]
             yield pools.latent[layer][pages].float().flatten(0, 1)[:length]
 
-    with Engine.from_overrides(["spec=tree", "scheduler.max_requests=4"]) as engine:
+    with Engine.from_overrides(["spec=tree", "scheduler.max_requests=4", "cache.prefix=false"]) as engine:
         [prompt] = held_out_prompts(engine, 1, 50)
         [output] = engine.generate([prompt], SamplingParams(max_tokens=50, temperature=0.8, seed=0, ignore_eos=True))
         found = list(cached(engine, 99))
+        for tensor in engine._core.runner.kv_cache.paged():
+            tensor.view(torch.uint8).fill_(255)  # NaN, so that only what the prefill writes can agree
         engine.generate([prompt + output.token_ids], SamplingParams(max_tokens=1))
         for ours, theirs in zip(found, cached(engine, 99), strict=True):
             assert ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max() < 0.3  # another token's row gives about 1
