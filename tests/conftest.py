@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,17 +17,6 @@ if not ON_GPU:
     interpreter.enable()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
-
-
-def pytest_itemcollected(item):
-    if item.nodeid.startswith(slow_tests()):
-        item.add_marker("slow")
-
-
-@cache
-def slow_tests():
-    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
-    return tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
 
 
 def pytest_runtest_setup(item):

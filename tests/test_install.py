@@ -23,7 +23,7 @@ def run(*command, cwd=None):
 
 
 @pytest.mark.install
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_generate_runs_from_an_empty_folder(origin, tmp_path):
     source, home, empty = tmp_path / "source", tmp_path / "venv", tmp_path / "empty"
     source.mkdir(), empty.mkdir(0o555), venv.create(home)

@@ -62,6 +62,7 @@ def test_it_matches_the_model_that_was_trained(engine):
     assert output.prompt_logprobs == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_its_indexer_beats_random_keys_on_a_long_prompt(engine, monkeypatch):
     selected = held_out_loss(engine, windows=1, length=4200)
     pick_keys_at_random(monkeypatch)

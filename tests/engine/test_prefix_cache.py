@@ -10,6 +10,7 @@ from dsa_runtime import DsaError, SamplingParams
 from dsa_runtime.speculation.mtp import MtpDrafter
 from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
+from tests.marks import slow
 from tests.stepping import running, step
 
 PARAMS = SamplingParams(max_tokens=10, temperature=2, seed=0, logprobs=True)
@@ -131,7 +132,7 @@ def test_an_abort_keeps_what_was_published_while_the_pages_are_reused(model):
     assert output.cached_tokens == 50
 
 
-@pytest.mark.parametrize(("spec", "count", "longest"), [("none", 2000, 8), ("tree", 60, 100)])
+@pytest.mark.parametrize(("spec", "count", "longest"), [slow("none", 2000, 8), ("tree", 60, 100)])
 def test_random_requests_on_a_small_pool(model, spec, count, longest):
     chance, stems, live, sample = random.Random(0), random_prompts(130, 70, 64, 62, 20), [], []
     common = [f"spec={spec}", "model.layers=1"]

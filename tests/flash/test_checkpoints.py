@@ -9,6 +9,7 @@ import torch
 from dsa_runtime import SamplingParams
 from dsa_runtime.cache.radix import keys_of
 from tests.checkpoints import random_prompts
+from tests.marks import slow
 
 PARAMS = SamplingParams(max_tokens=10, temperature=2, seed=1, logprobs=True)
 either_drafter = pytest.mark.parametrize("spec", ["spec=none", "spec=mtp"])
@@ -24,7 +25,7 @@ def assert_nothing_held(engine):
 
 
 @either_drafter
-@pytest.mark.parametrize("ending", ["length", "stop token"])
+@pytest.mark.parametrize("ending", [slow("length"), "stop token"])
 def test_a_follow_up_turn_resumes_where_the_first_stopped(flash, spec, ending):
     prompt, more = random_prompts(59, 6)
     with flash.engine(spec) as engine:
@@ -117,6 +118,7 @@ def test_no_request_disturbs_a_cached_prefix(flash):
         assert_cold(flash, prompt, output)
 
 
+@pytest.mark.slow
 def test_random_turns_on_small_pools(flash):
     chance, texts = random.Random(0), random_prompts(50, 52, 55)
     with flash.engine("cache.tokens=256", "cache.checkpoints=4", "scheduler.chunk_tokens=23") as engine:
@@ -156,7 +158,7 @@ def test_a_hit_inside_a_pool_restores_the_drafters_open_pool(flash):
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
 
 
-@either_drafter
+@pytest.mark.parametrize("spec", ["spec=none", slow("spec=mtp")])
 def test_a_conversation_needs_one_checkpoint(flash, spec):
     texts, params = random_prompts(*range(20, 28)), replace(PARAMS, max_tokens=3, ignore_eos=True)
     with flash.engine(spec, "cache.checkpoints=10") as engine:

@@ -10,6 +10,7 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import SCORED, distance
+from tests.marks import slow
 from tests.stepping import step
 from tests.tensors import on_gpu
 
@@ -20,7 +21,7 @@ PARAMS = SamplingParams(max_tokens=30, temperature=1, seed=0, logprobs=True, pro
 @pytest.mark.parametrize(
     ("overrides", "lengths", "params"),
     [
-        ("spec=none", [5], replace(SCORED, max_tokens=2)),
+        slow("spec=none", [5], replace(SCORED, max_tokens=2)),
         on_gpu("spec=none scheduler.chunk_tokens=50", [1, 58, 131], PARAMS),
         on_gpu("spec=mtp cache.dtype=fp8", [3, 701, 60], PARAMS),
         on_gpu("spec=mtp indexer.fused=false indexer.hadamard=true compile=true", [90, 2], PARAMS),

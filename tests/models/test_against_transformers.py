@@ -5,6 +5,7 @@ from dsa_runtime import SamplingParams
 from dsa_runtime.ops.exact_topk import best_positions
 from tests.checkpoints import random_prompts
 from tests.layerwise import assert_replays, recorded
+from tests.marks import slow
 from tests.tensors import on_gpu
 
 SCORED = SamplingParams(max_tokens=12, logprobs=True, prompt_logprobs=True)
@@ -18,11 +19,31 @@ def distances(model, prompt, output):
 
 
 @pytest.mark.parametrize("fused", ["true", "false"], ids=["fused", "split"])
-@pytest.mark.parametrize("chunk", [4096, 37], ids=["whole", "chunks"])
-@pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
-@pytest.mark.parametrize("shape", ["glm", "glm-wide", "deepseek", "deepseek-scaled"])
-def test_logprobs_match_batched_and_alone(checkpoint, shape, fp8, chunk, fused):
-    model, prompts = checkpoint(shape, fp8), random_prompts(190, 1, 14, 125)
+@pytest.mark.parametrize(
+    ("shape", "weights", "prefill"),
+    [
+        ("glm", "plain", "whole"),
+        slow("glm", "plain", "chunks"),
+        slow("glm", "fp8", "whole"),
+        ("glm", "fp8", "chunks"),
+        slow("glm-wide", "plain", "whole"),
+        slow("glm-wide", "plain", "chunks"),
+        slow("glm-wide", "fp8", "whole"),
+        ("glm-wide", "fp8", "chunks"),
+        slow("deepseek", "plain", "whole"),
+        ("deepseek", "plain", "chunks"),
+        ("deepseek", "fp8", "whole"),
+        slow("deepseek", "fp8", "chunks"),
+        ("deepseek-scaled", "plain", "whole"),
+        ("deepseek-scaled", "plain", "chunks"),
+        ("deepseek-scaled", "fp8", "whole"),
+        ("deepseek-scaled", "fp8", "chunks"),
+    ],
+)
+def test_logprobs_match_batched_and_alone(checkpoint, shape, weights, prefill, fused):
+    model = checkpoint(shape, weights == "fp8")
+    prompts = random_prompts(190, 1, 14, 125)
+    chunk = 4096 if prefill == "whole" else 37
     with model.engine(f"indexer.fused={fused}", f"scheduler.chunk_tokens={chunk}") as engine:
         outputs = engine.generate(prompts, SCORED) + [engine.generate([prompt], SCORED)[0] for prompt in prompts]
     for prompt, output in zip(2 * prompts, outputs, strict=True):
@@ -59,6 +80,7 @@ def test_lower_precision_stays_close(checkpoint, overrides):
         assert 1e-5 < distances(model, prompt, engine.generate([prompt], SCORED)[0]).mean() < 0.06
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [["cache.dtype=fp8", "indexer.fused=false"], on_gpu([])], ids=str)
 def test_the_tuned_kernels_run_a_whole_model(checkpoint, overrides):
     model, prompts = checkpoint("tuned", True), random_prompts(26, 3)
@@ -79,6 +101,7 @@ def test_the_shortcut_is_bit_identical_to_scoring(checkpoint):
     assert outputs[0] == outputs[1]
 
 
+@pytest.mark.slow
 def test_compiled(checkpoint, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # probing the CPU takes a minute
     model, prompts = checkpoint("deepseek-scaled"), random_prompts(40, 25)

@@ -5,6 +5,7 @@ import torch
 
 from dsa_runtime import DsaError, ops
 from dsa_runtime.ops.exact_topk import exact_topk
+from tests.marks import slow
 from tests.tensors import I32, both_backends, ints, on_gpu
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -42,7 +43,7 @@ def test_near_ties_with_the_best_last(backend, width):
         check(backend, torch.cat([tail[:1].expand(width - 8192), tail])[None], 2048)
 
 
-@both_backends
+@pytest.mark.parametrize("backend", ["reference", slow("tuned")], indirect=True)
 def test_ties_go_to_the_lowest_position_on_every_run(backend):
     scores = torch.zeros(1, 8420)
     scores[0, ::3] = -0.0

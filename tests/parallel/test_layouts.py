@@ -16,6 +16,7 @@ from dsa_runtime.parallel.groups import gloo_backend
 from dsa_runtime.weights.shards import Shards
 from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
+from tests.marks import slow
 from tests.models.test_against_transformers import distances
 from tests.ranks import Followers
 
@@ -58,14 +59,14 @@ def one_process(checkpoint):
 @pytest.mark.parametrize(
     ("layout", "fp8", "spec"),
     [
-        ("tp=2 experts=width", True, "mtp"),
+        slow("tp=2 experts=width", True, "mtp"),
         ("tp=2 experts=whole", False, "tree"),
         ("cp=2 experts=whole", True, "mtp"),
         ("cp=2 layer_split=true", False, "mtp"),
-        ("tp=4 experts=width", False, "mtp"),
-        ("tp=4 experts=whole", True, "none"),
-        ("cp=4 experts=width", False, "tree"),
-        ("cp=4 layer_split=true", True, "tree"),
+        slow("tp=4 experts=width", False, "mtp"),
+        slow("tp=4 experts=whole", True, "none"),
+        slow("cp=4 experts=width", False, "tree"),
+        slow("cp=4 layer_split=true", True, "tree"),
         ("tp=2 cp=2 experts=whole", False, "mtp"),
         ("tp=2 cp=2 experts=width layer_split=true", True, "mtp"),
     ],
@@ -115,6 +116,7 @@ def test_the_ordered_sum_goes_by_rank(rows, width):
         assert all(torch.equal(found, parts[0] + parts[1] + parts[2]) for found, _ in list(threads.map(rank, range(3))))
 
 
+@pytest.mark.slow
 def test_the_layer_split_under_preemption_with_quantized_caches(checkpoint, engine_on):
     model, prompts = checkpoint("sharded", False, True), random_prompts(60, 55, 40)
     overrides, params = ("cache.tokens=192", "cache.dtype=fp8", "indexer.quant=fp8"), SamplingParams(max_tokens=16)

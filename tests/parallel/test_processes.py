@@ -19,6 +19,7 @@ from dsa_runtime import DsaError, SamplingParams
 from dsa_runtime.engine.workers import Workers
 from dsa_runtime.runner.config import RunnerConfig
 from tests.checkpoints import random_prompts
+from tests.marks import slow
 from tests.ranks import alive, children, command_line
 
 ENDLESS = SamplingParams(max_tokens=900, ignore_eos=True)
@@ -122,7 +123,7 @@ def test_a_workers_own_error_reaches_the_caller(checkpoint, monkeypatch):
     ("rank", "ending", "status", "words"),
     [
         (0, signal.SIGINT, 130, ""),
-        (0, signal.SIGKILL, -9, "Rank 0 died"),
+        slow(0, signal.SIGKILL, -9, "Rank 0 died"),
         (1, signal.SIGKILL, 2, "Rank 1 died of signal 9"),
     ],
     ids=["interrupted", "killed", "worker killed"],

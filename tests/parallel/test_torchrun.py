@@ -28,6 +28,7 @@ def text_of_one_rank():
         return engine.generate(["import os\n"], SamplingParams(max_tokens=8))[0].text
 
 
+@pytest.mark.slow
 def test_rank_0_alone_prints():
     run = subprocess.run([*ON_ONE_HOST, *GENERATE], capture_output=True, text=True)
     assert run.returncode == 0 and run.stderr.count("capacity ") == 1, run.stderr
@@ -60,6 +61,7 @@ def test_sigterm_drains():
     assert "draining 1 open" in log and "dsa-runtime: error" not in log and "terminate called" not in log, log
 
 
+@pytest.mark.slow
 def test_the_manuals_command_puts_rank_0_on_the_host_that_it_names():
     """Its store listens on every interface, so both hosts run in a network namespace that has only loopback."""
     if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:

@@ -74,6 +74,7 @@ def statuses(found):
     return {gate["name"]: gate["status"] for gate in found["gates"]}
 
 
+@pytest.mark.slow
 def test_two_real_servers(serving, run_json, monkeypatch, tmp_path):
     monkeypatch.setenv("DSA_RUNTIME_B_KEY", "sesame")
     with serving("spec=none") as (a, _), serving("spec=mtp", key="sesame") as (b, _):

@@ -157,6 +157,7 @@ def test_drafts_move_with_the_mtp_indexers_weights(checkpoint, tmp_path, monkeyp
     assert torch.dist(*first) > 0.5
 
 
+@pytest.mark.slow
 def test_the_tuned_kernels_run_a_whole_round(checkpoint):
     spec = "spec=tree spec.steps=2 spec.branching=2 spec.rows=4"
     model, [prompt] = checkpoint("tuned", True, True), random_prompts(20)
@@ -169,6 +170,7 @@ def test_the_tuned_kernels_run_a_whole_round(checkpoint):
     assert output.rounds < 5
 
 
+@pytest.mark.slow
 def test_the_embedded_model_yields_enough():
     yields = {}
     for spec in ("mtp", "tree"):

@@ -13,6 +13,7 @@ from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.config.architectures.dspark import parse_drafter
 from tests.checkpoints import edit_json, random_prompts
 from tests.engine.test_batching import assert_idle
+from tests.marks import slow
 from tests.speculation.dspark import write_drafter
 from tests.speculation.test_lossless import PARAMS, PROMPTS, assert_same
 
@@ -96,11 +97,11 @@ def test_drafts_and_confidences_follow_the_formulas(model, tmp_path, monkeypatch
     [
         "spec.windows=full",
         "spec.windows=equal spec.rows=3",
-        "spec.rows=2",
-        "spec.rows=4 scheduler.chunk_tokens=48",
+        slow("spec.rows=2"),
+        slow("spec.rows=4 scheduler.chunk_tokens=48"),
         "spec.rows=6",
         "spec.windows=confidence spec.calibration_s=0.5 scheduler.max_requests=4 cache.tokens=1024",
-        "spec.rows=4 parallel.cp=2 parallel.layer_split=true",
+        slow("spec.rows=4 parallel.cp=2 parallel.layer_split=true"),
     ],
 )
 def test_the_text_is_that_of_plain_decoding(model, drafter, plain, overrides):
@@ -159,7 +160,7 @@ def test_stats_count_the_rows(model, drafter):
     assert 1 > windows["predicted_by_position"][0] > windows["predicted_by_position"][1] > 0
 
 
-@pytest.mark.parametrize("length", [1023, 1024, 1025])
+@pytest.mark.parametrize("length", [slow(1023), 1024, slow(1025)])
 def test_eviction_leaves_a_whole_window_or_none(checkpoint, tmp_path, monkeypatch, length):
     model = checkpoint("glm", False, True)
     folder = shutil.copytree(model.folder, tmp_path / "model")

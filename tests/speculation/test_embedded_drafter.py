@@ -25,6 +25,7 @@ def test_it_is_small():
     assert sum(path.stat().st_size for path in (DEMO / "dspark").iterdir()) <= 4_000_000
 
 
+@pytest.mark.slow
 def test_one_request_at_a_time_with_the_defaults():
     with Engine.from_overrides(["spec=dspark"]) as engine:
         assert torch.cuda.is_available() or engine.stats()["path"]["spec"] == "dspark, block 7, full windows"
@@ -33,6 +34,7 @@ def test_one_request_at_a_time_with_the_defaults():
     assert stats["windows"]["predicted_by_position"] == pytest.approx(stats["acceptance_by_position"], abs=0.1)
 
 
+@pytest.mark.slow
 def test_confidence_beats_equal_windows():
     """Both verify half the rows of full windows. With fewer requests or rounds, the gain depends on the texts."""
     accepted = []
@@ -53,6 +55,7 @@ def test_settings_that_write_the_greedy_text_get_its_forecast():
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_share_key_heads_draft_and_write_what_one_process_does():
     params, found = [replace(PARAMS[i], max_tokens=16, temperature=heat) for i, heat in enumerate((0, 1))], []
     for overrides in ("spec=none", "spec.rows=4", "spec.rows=4 parallel.tp=4"):

@@ -11,6 +11,7 @@ from dsa_runtime.speculation.round import Round
 from tests.checkpoints import random_prompts
 from tests.demo import held_out_prompts
 from tests.engine.test_batching import assert_idle
+from tests.marks import slow
 
 # The requests pass index_topk (19), and one or two page boundaries.
 PROMPTS = random_prompts(5, 50, 118, 12, 61)
@@ -29,7 +30,7 @@ TREES = [
 ]
 
 
-@pytest.fixture(params=["glm", "deepseek"])
+@pytest.fixture(params=["glm", slow("deepseek")])
 def model(request, checkpoint):
     return checkpoint(request.param, False, True)
 
@@ -61,7 +62,15 @@ def assert_same(outputs, expected):
 
 @pytest.mark.parametrize(
     ("model", "spec"),
-    [*(("glm", spec) for spec in CHAINS + TREES), *(("deepseek", spec) for spec in (CHAINS[0], CHAINS[6], TREES[2]))],
+    [
+        *(("glm", CHAINS[n]) for n in (0, 2, 6)),
+        *(slow("glm", CHAINS[n]) for n in (1, 3, 4, 5)),
+        *(("glm", spec) for spec in TREES[:3]),
+        slow("glm", TREES[3]),
+        ("deepseek", CHAINS[0]),
+        slow("deepseek", CHAINS[6]),
+        slow("deepseek", TREES[2]),
+    ],
     indirect=["model"],
 )
 def test_a_mixed_batch_over_poisoned_pools(model, plain, spec):
@@ -75,6 +84,7 @@ def test_a_mixed_batch_over_poisoned_pools(model, plain, spec):
         assert_idle(engine)
 
 
+@pytest.mark.slow
 def test_the_embedded_model_in_a_mixed_batch():
     """Its drafts are good enough for deep trees and for greedy requests. All pass index_topk (128)."""
     params = [replace(PARAMS[i], max_tokens=48, temperature=heat) for i, heat in enumerate((0, 0.7, 1))]
@@ -88,7 +98,7 @@ def test_the_embedded_model_in_a_mixed_batch():
 
 @pytest.mark.parametrize(
     ("model", "spec", "tokens"),
-    [("glm", CHAINS[6], 192), ("glm", TREES[0], 256), ("deepseek", CHAINS[2], 256)],
+    [slow("glm", CHAINS[6], 192), ("glm", TREES[0], 256), slow("deepseek", CHAINS[2], 256)],
     indirect=["model"],
 )
 def test_under_preemption(model, plain, spec, tokens):
@@ -152,7 +162,7 @@ def test_a_checkpoint_without_mtp_weights_is_refused_by_name(checkpoint, overrid
         assert engine.stats()["path"]["spec"] == "none (the checkpoint has no MTP layer)"
 
 
-@pytest.mark.parametrize("spec", ["spec=mtp", "spec=tree"])
+@pytest.mark.parametrize("spec", [slow("spec=mtp"), "spec=tree"])
 def test_every_kind_of_stop_at_every_position_of_a_window(spec):
     """In a line that it has seen, the embedded model accepts whole windows of tokens that all differ."""
     prompt = "self.data[key] = not (value or 1)\n" * 4 + "self"

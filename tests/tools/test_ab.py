@@ -84,6 +84,7 @@ def test_a_larger_pool_is_no_growth_in_memory(ab):
     assert ab("--b", "cache.tokens=960")[0] == 0
 
 
+@pytest.mark.slow
 def test_too_little_evidence_is_held(ab):
     assert ab("--b", "indexer.fused=false", noise=0.2)[:2] == (3, ["throughput", "first token p95", "inter-token p95"])
     assert ab("--b", "indexer.fused=false", "ab.pairs=4", noise=0)[:2] == (3, ["pairs"])
@@ -101,6 +102,7 @@ def test_a_candidate_that_dies_is_rejected(ab):
     assert ab("--b", "indexer.fused=false", stop=(1, DsaError("lost")))[:2] == (4, ["run"])
 
 
+@pytest.mark.slow
 def test_real_processes_and_a_prompt_that_holds_a_script(run_command, tmp_path):
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": HOSTILE}))
     small = "ab=quick", "ab.pairs=2", "ab.new_tokens=2", "model.layers=1", "spec=none", "device=cpu"
