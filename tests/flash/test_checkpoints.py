@@ -150,12 +150,17 @@ def test_a_hit_inside_a_pool_restores_the_drafters_open_pool(flash):
     first, other = random_prompts(100, 9)
     with flash.engine("spec=mtp", "scheduler.chunk_tokens=41", "scheduler.max_requests=1") as engine:
         engine.generate([first], PARAMS)
+        runner = engine._core.runner
+        index_cache = runner.kv_cache.index[runner.config.shapes.mtp_spec.number]
         states = []
+        pooled_keys = []
         for namespace in (None, "cold"):
             engine.generate([first[:90] + other], replace(PARAMS, max_tokens=1), namespace=namespace)
-            states.append(engine._core.runner.drafter.states[1].clone())
+            states.append(runner.drafter.states[1].clone())
+            pooled_keys.append(index_cache[runner.table.pages[1, :2]].view(32, -1)[: 99 // 4])
         assert engine.stats()["prefix_cache"]["hit_tokens"] == 82
     torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*pooled_keys, atol=1e-4, rtol=0)  # a wrong key seldom changes a selection
 
 
 @pytest.mark.parametrize("spec", ["spec=none", slow("spec=mtp")])

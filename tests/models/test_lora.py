@@ -45,6 +45,13 @@ def test_ranks_and_scales_by_module(checkpoint, tmp_path, rslora):
     assert_matches(model, merged, tmp_path)
 
 
+def test_a_matrix_that_is_converted_in_parts_gets_each_parts_rows_of_the_update(checkpoint, tmp_path, monkeypatch):
+    """The dense MLP's matrices have 200 and 136 rows, and so become two parts each."""
+    monkeypatch.setattr("dsa_runtime.weights.loader.CONVERTED_VALUES", 1)
+    model = checkpoint("glm", True, True)
+    assert_matches(model, write_adapter(model, tmp_path), tmp_path)
+
+
 def test_experts_that_were_saved_one_by_one(checkpoint, tmp_path):
     """As trainers do whose experts are modules. Here only some have an update, each matrix with factors of its own."""
     model, tensors = checkpoint(), {}
