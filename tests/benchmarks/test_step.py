@@ -52,7 +52,7 @@ def test_the_step_gains_what_the_chain_predicts(tabulate, triton_alone, monkeypa
     pick = Op.pick
 
     def hopper_but_for_dsa(op, backend, invariant=False):
-        changes = op.name in DSA_OPS or backend in (False, Backend.REFERENCE)
+        changes = op.name in DSA_OPS or backend is Backend.REFERENCE
         return pick(op, backend if changes else Backend.HOPPER, invariant)
 
     monkeypatch.setattr(Op, "pick", hopper_but_for_dsa)

@@ -3,7 +3,7 @@
 import pytest
 
 from dsa_runtime.memory.paging import PAGE
-from tests.scheduler.machine import VOCAB, Machine, Model
+from tests.scheduler.machine import VOCAB, Machine, Model, expected_prompt_logprobs
 
 every_cache = pytest.mark.parametrize(
     "model", [Model(), Model(has_state=True), Model(slides=True)], ids=["pages", "state", "sliding window"]
@@ -28,6 +28,17 @@ def test_the_newest_request_is_preempted_and_then_is_first_in_line():
         machine.step()
     assert ids(machine.scheduler.running.values()) == numbers[:3]
     assert ids(machine.scheduler.waiting) == numbers[3:]
+
+
+def test_a_prompt_that_is_preempted_midway_is_scored_once():
+    machine = Machine(Model())
+    machine.add(machine.tokens(55), max_tokens=40)  # it soon needs a second page
+    scored = machine.add(machine.tokens(440), scored=True)  # and this has all the others
+    machine.step()
+    machine.cache.flush()  # so that it must begin again
+    machine.finish()
+    assert machine.scheduler.stats.preemptions == 1
+    assert machine.final_updates[scored].prompt_logprobs == expected_prompt_logprobs(machine.requests[scored])
 
 
 def test_a_small_request_does_not_overtake_one_that_waits_for_pages():
