@@ -5,7 +5,7 @@ import torch
 
 from dsa_runtime.kernels.arguments import RowFields
 from dsa_runtime.ops.allot import allot
-from tests.tensors import I32, both_backends, on_gpu
+from tests.tensors import I32, both_backends, on_gpu, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -57,4 +57,4 @@ def test_padding_keeps_only_what_is_reserved(backend):
 def test_many_requests(count, drafts):
     survival = torch.rand(count, drafts).cumprod(1)
     expected = 1 + (survival >= survival.flatten().topk(2 * count).values[-1]).sum(1)
-    assert windows_of(True, survival, 3 * count) == expected.tolist()
+    assert windows_of(tuned_backend(), survival, 3 * count) == expected.tolist()

@@ -4,7 +4,19 @@ import torch
 from dsa_runtime.kernels.arguments import CacheTarget, Norm, Rope
 from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.rowwise import rope
-from tests.tensors import BF16, FP8, I32, angle_table, both_backends, error, ints, latent_cache, on_gpu, poisoned
+from tests.tensors import (
+    BF16,
+    FP8,
+    I32,
+    angle_table,
+    both_backends,
+    error,
+    ints,
+    latent_cache,
+    on_gpu,
+    poisoned,
+    tuned_backend,
+)
 
 pytestmark = pytest.mark.usefixtures("on_device")
 LARGE = [(1, 8), (96, 8), (200, 8), (3, 16), (6, 64), (40, 64), (70, 40), (600, 128)]
@@ -82,7 +94,7 @@ def test_latents_of_any_likely_size(heads, gain):
     cache[..., 512:528].view(torch.float32).mul_(gain)
     queries[..., :512] /= gain
     selection = torch.arange(64, 128, dtype=I32)[None]
-    check(run(True, queries, cache, selection), queries, cache, selection)
+    check(run(tuned_backend(), queries, cache, selection), queries, cache, selection)
 
 
 def write(backend, raw, slots, cache, reserved=0, interleaved=True):
@@ -119,6 +131,6 @@ def test_the_writer_skips_the_reserved_and_negative_slots(backend, fp8, reserved
 def test_slots_beyond_32_bit_offsets(fp8):
     cache = torch.empty(2**31 // (64 * 576) + 2, 64, 656 if fp8 else 576, dtype=torch.uint8 if fp8 else BF16)
     slots, queries = [len(cache) * 64 - 1, len(cache) * 64 - 9], torch.randn(1, 8, 576, dtype=BF16)
-    expected = write(True, torch.randn(2, 576, dtype=BF16), slots, cache)
+    expected = write(tuned_backend(), torch.randn(2, 576, dtype=BF16), slots, cache)
     assert error(read(cache, slots), expected) < 3e-2
-    check(run(True, queries, cache, ints([slots])), queries, cache, ints([slots]))
+    check(run(tuned_backend(), queries, cache, ints([slots])), queries, cache, ints([slots]))

@@ -50,16 +50,19 @@ def record_gpu(workload: Workload) -> Timeline:
     if not (kernels := _of(events, "kernel")):
         raise DsaError("CUPTI saw no kernel. It serves one profiler at a time, so run this outside any other.")
     known = _ranges_by_kernel(workload)
-    seen = Counter[str]()
+    graphs = {event["args"]["correlation"] for event in events if "GraphLaunch" in event["name"]}
+    seen = Counter[tuple[int | None, str]]()
     spans = []
     for event in (*kernels, *_of(events, "gpu_memcpy", "gpu_memset")):
         name = event["name"]
+        # A kernel's nth launch in a replay is its nth when uncaptured. Each replay is counted from its start, so that a
+        # record which CUPTI has lost misplaces nothing in the replays after it.
+        replay = event["args"]["correlation"] if event["args"]["correlation"] in graphs else None
         launches = known.get(name) or [()]
-        ranges = launches[seen[name] % len(launches)]  # a kernel's nth launch in a replay is its nth when uncaptured
+        ranges = launches[seen[replay, name] % len(launches)]
         is_kernel = event["cat"] == "kernel"
         spans.append(Span(name, ranges, event["ts"], event["ts"] + event["dur"], event["args"]["stream"], is_kernel))
-        seen[name] += 1
-    graphs = {event["args"]["correlation"] for event in events if "GraphLaunch" in event["name"]}
+        seen[replay, name] += 1
     launches_of = [k["args"]["correlation"] if k["args"]["correlation"] in graphs else None for k in kernels]
     return Timeline.of_launches(spans, launches_of, workload.steps, workload.config.speculative.depth > 0)
 
