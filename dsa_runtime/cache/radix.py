@@ -113,7 +113,7 @@ class RadixTree:
             self._order[component].move_to_end(path[-1], last=False)
 
     def supersede(self, namespace: Hashable, keys: Keys, start: int) -> None:
-        """Of a text just inserted, the windows and states from `start` on go first, but for its end and its forks."""
+        """Let a new text's sliding pages and snapshots from `start` on be evicted first, but for its end and forks."""
         for node in reversed(self._walk(namespace, keys)[:-1]):
             if node.end < start or len(node.children) != 1:
                 continue
@@ -178,7 +178,7 @@ class RadixTree:
         return upper
 
     def _merge(self, node: _Node) -> None:
-        """Fold a node into its only child, so that paths stay short. One with a window or a state ages by itself."""
+        """Fold a node into its only child, so that paths stay short. One with other components ages by itself."""
         full, *others = self.components
         if node.parent is None or len(node.children) != 1 or any(node.units[other] for other in others):
             return
@@ -217,7 +217,7 @@ class RadixTree:
             self._order[component].pop(node, None)
 
     def _touch(self, path: list[_Node], point: int) -> None:
-        """Of the other components, only what `point` needs counts as used, so older windows and states go first."""
+        """Mark a path as just used. Of the components after the first, that is only what `point` needs."""
         if path:
             self._touch_upwards(path[-1])
         for component in self.components[1:]:

@@ -67,23 +67,26 @@ class EngineCore:
 
     @property
     def executor(self) -> Executor:
-        if self._executor is None:
-            raise DsaError("The engine is closed. Make a new one.")
+        self.require_open()
+        assert self._executor is not None
         return self._executor
 
     @property
     def runner(self) -> ModelRunner:
-        """Rank 0's."""
+        """The model runner of rank 0."""
         return self.executor.runner
 
     @property
     def has_work(self) -> bool:
         return bool(self._arrivals or self.scheduler.waiting or self.scheduler.running)
 
-    def add_request(self, request: EngineCoreRequest) -> None:
-        """Queue a request, which joins the running ones at the next step."""
+    def require_open(self) -> None:
         if self._executor is None:
             raise DsaError("The engine is closed. Make a new one.")
+
+    def add_request(self, request: EngineCoreRequest) -> None:
+        """Queue a request, which joins the running ones at the next step."""
+        self.require_open()
         self._arrivals.append(request)
 
     def abort_request(self, request_id: int) -> None:
@@ -118,11 +121,12 @@ class EngineCore:
 
     def reset(self, cause: BaseException | None = None) -> list[RequestUpdate]:
         """Abort every request and start from empty caches. With a `cause`, the requests end in an error."""
-        self._take_arrivals()
-        previous = self.scheduler
+        previous = self.scheduler  # which may have been interrupted anywhere, so it schedules and frees nothing more
         self.scheduler = self._new_scheduler()
         self.scheduler.cache.continue_counts(previous.cache)
         self._in_flight = None
+        while self._arrivals:
+            previous.add_request(self._arrivals.popleft())
         return previous.abandon(None if cause is None else request_error(cause))
 
     def flush_cache(self) -> None:

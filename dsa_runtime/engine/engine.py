@@ -24,17 +24,26 @@ class _SharedCore:
         self.core = core
         self.lock = threading.Lock()
         self._outputs = OutputProcessor()
+        self._adding = threading.Lock()  # so that a reset finds a request in the core and `_outputs`, or in neither
 
     def add(self, request: EngineCoreRequest) -> OutputCollector:
-        collector = self._outputs.track(request)
-        self.core.add_request(request)
+        with self._adding:
+            self.core.require_open()
+            try:
+                collector = self._outputs.track(request)
+                self.core.add_request(request)
+            except BaseException:  # after Ctrl-C between the two, an abort would wait for a request that never came
+                self._outputs.forget(request.id)
+                self.core.abort_request(request.id)
+                raise
         return collector
 
-    def abort(self, collectors: Sequence[OutputCollector]) -> None:
-        for collector in collectors:
-            if collector.finish_reason is None:
-                self.core.abort_request(collector.request.id)
-        self.run_until(lambda: all(collector.finish_reason for collector in collectors))
+    def abort(self, requests: Sequence[EngineCoreRequest]) -> None:
+        """End those of the requests that have been added and have not ended, and wait for that."""
+        unfinished = [request.id for request in requests if request.id in self._outputs]
+        for request_id in unfinished:
+            self.core.abort_request(request_id)
+        self.run_until(lambda: not any(number in self._outputs for number in unfinished))
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
@@ -43,14 +52,15 @@ class _SharedCore:
                     if not is_ready():
                         self._outputs.process(self.core.step())
                 except BaseException as cause:  # Ctrl-C included: a half-made step cannot be resumed
-                    self._outputs.process(self.core.reset(cause))
-                    self._outputs.fail_all(request_error(cause))
+                    with self._adding:
+                        self._outputs.process(self.core.reset(cause))
+                        self._outputs.fail_all(request_error(cause))
                     raise
                 finally:
                     self.lock.release()
 
     def close(self) -> None:
-        with self.lock:
+        with self.lock, self._adding:
             self._outputs.process(self.core.reset())
             self.core.close()
 
@@ -80,7 +90,7 @@ class Generation:
 
     def abort(self) -> None:
         """End the request with the tokens that it has so far. Does nothing if it has ended."""
-        self._shared.abort([self._collector])
+        self._shared.abort([self._collector.request])
 
     def __enter__(self) -> Self:
         return self
@@ -123,11 +133,12 @@ class Engine:
     ) -> list[Output]:
         """An output for each prompt, in order. If any prompt is refused, none runs."""
         requests = self._requests(prompts, params, namespace)
-        collectors = [self._shared.add(request) for request in requests]
+        self._core.require_open()
         try:
+            collectors = [self._shared.add(request) for request in requests]
             return [Generation(self._shared, collector).result() for collector in collectors]
         except BaseException:
-            self._shared.abort(collectors)
+            self._shared.abort(requests)
             raise
 
     def submit(

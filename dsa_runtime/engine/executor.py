@@ -37,11 +37,11 @@ class Executor(ABC):
 
     @abstractmethod
     def uncaptured(self) -> AbstractContextManager[None]:
-        """Meanwhile no rank replays a graph, so that a tool can watch each op."""
+        """A context in which no rank replays a graph, so that a tool can watch each op."""
 
     @abstractmethod
     def watching(self) -> AbstractContextManager[None]:
-        """To be held around the other calls. Ranks cannot resume what one left half done, so a failure ends them."""
+        """A context for the other calls, in which a failure ends all ranks: they cannot resume a half-done step."""
 
     @abstractmethod
     def check_health(self) -> None:

@@ -65,7 +65,7 @@ class MultiprocExecutor(Executor):
         self.workers.tell(protocol.LoadWeights())
         self.runner.load_weights()
         self.workers.hear(protocol.Done)
-        return {region: max(filter(None, (counts[region] for counts in by_rank)), default=None) for region in streams}
+        return {region: _most_streams(region, by_rank) for region in streams}
 
     def launch(self, step: SchedulerOutput) -> PendingStep:
         with self.workers.exchanging():
@@ -147,6 +147,12 @@ def _threads_of_each_rank(config: RunnerConfig) -> int:
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cores_each = len(os.sched_getaffinity(0)) // ranks_here
     return max(min(torch.get_num_threads(), cores_each), 1)
+
+
+def _most_streams(region: str, by_rank: list[dict[str, int | None]]) -> int | None:
+    """The highest count of any rank that could count a region's streams."""
+    counts = [streams[region] for streams in by_rank]
+    return max((count for count in counts if count is not None), default=None)
 
 
 def _end_ranks(workers: Workers, teardown: ExitStack) -> None:

@@ -51,7 +51,7 @@ class OutputCollector:
         self.deltas += update.deltas
 
     def output(self) -> Output:
-        """Of a request that has ended. It raises the request's error, if there is one."""
+        """The output of a request that has ended. It raises the request's error, if there is one."""
         assert self.finish_reason is not None
         if self.error is not None:
             raise self.error
@@ -74,14 +74,17 @@ class OutputProcessor:
     def __init__(self) -> None:
         self._collectors: dict[int, OutputCollector] = {}
 
-    def __len__(self) -> int:
-        """The requests that have not ended."""
-        return len(self._collectors)
+    def __contains__(self, request_id: int) -> bool:
+        """Whether a request is tracked and has not ended."""
+        return request_id in self._collectors
 
     def track(self, request: EngineCoreRequest) -> OutputCollector:
-        """Call it before the core gets the request."""
+        """Make a request's collector. That must happen before the core gets the request."""
         collector = self._collectors[request.id] = OutputCollector(request)
         return collector
+
+    def forget(self, request_id: int) -> None:
+        self._collectors.pop(request_id, None)
 
     def process(self, updates: Iterable[RequestUpdate]) -> None:
         for update in updates:

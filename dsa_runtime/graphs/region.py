@@ -131,9 +131,8 @@ class Region:
 
     def _check_streams(self, most: int | None) -> None:
         # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
-        graphs = [
-            self.graphs[rows, self.contexts[-1], *self.widths[:1]] for rows in sorted({self.rows[0], self.rows[-1]})
-        ]
+        sizes = (self.contexts[-1], self.widths[0]) if self.widths else (self.contexts[-1],)
+        graphs = [self.graphs[rows, *sizes] for rows in sorted({self.rows[0], self.rows[-1]})]
         self.streams = count_streams(*(graph.replay for graph in graphs))
         if self.streams is not None and most is not None and self.streams > most:
             raise TooManyStreams(

@@ -1,6 +1,7 @@
 """Sizing arithmetic: the graphs' buckets, and estimates of the memory that no ledger sees before a step runs."""
 
 from collections.abc import Iterable
+from typing import assert_never
 
 import torch
 
@@ -37,9 +38,9 @@ def context_buckets(shapes: Shapes, pages: int) -> list[int]:
     return buckets_up_to(min(shapes.max_positions, pages * PAGE), (shortcut, *coarse))
 
 
-def sliding_pages(window_tokens: int, requests: int, window_rows: int, chunk: int, cached_tokens: int | None) -> int:
+def sliding_pages(sliding_tokens: int, requests: int, window_rows: int, chunk: int, cached_tokens: int | None) -> int:
     """The most pages that requests can hold, with two rounds or chunks on their way, and what the prefix cache adds."""
-    pages_each = cdiv(window_tokens + 3 * window_rows, PAGE) + 2
+    pages_each = cdiv(sliding_tokens + 3 * window_rows, PAGE) + 2
     if cached_tokens is None:
         cached_pages = max(requests, LEAST_CACHED_WINDOWS) * pages_each
     else:
@@ -77,6 +78,8 @@ def _values_by_stage(layer: LayerSpec, hidden: int) -> dict[str, int]:
             values["attention"] = mla.heads * (mla.nope + 2 * mla.rope + 2 * mla.latent + 2 * mla.value)
         case KdaSpec() as kda:
             values["recurrence"] = 6 * kda.inputs
+        case _:
+            assert_never(layer.attention)
     if (indexer := layer.indexer) is not None:
         values["indexer"] = 6 * indexer.heads * indexer.dim + 4 * indexer.top_k
     match layer.mlp:
@@ -84,4 +87,6 @@ def _values_by_stage(layer: LayerSpec, hidden: int) -> dict[str, int]:
             values["mlp"] = 4 * dense.width
         case MoeSpec() as moe:
             values["mlp"] = moe.experts_per_token * (4 * moe.expert_width + hidden + 2 * moe.experts)
+        case _:
+            assert_never(layer.mlp)
     return values

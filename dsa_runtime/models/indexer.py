@@ -11,7 +11,7 @@ from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.kernels import arguments
 from dsa_runtime.memory.paging import RESERVED_SLOT
-from dsa_runtime.models.indexer_base import BaseIndexer, BasePrologue, visible_keys
+from dsa_runtime.models.indexer_base import INDEXER_FORMAT, BaseIndexer, BasePrologue, visible_keys
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.indexer import hadamard_matrix, key_norm, prologue, prologue_keys, store_index, transform
 from dsa_runtime.ops.linear import linear
@@ -63,7 +63,7 @@ class SplitPrologue(Prologue):
 
     def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int, rope_table: Tensor) -> None:
         super().__init__(build, spec, query_rank, layer, rope_table)
-        self.key = Linear(build, [self.key_part], build.shapes.hidden)
+        self.key = Linear(build, [self.key_part], build.shapes.hidden, INDEXER_FORMAT)
         self.gates = build.weights.plain([self.gate_part], build.shapes.hidden)
         self.hadamard_matrix = None
         if self.encoding.hadamard:

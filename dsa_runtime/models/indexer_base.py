@@ -15,6 +15,9 @@ from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.selection import select_all
+from dsa_runtime.weights.formats import QUANTIZED
+
+INDEXER_FORMAT = QUANTIZED["fp8"]  # the one quantized format that the indexers' ops take
 
 
 def visible_keys(batch: Batch) -> arguments.VisibleKeys:
@@ -27,7 +30,7 @@ class BasePrologue(nn.Module):
     def __init__(self, build: Build, spec: IndexerSpec, query_rank: int, layer: int) -> None:
         super().__init__()
         self.name = f"{build.layer_name(layer)}.self_attn.indexer"
-        self.query = Linear(build, [(f"{self.name}.wq_b.weight", spec.heads * spec.dim)], query_rank)
+        self.query = Linear(build, [(f"{self.name}.wq_b.weight", spec.heads * spec.dim)], query_rank, INDEXER_FORMAT)
         self.gain = build.weights.vector(f"{self.name}.k_norm.weight", spec.dim)
         self.shift = build.weights.vector(f"{self.name}.k_norm.bias", spec.dim)
         self.key_part = f"{self.name}.wk.weight", spec.dim

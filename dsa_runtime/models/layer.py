@@ -1,12 +1,12 @@
 """One decoder layer, built from its spec."""
 
-from typing import Any
+from typing import Any, assert_never
 
 from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
-from dsa_runtime.config.layers import KdaSpec, LayerSpec, MoeSpec
+from dsa_runtime.config.layers import KdaSpec, LayerSpec, MlaSpec, MoeSpec
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe
@@ -39,9 +39,13 @@ class DecoderLayer(nn.Module):
 
 
 def _build_attention(build: Build, spec: LayerSpec, rope_table: Tensor) -> Attention | Kda:
-    if isinstance(spec.attention, KdaSpec):
-        return Kda(build, spec.attention, spec.number)
-    return Attention(build, spec.attention, spec.number, rope_table)
+    match spec.attention:
+        case MlaSpec():
+            return Attention(build, spec.attention, spec.number, rope_table)
+        case KdaSpec():
+            return Kda(build, spec.attention, spec.number)
+        case _:
+            assert_never(spec.attention)
 
 
 def _build_mlp(build: Build, spec: LayerSpec) -> Mlp | Moe:

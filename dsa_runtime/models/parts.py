@@ -159,9 +159,10 @@ class InputQuantizer:
 class Linear(nn.Module):
     """One or more projections of the same input, as one GEMM."""
 
-    def __init__(self, build: Build, parts: Parts, inputs: int) -> None:
+    def __init__(self, build: Build, parts: Parts, inputs: int, only: WeightFormat | None = None) -> None:
+        """`only` is for a weight that goes to an op which knows no other quantized format."""
         super().__init__()
-        self.format, self.matrix = build.weights.matrix(parts, inputs)
+        self.format, self.matrix = build.weights.matrix(parts, inputs, only)
         self.dtype: torch.dtype = build.weights.dtype
         self.operand = InputQuantizer(build, self.format)
         self.linear = build.pick(self.format.linear)

@@ -105,11 +105,11 @@ def _snapshots(config: RunnerConfig) -> int:
 
 def _sliding_pages(config: RunnerConfig, max_context: int, chunk: int) -> int:
     settings = config.settings
-    window_tokens = min(sliding_window_tokens(config.shapes), max_context)
-    if not window_tokens:
+    sliding_tokens = min(sliding_window_tokens(config.shapes), max_context)
+    if not sliding_tokens:
         if settings.cache.window_tokens is not None and settings.spec.method != "none":
             raise DsaError("cache.window_tokens is for a DSpark drafter with a sliding window. Leave it out.")
         return 0
     cached_tokens = settings.cache.window_tokens if settings.cache.prefix else 0
     requests = settings.scheduler.max_requests
-    return sizing.sliding_pages(window_tokens, requests, config.speculative.rows, chunk, cached_tokens)
+    return sizing.sliding_pages(sliding_tokens, requests, config.speculative.rows, chunk, cached_tokens)

@@ -26,7 +26,7 @@ class KvCacheManager:
         snapshots: Snapshots | None = None,
         sliding_window: SlidingWindowPages | None = None,
     ) -> None:
-        """Without `reuse` nothing is published. A cache that `looks_ahead` also depends on each row's next token."""
+        """`reuse` turns the prefix cache on. In a cache that `looks_ahead`, a row also depends on its next token."""
         self.reuse = reuse
         self.looks_ahead = looks_ahead
         self.allocator = PageAllocator(pages)
@@ -48,10 +48,10 @@ class KvCacheManager:
 
     @classmethod
     def for_model(cls, shapes: Shapes, pages: int, snapshots: int, sliding_pages: int, settings: Settings) -> Self:
-        """With a component of the prefix tree for each kind of cache that the model's specs name."""
+        """A manager whose prefix tree has a component for each kind of cache that the model has."""
         sliding_window = None
-        if window_tokens := sliding_window_tokens(shapes):
-            sliding_window = SlidingWindowPages(sliding_pages, window_tokens, 1 + settings.scheduler.max_requests)
+        if sliding_tokens := sliding_window_tokens(shapes):
+            sliding_window = SlidingWindowPages(sliding_pages, sliding_tokens, 1 + settings.scheduler.max_requests)
         return cls(
             pages,
             reuse=settings.cache.prefix,
@@ -93,8 +93,9 @@ class KvCacheManager:
         request.held = held
         if request.cached_tokens is None:  # a preempted request that resumes is no hit
             request.cached_tokens = hit.length
-            self.hits += bool(hit.length)
             self.hit_tokens += hit.length
+            if hit.length:
+                self.hits += 1
         self._moves += [Move(MoveKind.COPY, page, new_pages[0]) for page in partial_pages]
         if self.sliding_window is not None:
             self._moves += self.sliding_window.start(self.tree, held, hit)
@@ -193,7 +194,7 @@ class KvCacheManager:
         return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
 
     def _reusable_tokens(self, request: Request) -> int:
-        """The last token must run to give logits, and so must every one whose logprob is still wanted."""
+        """The most tokens that a hit may serve. The last must run for its logits, as must all that need a logprob."""
         if not self.reuse:
             return 0
         scored = len(request.prompt_logprobs)
@@ -212,7 +213,7 @@ class KvCacheManager:
         return self.snapshots is None or self.snapshots.promise(other.held, least, common)
 
     def _demote(self, request: Request, tokens: int) -> None:
-        """Neither a long prompt's chunks nor a conversation's earlier turns should push out another's end."""
+        """Let a long prompt's chunks and a conversation's earlier turns be evicted before another text's end."""
         held = request.held
         keys = self._keys(request, tokens)
         if tokens < held.prefill_end and tokens not in held.cuts:
@@ -222,14 +223,15 @@ class KvCacheManager:
             self.tree.supersede(request.namespace, keys, held.hit_length)
 
     def _common_length(self, request: Request, running: Request, tokens: int) -> int:
-        """Of a request's first tokens, those that a running request's prefill has too."""
+        """How many of a request's first tokens a running request's prefill has too."""
         if running.namespace != request.namespace:
             return 0
         return common_length(self._keys(request, tokens), self._keys(running, running.held.prefill_end))
 
     def _keys(self, request: Request, tokens: int) -> Keys:
         # They are made anew only for new tokens, since converting a long prompt costs more than matching it.
-        if len(request.keys) < min(tokens, len(request.tokens) - self.looks_ahead):
+        possible_keys = len(request.tokens) - 1 if self.looks_ahead else len(request.tokens)
+        if len(request.keys) < min(tokens, possible_keys):
             request.keys = keys_of(request.tokens, self.looks_ahead)
         return request.keys[:tokens]
 

@@ -79,7 +79,8 @@ class Scheduler:
             step.moves = self.cache.take_moves()
             step.max_top_logprobs = max(request.params.top_logprobs for request in requests)
         self.stats.prefill_tokens += sum(len(chunk.tokens) for chunk in step.prefill)
-        self.stats.decode_steps += bool(step.decode)
+        if step.decode:
+            self.stats.decode_steps += 1
         return step
 
     def update_from_output(self, step: SchedulerOutput, output: StepOutput) -> None:
@@ -94,11 +95,13 @@ class Scheduler:
             request = self.running[entry]
             if not request.is_finished:
                 request.rounds += 1
-                self.stats.rounds_by_tokens[self._append(request, samples)] += 1
+                new_tokens = self._append(request, samples)
+                self.stats.rounds_by_tokens[new_tokens] += 1
 
         last_chunks = [chunk for chunk in step.prefill if chunk.is_last]
         for chunk, samples in zip(last_chunks, output.first_tokens, strict=True):
-            self.stats.first_tokens += self._append(self.running[chunk.entry], samples)
+            new_tokens = self._append(self.running[chunk.entry], samples)
+            self.stats.first_tokens += new_tokens
 
         for entry in step.entries:
             self.running[entry].held.steps_in_flight -= 1
@@ -121,7 +124,7 @@ class Scheduler:
         return updates
 
     def _schedule_round(self, step: SchedulerOutput) -> bool:
-        """False if there are too few pages, and the step in flight must end before a request can be preempted."""
+        """Add the decoding requests to a step. False if pages are lacking, and the step in flight must end first."""
         while True:
             requests = [request for request in self.running.values() if _wants_a_round(request)]
             ends = [self._round_end(request, request.held.steps_in_flight) for request in requests]
@@ -157,7 +160,7 @@ class Scheduler:
                 break
 
     def _schedule_chunk(self, request: Request, tokens_left: int, step: SchedulerOutput) -> int:
-        """Returns the tokens of the request's chunk, which are 0 if it needs none."""
+        """Add a request's next chunk to a step. Returns its tokens, which are 0 if it needs none."""
         held = request.held
         start = held.prefilled
         next_cut = min((cut for cut in held.cuts if cut > start), default=held.prefill_end)
@@ -194,7 +197,7 @@ class Scheduler:
         return min(length + self.speculative.reach, limit, self.max_context)
 
     def _append(self, request: Request, samples: list[Sample]) -> int:
-        """Returns the tokens that the request took. The device runs past an end that only the host can see."""
+        """Give a request its new tokens, and count those that it takes. The device may have run past its end."""
         length = len(request.tokens)
         for sample in samples:
             if request.is_finished:

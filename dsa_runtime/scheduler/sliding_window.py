@@ -19,10 +19,10 @@ def sliding_window_tokens(shapes: Shapes) -> int:
 class SlidingWindowPages:
     """The host's books of those pages. There are enough for all requests at once, so none ever waits for one."""
 
-    def __init__(self, pages: int, window_tokens: int, first_row: int) -> None:
+    def __init__(self, pages: int, sliding_tokens: int, first_row: int) -> None:
         """Their page table lies below that of the other pages, from `first_row` on."""
         self.allocator = PageAllocator(pages)
-        self.component = SlidingWindow(self.allocator, window_tokens)
+        self.component = SlidingWindow(self.allocator, sliding_tokens)
         self.first_row = first_row
 
     def hold(self, held: Holdings, hit: Hit) -> None:

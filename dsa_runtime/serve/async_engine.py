@@ -45,7 +45,10 @@ class Job:
 
 
 class AsyncEngine:
-    """Call it only from the event loop. Its thread shares nothing with the loop but the core's immutable updates."""
+    """An engine for an event loop, from which alone it is called.
+
+    Its thread takes requests from the core's queues, and sends back immutable updates. The results are the loop's.
+    """
 
     def __init__(self, core: EngineCore) -> None:
         self.core = core

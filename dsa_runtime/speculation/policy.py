@@ -21,7 +21,7 @@ class WindowPolicy:
         return {}
 
     def choose_width(self, requests: int, max_seq_len: int) -> int:
-        """For the next round. 0 stands for all drafts."""
+        """The width of the next round. 0 stands for all drafts."""
         return 0
 
     def observe(self, step: SchedulerOutput, output: StepOutput, unfinished: Sequence[bool]) -> None:

@@ -4,6 +4,8 @@ As in Megatron, a sublayer's first matrices are split by their rows and its last
 computes a share of the output. `Layout.share` gives the sizes that result.
 """
 
+from typing import assert_never
+
 from dsa_runtime.config.layers import DenseMlpSpec, KdaSpec, LayerSpec, MlaSpec
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.parallel.layout import Cut, Layout
@@ -32,10 +34,13 @@ def mlp_cuts(layout: Layout, name: str, width: int, ranks: int) -> dict[str, Cut
 
 
 def _layer_cuts(layout: Layout, name: str, layer: LayerSpec) -> dict[str, Cut]:
-    if isinstance(layer.attention, MlaSpec):
-        cuts = _mla_cuts(layout, f"{name}.self_attn", layer.attention)
-    else:
-        cuts = _kda_cuts(layout, f"{name}.self_attn", layer.attention)
+    match layer.attention:
+        case MlaSpec():
+            cuts = _mla_cuts(layout, f"{name}.self_attn", layer.attention)
+        case KdaSpec():
+            cuts = _kda_cuts(layout, f"{name}.self_attn", layer.attention)
+        case _:
+            assert_never(layer.attention)
     if isinstance(layer.mlp, DenseMlpSpec):
         return cuts | mlp_cuts(layout, f"{name}.mlp", layer.mlp.width, layout.tp)
     cuts |= mlp_cuts(layout, f"{name}.mlp.shared_experts", layer.mlp.shared_width, layout.ranks)

@@ -62,9 +62,11 @@ class Weights:
         [stack] = self._allocate([parts], columns, UNQUANTIZED)
         return stack[0]
 
-    def matrix(self, parts: Parts, columns: int) -> Matrix:
-        """One matrix, in its parts' format if it can keep that."""
+    def matrix(self, parts: Parts, columns: int, only: WeightFormat | None = None) -> Matrix:
+        """One matrix, in its parts' format if it can keep that. With `only`, any other format is dequantized."""
         weight_format = self._device_format([parts])
+        if only is not None and weight_format is not only:
+            weight_format = UNQUANTIZED
         stacks = self._allocate([parts], columns, weight_format)
         return Matrix(weight_format, weight_format.op_arguments([stack[0] for stack in stacks]))
 

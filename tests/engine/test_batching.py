@@ -121,6 +121,38 @@ def test_an_interrupted_step_leaves_the_engine_usable(model, alone, monkeypatch)
         assert_same(engine.generate(PROMPTS[:1], MIXED[:1]), alone[:1])
 
 
+def test_an_interrupt_in_the_scheduler_is_not_spoilt_by_another_threads_abort(model, monkeypatch):
+    with model.engine() as engine:
+        generation = engine.submit([1, 2])
+
+        def interrupt(request, status):  # the request has left the queue, and is not yet running
+            monkeypatch.undo()
+            engine._core.abort_request(request.id)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr("dsa_runtime.scheduler.request.Request.change_status", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            generation.result()
+        assert_idle(engine)
+
+
+@pytest.mark.parametrize("after_adding", [False, True])
+def test_an_interrupt_while_prompts_are_queued_leaves_none_behind(model, monkeypatch, after_adding):
+    with model.engine() as engine:
+        add_request = engine._core.add_request
+
+        def interrupt_the_third(request):
+            if request.prompt != [3] or after_adding:
+                add_request(request)
+            if request.prompt == [3]:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(engine._core, "add_request", interrupt_the_third)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([[1], [2], [3], [4]])
+        assert_idle(engine)
+
+
 def test_stops_at_every_position(model, alone):
     tokens = alone[1].token_ids
     with model.engine() as engine:
@@ -204,5 +236,6 @@ def test_closing_aborts_what_runs(model):
     with model.engine() as engine:
         generation = engine.submit([1, 2, 3])
     assert generation.result().finish_reason == "abort"
-    with pytest.raises(DsaError, match="closed"):
-        engine.generate([[1]])
+    for prompts in [[1]], []:
+        with pytest.raises(DsaError, match="closed"):
+            engine.generate(prompts)

@@ -96,6 +96,17 @@ def test_a_model_loads_dequantized(int4, tensors, write):
     assert run(write("packed", packed)) == run(write("plain", plain))
 
 
+def test_an_indexer_dequantizes_a_format_that_its_ops_do_not_take(int4, tensors, write):
+    _, plain = tensors
+    name = "model.layers.0.self_attn.indexer.wq_b.weight"
+    rows, columns = plain[name].shape
+    plain[name] = torch.full((rows, columns // 2), 0xAA, dtype=torch.uint8)  # each value is 10 - 8
+    plain[f"{name}_scale"] = torch.full((rows, -(-columns // GROUP)), 3, dtype=torch.uint8)
+    with Engine({"model": {"path": write("packed", plain), "dtype": "bfloat16"}}) as engine:
+        weight = engine._core.runner.model.layers[0].attention.indexer.prologue.query.weight
+        assert weight.shape == (rows, columns) and (weight == 2 / 2**3).all()
+
+
 def test_a_missing_scale_is_named(int4, tensors, write):
     packed, _ = tensors
     del packed[f"{EXPERT}_scale"]

@@ -56,12 +56,12 @@ struct Deadline {
 };
 
 // In float32, from rank 0 to the last. `slots` is this thread's place in rank 0's slot.
-INLINE uint4 receive_and_sum(uint4* slots, int rank, uint4 own, Deadline deadline) {
+INLINE uint4 receive_and_sum(uint4* slots, int rank, uint4 local_share, Deadline deadline) {
   uint4 shares[RANKS];
   bool complete;
   do {
     complete = true;
-    UNROLL for (int r = 0; r < RANKS; ++r) shares[r] = r == rank ? own : load_from_peer(slots + r * THREADS);
+    UNROLL for (int r = 0; r < RANKS; ++r) shares[r] = r == rank ? local_share : load_from_peer(slots + r * THREADS);
     UNROLL for (int r = 0; r < RANKS; ++r) complete &= has_arrived(shares[r]);
   } while (!complete && !deadline.has_passed());
 
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   ROLLED for (int row = blockIdx.x; row < rows; row += gridDim.x) {
     const int at = row * THREADS + threadIdx.x;
     const u32 turn = turns[row];
-    const uint4 own = never_empty(shares[at]);
+    const uint4 local_share = never_empty(shares[at]);
     const uint4 other = gains ? residual[at] : uint4{};
     const int slots = (turn * MAX_ROWS + row) * RANKS * THREADS + threadIdx.x;
     const auto send = [&](int to, uint4 v) { store_for_peer(shared.inboxes[to] + slots + rank * THREADS, v); };
@@ -107,11 +107,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
     uint4 sum;
     if (const int summer = row % RANKS; two_shot && summer != rank) {
-      send(summer, own);
+      send(summer, local_share);
       sum = receive(shared.inboxes[rank] + slots + summer * THREADS, {failed, timeout_ns});
     } else {
-      if (!two_shot) send_to_all(own);
-      sum = receive_and_sum(shared.inboxes[rank] + slots, rank, own, {failed, timeout_ns});
+      if (!two_shot) send_to_all(local_share);
+      sum = receive_and_sum(shared.inboxes[rank] + slots, rank, local_share, {failed, timeout_ns});
       if (two_shot) send_to_all(sum);
     }
     __syncthreads();  // all have read the turn, and the last row's squares

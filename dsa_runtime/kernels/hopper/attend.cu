@@ -101,10 +101,10 @@ INLINE void await_free_stage() { asm volatile("barrier.sync 2, 256;" ::: "memory
 // A quarter of a tile. An empty place gets a key that the row has anyway, since a weight of zero would keep a NaN.
 INLINE void request(Shared& shared, int stage, int quarter, const u8* cache, const int* slots, int filler) {
   if (quarter == 0) shared.tiles[stage].expect(KEYS * SLOT_BYTES);
-  int own[KEYS / 4];
-  UNROLL for (int i = 0; i < KEYS / 4; ++i) own[i] = slots[quarter * (KEYS / 4) + i];
+  int key_slots[KEYS / 4];
+  UNROLL for (int i = 0; i < KEYS / 4; ++i) key_slots[i] = slots[quarter * (KEYS / 4) + i];
   UNROLL for (int i = 0; i < KEYS / 4; ++i) {
-    const u8* source = cache + i64(own[i] < 0 ? filler : own[i]) * SLOT_BYTES;
+    const u8* source = cache + i64(key_slots[i] < 0 ? filler : key_slots[i]) * SLOT_BYTES;
     shared.tiles[stage].fetch(shared.keys[stage][quarter * (KEYS / 4) + i], source, SLOT_BYTES);
   }
 }
@@ -146,12 +146,12 @@ INLINE void write(u16* out, int heads, float4 total, float2 mass) {
   one(head + 1, total.y, total.w, mass.y);
 }
 
-INLINE void merge(const Softmax (&own)[OCTETS], Mailbox& mailbox, Inbox& inbox, u16* out, int heads) {
+INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox& inbox, u16* out, int heads) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, splits = cluster_size(), rank = cluster_rank();
   const int shift = __ffs(splits) - 1, share = 32 >> shift;
   cluster_wait();
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-    const Softmax& s = own[octet];
+    const Softmax& s = warp_softmax[octet];
     UNROLL for (int step = 0; step < STEPS; ++step) {
       const int unit = warp * STEPS + step, place = (unit & share - 1) * splits + rank;
       const int owner = unit >> 5 - shift;

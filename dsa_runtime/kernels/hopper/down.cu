@@ -9,8 +9,8 @@ constexpr int K = STEPS * GROUP;
 INLINE Inputs quantize(const u16* group) {
   const uint2 bits = reinterpret_cast<const uint2*>(group)[threadIdx.x % 32];
   const float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y);
-  const float own = fmaxf(fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(b.x), fabsf(b.y))), 1e-4f);
-  const float scale = divide(__int_as_float(__reduce_max_sync(WARP, __float_as_int(own))), 448, 1.0f / 448);
+  const float lane_max = fmaxf(fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(b.x), fabsf(b.y))), 1e-4f);
+  const float scale = divide(__int_as_float(__reduce_max_sync(WARP, __float_as_int(lane_max))), 448, 1.0f / 448);
   const float inverse = __fdividef(1, scale);
   const u32 four = pack_e4m3(divide(a.x, scale, inverse), divide(a.y, scale, inverse)) |
                    pack_e4m3(divide(b.x, scale, inverse), divide(b.y, scale, inverse)) << 16;

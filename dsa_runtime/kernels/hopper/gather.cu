@@ -35,8 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 512 ? 1 : 2)
   const Piece gain = gathers ? Piece::load(gains + 8 * threadIdx.x) : Piece{};
   begin();
 
-  uint4 own[STREAMS];
-  UNROLL for (int i = 0; i < STREAMS && gathers; ++i) own[i] = streams[(row * STREAMS + i) * THREADS + threadIdx.x];
+  uint4 stream_words[STREAMS];
+  UNROLL for (int i = 0; i < STREAMS && gathers; ++i) stream_words[i] =
+      streams[(row * STREAMS + i) * THREADS + threadIdx.x];
   float sum = 0;
   UNROLL_4 for (int split = warp; split < splits; split += THREADS / 32) sum +=
       partials[(row * splits + split) * 32 + lane];
@@ -58,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 512 ? 1 : 2)
   Piece x = {};
   UNROLL for (int stream = 0; stream < STREAMS; ++stream) {
     const float share = __shfl_sync(WARP, opening, stream) + eps;
-    UNROLL for (int i = 0; i < 8; ++i) x.v[i] += share * Piece::from_bf16(own[stream]).v[i];
+    UNROLL for (int i = 0; i < 8; ++i) x.v[i] += share * Piece::from_bf16(stream_words[stream]).v[i];
   }
   x = Piece::from_bf16(x.to_bf16());
   write_norm(shared.squares, x, gain, norm_eps, row * THREADS + threadIdx.x, out, values, scales);

@@ -109,9 +109,9 @@ extern "C" __global__ void __launch_bounds__(32 * ROWS, 2)
 
     // The delta rule goes row after row. Then a warp normalizes and gates each row's reading.
     ROLLED for (int n = 0; n < count; ++n) {
-      const float4 own = update(state, shared.parts[n], shared.strengths[n], quad);
+      const float4 partial_reading = update(state, shared.parts[n], shared.strengths[n], quad);
       if (REPLAY) continue;
-      if (const float4 reading = whole_reading(own); lane < 4) shared.readings[n][quad] = reading;
+      if (const float4 reading = whole_reading(partial_reading); lane < 4) shared.readings[n][quad] = reading;
     }
     __syncthreads();
     if (finishes) out_of(start + warp) = finish(shared.readings[warp][lane], own_gate, weights(4), eps);

@@ -59,22 +59,24 @@ INLINE int state_offset(int i) { return (i / 4 * 32 + threadIdx.x % 32 / 4 * 4 +
 
 // Returns the reading of the lane's columns, which are the `quad`-th four.
 INLINE float4 update(float4 (&state)[16], const Parts& parts, float strength, int quad) {
-  auto own = [&](Part part, int i) { return word(parts[part][i / 4 * 8 + threadIdx.x % 32 / 4], i % 4); };
+  auto channel = [&](Part part, int i) { return word(parts[part][i / 4 * 8 + threadIdx.x % 32 / 4], i % 4); };
   float4 known = {}, reading = {};
   UNROLL for (int i = 0; i < 16; ++i) {
-    state[i] = times(state[i], own(DECAY, i));
-    known = plus_times(known, state[i], own(KEY, i));
+    state[i] = times(state[i], channel(DECAY, i));
+    known = plus_times(known, state[i], channel(KEY, i));
   }
   __syncwarp();  // or the queries are loaded so early that registers spill
   const float4 delta = times(plus_times(parts[VALUE][quad], sum_over_keys(known), -1), strength);
   UNROLL for (int i = 0; i < 16; ++i) {
-    state[i] = plus_times(state[i], delta, own(KEY, i));
-    reading = plus_times(reading, state[i], own(QUERY, i));
+    state[i] = plus_times(state[i], delta, channel(KEY, i));
+    reading = plus_times(reading, state[i], channel(QUERY, i));
   }
   return reading;
 }
 
-INLINE float4 whole_reading(float4 own) { return times(sum_over_keys(own), 0.08838834764831845f); }  // DIM^-1/2
+INLINE float4 whole_reading(float4 partial_reading) {
+  return times(sum_over_keys(partial_reading), 0.08838834764831845f);
+}  // DIM^-1/2
 
 // A warp puts a row's reading of the state under the norm and the gate.
 INLINE uint2 finish(float4 reading, uint2 gate, float4 gain, float eps) {

@@ -12,8 +12,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 768 ? 1 : 2)
   const Piece gain = Piece::load(gains + 8 * threadIdx.x);
   begin();
 
-  const uint4 own = rows[blockIdx.x * (stride / 8) + threadIdx.x], other = residual ? residual[at] : uint4{};
-  Piece x = Piece::from_bf16(own);
+  const uint4 input_words = rows[blockIdx.x * (stride / 8) + threadIdx.x], other = residual ? residual[at] : uint4{};
+  Piece x = Piece::from_bf16(input_words);
   if (residual) {
     UNROLL for (int i = 0; i < 8; ++i) x.v[i] += Piece::from_bf16(other).v[i];
     x = Piece::from_bf16(total[at] = x.to_bf16());

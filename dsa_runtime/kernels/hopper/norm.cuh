@@ -10,10 +10,10 @@ constexpr int THREADS = WIDTH / 8;
 INLINE void write_norm(float (&squares)[32], Piece x, const Piece& gain, float eps, i64 at, uint4* out, uint2* values,
                        float* scales) {
   const int lane = threadIdx.x % 32;
-  float own = 0;
-  UNROLL for (float value : x.v) own = fmaf(value, value, own);
-  own = sum_lanes<32>(own);
-  if (lane == 0) squares[threadIdx.x / 32] = own;
+  float sum_of_squares = 0;
+  UNROLL for (float value : x.v) sum_of_squares = fmaf(value, value, sum_of_squares);
+  sum_of_squares = sum_lanes<32>(sum_of_squares);
+  if (lane == 0) squares[threadIdx.x / 32] = sum_of_squares;
   __syncthreads();
   const float norm = rsqrtf(sum_lanes<32>(lane < THREADS / 32 ? squares[lane] : 0) * (1.0f / WIDTH) + eps);
   UNROLL for (int i = 0; i < 8; ++i) x.v[i] = x.v[i] * norm * gain.v[i];

@@ -68,25 +68,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   begin();
 
   // Step 1: issue every load before any is used.
-  Operands own;
-  UNROLL for (int i = 0; i < 2; ++i) own.key_weight[i] = load(key_weight + (g + 8 * i) * hidden, t, has_keys);
+  Operands operands;
+  UNROLL for (int i = 0; i < 2; ++i) operands.key_weight[i] = load(key_weight + (g + 8 * i) * hidden, t, has_keys);
   UNROLL for (int i = 0; i < 8; ++i) {
-    own.query_weight[i % 2][i / 2] = load(query_weight + (g + i / 2 * 8) * rank, i % 2 * 4 + t, has_group);
+    operands.query_weight[i % 2][i / 2] = load(query_weight + (g + i / 2 * 8) * rank, i % 2 * 4 + t, has_group);
   }
-  own.weight_scale = has_group ? weight_scales[first_query / GROUP * groups + warp] : 0;
-  own.latent_scale = has_group && lane <= last ? latent_scales[lane * groups + warp] : 0;
-  UNROLL for (int n = 0; n < OCTETS; ++n) own.x[n] = load(x + (8 * n + g) * hidden, t, has_keys && 8 * n + g <= last);
+  operands.weight_scale = has_group ? weight_scales[first_query / GROUP * groups + warp] : 0;
+  operands.latent_scale = has_group && lane <= last ? latent_scales[lane * groups + warp] : 0;
+  UNROLL for (int n = 0; n < OCTETS; ++n) operands.x[n] =
+      load(x + (8 * n + g) * hidden, t, has_keys && 8 * n + g <= last);
   UNROLL for (int n = 0; n < OCTETS; ++n) {
     const int row = 8 * n + g;
-    UNROLL for (int i = 0; i < 2; ++i) own.latent[i][n] =
+    UNROLL for (int i = 0; i < 2; ++i) operands.latent[i][n] =
         load(latent + row * rank, 4 * i + t, has_group && row <= last);
   }
 
   // Step 2: each warp multiplies its own inputs.
   // The keys' sums leave their registers first, or 32 rows would spill.
-  UNROLL for (int n = 0; n < OCTETS; ++n) shared.sums[warp][2][n][lane] = own.multiply_keys(n);
+  UNROLL for (int n = 0; n < OCTETS; ++n) shared.sums[warp][2][n][lane] = operands.multiply_keys(n);
   float4 sums[2][OCTETS] = {};
-  own.multiply_queries(sums);
+  operands.multiply_queries(sums);
   UNROLL for (int i = 0; i < 2 * OCTETS; ++i) shared.sums[warp][i % 2][i / 2][lane] = sums[i % 2][i / 2];
   __syncthreads();
 

@@ -54,10 +54,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
       if (first + g < rows) out[(row * STREAMS + stream) * pieces + piece] = rounded;
       UNROLL for (int i = 0; i < 8; ++i) squares += Piece::from_bf16(rounded).v[i] * Piece::from_bf16(rounded).v[i];
       UNROLL for (int i = 0; i < 4; ++i) {
-        auto own = [&](int logit, int pair) { return word(weights[stream][logit].terms[i / 2], i % 2 * 2 + pair); };
+        auto weight_pair = [&](int logit, int pair) {
+          return word(weights[stream][logit].terms[i / 2], i % 2 * 2 + pair);
+        };
         const uint2 columns = {word(rounded, i % 2 * 2), word(rounded, i % 2 * 2 + 1)};
-        mma_bf16(logits[0], {own(0, 0), own(1, 0), own(0, 1), own(1, 1)}, columns);
-        mma_bf16(logits[1], {own(2, 0), 0, own(2, 1), 0}, columns);
+        mma_bf16(logits[0], {weight_pair(0, 0), weight_pair(1, 0), weight_pair(0, 1), weight_pair(1, 1)}, columns);
+        mma_bf16(logits[1], {weight_pair(2, 0), 0, weight_pair(2, 1), 0}, columns);
       }
     }
     auto& sums = shared.sums[warp];
@@ -66,10 +68,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
     squares = sum_lanes<4>(squares);
     sums[g][LOGITS + t] = t ? 0 : squares, sums[g][LOGITS + 4 + t] = 0;
     __syncthreads();
-    UNROLL for (int own = warp; own < 8; own += WARPS) {
+    UNROLL for (int tile_row = warp; tile_row < 8; tile_row += WARPS) {
       float total = 0;
-      UNROLL for (auto& other : shared.sums) total += other[own][threadIdx.x % 32];
-      if (first + own < rows) partials[((first + own) * splits + split) * 32 + threadIdx.x % 32] = total;
+      UNROLL for (auto& other : shared.sums) total += other[tile_row][threadIdx.x % 32];
+      if (first + tile_row < rows) partials[((first + tile_row) * splits + split) * 32 + threadIdx.x % 32] = total;
     }
     __syncthreads();
   }

@@ -72,12 +72,12 @@ INLINE Share balance(Shared& shared, int tiles, int own_pages) {
   shared.tile_pages[threadIdx.x] = threadIdx.x < tiles ? own_pages : 0;
   __syncthreads();
   const int first = threadIdx.x % 32 * 4;
-  int pages[4], blocks[4], total = 0, own = 0;
+  int pages[4], blocks[4], total = 0, lane_blocks = 0;
   UNROLL for (int i = 0; i < 4; ++i) total += pages[i] = shared.tile_pages[first + i];
   const float per_page = __fdividef(gridDim.x - tiles, __reduce_add_sync(WARP, total) + 1);
-  UNROLL for (int i = 0; i < 4; ++i) own += blocks[i] = min(int(pages[i] * per_page) + 1, pages[i]);
+  UNROLL for (int i = 0; i < 4; ++i) lane_blocks += blocks[i] = min(int(pages[i] * per_page) + 1, pages[i]);
   Share found = {-1, 0, 0};
-  int split = blockIdx.x - (running_sum(own) - own);
+  int split = blockIdx.x - (running_sum(lane_blocks) - lane_blocks);
   UNROLL for (int i = 0; i < 4; split -= blocks[i++]) if (0 <= split && split < blocks[i])
       found = {first + i, split, blocks[i]};
   return {__reduce_max_sync(WARP, found.tile), __reduce_max_sync(WARP, found.split),
@@ -126,9 +126,9 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   // Step 2: the tile's gates go to registers, and its queries to shared memory.
   float2 gates[CHUNKS][8];
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-    const float4* own = reinterpret_cast<const float4*>(all_gates + first * HEADS + 64 * chunk + 16 * t);
+    const float4* chunk_gates = reinterpret_cast<const float4*>(all_gates + first * HEADS + 64 * chunk + 16 * t);
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float4 four = chunk * CHUNK_ROWS + own_row < count ? own[i] : float4{};
+      const float4 four = chunk * CHUNK_ROWS + own_row < count ? chunk_gates[i] : float4{};
       gates[chunk][2 * i] = {four.x, four.y}, gates[chunk][2 * i + 1] = {four.z, four.w};
     }
     stage(shared.queries[chunk], queries + (first * HEADS + 64 * chunk) * DIM, count * HEADS - 64 * chunk);

@@ -45,15 +45,15 @@ struct Verdict {
     const int lane = threadIdx.x % 32, part = 32 * bin + 31 - lane;
     int counts[CLUSTER];
     UNROLL for (int rank = 0; rank < CLUSTER; ++rank) counts[rank] = count(rank, part);
-    Count own = {};
+    Count lane_count = {};
     UNROLL for (int rank = 0; rank < CLUSTER; ++rank) {
-      own.all += counts[rank], own.earlier += rank < own_rank() ? counts[rank] : 0;
+      lane_count.all += counts[rank], lane_count.earlier += rank < own_rank() ? counts[rank] : 0;
     }
-    const int chosen = __popc(__ballot_sync(WARP, above.all + running_sum(own.all) < wanted));
+    const int chosen = __popc(__ballot_sync(WARP, above.all + running_sum(lane_count.all) < wanted));
     bin = 32 * bin + 31 - chosen;
-    above.all += __reduce_add_sync(WARP, lane < chosen ? own.all : 0);
-    above.earlier += CLUSTER == 1 ? 0 : __reduce_add_sync(WARP, lane < chosen ? own.earlier : 0);
-    inside = {__shfl_sync(WARP, own.all, chosen), __shfl_sync(WARP, own.earlier, chosen)};
+    above.all += __reduce_add_sync(WARP, lane < chosen ? lane_count.all : 0);
+    above.earlier += CLUSTER == 1 ? 0 : __reduce_add_sync(WARP, lane < chosen ? lane_count.earlier : 0);
+    inside = {__shfl_sync(WARP, lane_count.all, chosen), __shfl_sync(WARP, lane_count.earlier, chosen)};
   }
 };
 
@@ -242,17 +242,17 @@ INLINE void mark(Shared& shared, const Slice& slice, const Cut& cut, u32* marks)
   });
   __syncthreads();
   if (is_tie) return;
-  const int count = cut.rivals.all, own = shared.own_rivals;
+  const int count = cut.rivals.all, local_rivals = shared.own_rivals;
   if (CLUSTER > 1) {
-    for (int i = threadIdx.x; i < own * CLUSTER; i += THREADS) {
+    for (int i = threadIdx.x; i < local_rivals * CLUSTER; i += THREADS) {
       const i64& rival = shared.rivals[cut.rivals.earlier + i / CLUSTER];
       if (i % CLUSTER != own_rank()) shared.mailbox.send(i % CLUSTER, rival, rival);
     }
-    if (threadIdx.x == 0) shared.mailbox.expect((count - own) * sizeof(i64));
+    if (threadIdx.x == 0) shared.mailbox.expect((count - local_rivals) * sizeof(i64));
     shared.mailbox.await_cluster();
   }
   // Four lanes rank a rival. Those of later slices do not matter here.
-  const int relevant = cut.rivals.earlier + own;
+  const int relevant = cut.rivals.earlier + local_rivals;
   for (int first = threadIdx.x / 32 * 8; first < relevant; first += THREADS / 4) {
     const int place = first + threadIdx.x % 32 / 4;
     const i64 rival = shared.rivals[min(place, count - 1)];
@@ -287,16 +287,16 @@ struct Run {
   // The slice's sure winners and its first `spare` ties.
   INLINE void write(Shared& shared, const u32* marks, int spare, int* out) const {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    int2 own = {};
+    int2 lane_marks = {};
     ROLLED for (int word = first; word < end; ++word) {
-      own.x += __popc(marks[word] & SURE), own.y += __popc(marks[word] & ~SURE);
+      lane_marks.x += __popc(marks[word] & SURE), lane_marks.y += __popc(marks[word] & ~SURE);
     }
-    const int2 sums = {running_sum(own.x), running_sum(own.y)};
+    const int2 sums = {running_sum(lane_marks.x), running_sum(lane_marks.y)};
     if (lane == 31) shared.warp_sums[warp] = sums;
     __syncthreads();
     const int2 other = lane < warp ? shared.warp_sums[lane] : int2{};
-    const int ties_before = sums.y - own.y + __reduce_add_sync(WARP, other.y);
-    int place = sums.x - own.x + __reduce_add_sync(WARP, other.x) + min(ties_before, spare);
+    const int ties_before = sums.y - lane_marks.y + __reduce_add_sync(WARP, other.y);
+    int place = sums.x - lane_marks.x + __reduce_add_sync(WARP, other.x) + min(ties_before, spare);
     spare -= ties_before;
     ROLLED for (int word = first, slot = first_slot, next; word < end; ++word, slot = next) {
       next = slot_of(word + 1);
