@@ -17,7 +17,7 @@ from triton.runtime.jit import JITFunction
 from dsa_runtime.kernels import (
     allot,
     attend,
-    block,
+    draft_attention,
     gemm,
     heads,
     hyper,
@@ -31,7 +31,7 @@ from dsa_runtime.kernels import (
     select,
     topk,
     transfer,
-    window,
+    verify,
 )
 from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.backend import Backend
@@ -121,12 +121,12 @@ def launch_everything(rows, fp8, index_heads=32):
     settings = parts.SamplingSettings(reals, counts, reals, reals, counts)
     sample.sample(empty(F32, rows, 154880), each, each, settings, counts, 21)
     sample.propose(empty(F32, rows, 154880), each, each, settings, 3)
-    window.lay_out(parts.NewRows(each, ancestors, 0, 12), parts.RequestPages(each, each, each, pages), 64)
+    verify.lay_out(parts.NewRows(each, ancestors, 0, 12), parts.RequestPages(each, each, each, pages), 64)
     verified = parts.VerifiedRows(each, each, each, each, each, ancestors, 12)
     progress = parts.RequestProgress(each, each, each, each, empty(I32, 16, 65))
-    window.accept(empty(I32, rows, 21), empty(F32, rows, 21), 3, verified, progress)
+    verify.accept(empty(I32, rows, 21), empty(F32, rows, 21), 3, verified, progress)
     transfer.transfer(empty(I32, 16, 3), pages, [latent], [], [], [], [], empty(I64, 1, 6))
-    window.move_rows([latent], empty(I64, 1, 3), each, each, each)
+    verify.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
 def launch_flash(rows):
@@ -166,9 +166,9 @@ def launch_drafter(heads, key_heads, dim, max_seq_len):
     queries, key_values = empty(BF16, 28, heads * dim), empty(BF16, 28, 2 * key_heads * dim)
     rotation = parts.HeadRotation(1e-6, reals, 1.0)
     cache = parts.DraftCache(empty(BF16, 2, 64, 2 * key_heads * dim), each[None])
-    block.store_context(key_values, reals, rotation, cache, each, each, each)
+    draft_attention.store_context(key_values, reals, rotation, cache, each, each, each)
     blocks = parts.DraftBlocks(each, each, max_seq_len)
-    block.attend_block(queries, key_values, reals, reals, rotation, cache, blocks, 2048, max_seq_len > 128)
+    draft_attention.attend_block(queries, key_values, reals, reals, rotation, cache, blocks, 2048, max_seq_len > 128)
     allot.allot(empty(F32, 4, 7), 12, 0, parts.RowFields(each, each, each, each, each))
 
 
