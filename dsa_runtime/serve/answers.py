@@ -3,21 +3,19 @@
 An answer that is not streamed is a single chunk of all its tokens, so the two forms cannot differ.
 """
 
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.calls import Call
-from dsa_runtime.serve.reply import Piece, ReplyParser
 from dsa_runtime.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def _spelling(data: bytes) -> str:
+def token_text(data: bytes) -> str:
     """A token's bytes as text. A part of a character is spelt in hex, which also keeps two such tokens apart."""
     try:
         return data.decode()
@@ -25,7 +23,9 @@ def _spelling(data: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _scored(results: OutputCollector, first: int, deltas: Sequence[Delta]) -> list[tuple[int, float, dict[int, float]]]:
+def scored_tokens(
+    results: OutputCollector, first: int, deltas: Sequence[Delta]
+) -> list[tuple[int, float, dict[int, float]]]:
     """Each token of `deltas`, the first of which is the output's number `first`, with its logprob and top logprobs."""
     tokens = (token for delta in deltas for token in delta.token_ids)
     return [(token, results.logprobs[at], results.top_logprobs[at]) for at, token in enumerate(tokens, first)]
@@ -50,81 +50,18 @@ class TextChoice:
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, likeliest in _scored(self.results, first, deltas):
+        for token, logprob, likeliest in scored_tokens(self.results, first, deltas):
             data = self.tokenizer.bytes_of(token)
             alternatives = {
-                _spelling(self.tokenizer.bytes_of(other)): max(value, LEAST_LOGPROB)
+                token_text(self.tokenizer.bytes_of(other)): max(value, LEAST_LOGPROB)
                 for other, value in (likeliest | {token: logprob}).items()
             }
-            columns["tokens"].append(_spelling(data))
+            columns["tokens"].append(token_text(data))
             columns["token_logprobs"].append(logprob)
             columns["top_logprobs"].append(alternatives)
             columns["text_offset"].append(self.text_offset)
             self.text_offset += sum(byte & 0xC0 != 0x80 for byte in data)  # the UTF-8 characters that begin in it
         return columns
-
-
-class ChatChoice:
-    """The one choice of /v1/chat/completions."""
-
-    NAMES = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
-        self.results = results
-        self.stream = call.stream
-        self.tokenizer = tokenizer
-        self.parser = ReplyParser(call.thinking, call.tools)
-        self.tool_calls = 0  # so far
-
-    def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
-        """The chunk for the request's deltas from number `first` on."""
-        finish_reason: str | None = deltas[-1].finish_reason
-        pieces = self.parser.push("".join(delta.text for delta in deltas))
-        if finish_reason:
-            pieces += self.parser.finish()
-        message = self._message(pieces, is_first=first == 0)
-        if finish_reason == "stop" and self.tool_calls:
-            finish_reason = "tool_calls"
-        return {
-            "index": 0,
-            "delta" if self.stream else "message": message,
-            "logprobs": self._logprobs(first, deltas) if self.results.request.params.logprobs else None,
-            "finish_reason": finish_reason,
-        }
-
-    def _message(self, pieces: Sequence[Piece], is_first: bool) -> Json:
-        message: Json = {"role": "assistant"} if is_first else {}
-        for piece in pieces:
-            if piece.kind == "call":
-                message.setdefault("tool_calls", []).append(self._tool_call(piece))
-            else:
-                key = "content" if piece.kind == "content" else "reasoning_content"
-                message[key] = message.get(key, "") + piece.text
-        if is_first:
-            message.setdefault("content", None if self.tool_calls and not self.stream else "")
-        return message
-
-    def _tool_call(self, piece: Piece) -> Json:
-        call: Json = {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": {"name": piece.name, "arguments": piece.text},
-        }
-        if self.stream:
-            call["index"] = self.tool_calls
-        self.tool_calls += 1
-        return call
-
-    def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
-        content = []
-        for token, logprob, likeliest in _scored(self.results, first, deltas):
-            alternatives = [self._token(other, value) for other, value in likeliest.items()]
-            content.append(self._token(token, logprob) | {"top_logprobs": alternatives})
-        return {"content": content}
-
-    def _token(self, token: int, logprob: float) -> Json:
-        data = self.tokenizer.bytes_of(token)
-        return {"token": _spelling(data), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
 
 
 def usage(collectors: Sequence[OutputCollector]) -> Json:

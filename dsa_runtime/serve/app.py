@@ -16,9 +16,10 @@ from starlette.requests import ClientDisconnect
 from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.errors import DsaError, TooLong
 from dsa_runtime.serve import calls
-from dsa_runtime.serve.answers import ChatChoice, Json, TextChoice, usage
+from dsa_runtime.serve.answers import Json, TextChoice, usage
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call, Refusal
+from dsa_runtime.serve.chat import ChatChoice, chat
 from dsa_runtime.serve.metrics import Metrics
 
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -67,7 +68,7 @@ class Endpoint:
         return await self._answer(request, calls.completion, TextChoice)
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, calls.chat, ChatChoice)
+        return await self._answer(request, chat, ChatChoice)
 
     async def _answer(
         self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call], form: Form

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
-from dsa_runtime.config.schema import Between, Count, check
+from dsa_runtime.config.schema import Between, check
 from dsa_runtime.engine.input_processor import InputProcessor
-from dsa_runtime.errors import DsaError, blame
+from dsa_runtime.errors import blame
 from dsa_runtime.scheduler.messages import EngineCoreRequest
-from dsa_runtime.serve.reply import THINK
 
 MAX_STOPS = 16  # each stop string is searched for at every token
 MAX_STOP_LENGTH = 256
@@ -19,7 +18,6 @@ MAX_PROMPTS = 256
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
 COMMON = *SAMPLING, "model", "max_tokens", "logprobs", "stream", "stream_options", "cache_salt"
 LABELS = "user", "safety_identifier", "prompt_cache_key"  # they change no answer
-CHAT = "messages", "max_completion_tokens", "top_logprobs", "tools", "tool_choice", "chat_template_kwargs"
 # Parameters that are not built, with the value that asks for nothing.
 NEUTRAL: dict[str, object] = {
     "n": 1,
@@ -69,7 +67,7 @@ def _is_neutral(key: str, value: object) -> bool:
     return key in NEUTRAL and value == NEUTRAL[key]
 
 
-def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
+def read_fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
     """The parameters in a body, without those that are null. Any that is not `known` must ask for nothing."""
     try:
         given = check("The body", json.loads(body), dict)
@@ -87,7 +85,7 @@ def _fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
     return given
 
 
-def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
+def sampling_params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
     """The sampling parameters that both routes share, with `more` from the route's own."""
     chosen: dict[str, Any] = {"temperature": 1.0} | {key: given[key] for key in SAMPLING if key in given}
     if chosen.get("stop") == "":
@@ -101,7 +99,7 @@ def _params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
     return params
 
 
-def _call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Call:
+def make_call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Call:
     options = check("stream_options", given.get("stream_options", {}), dict)
     usage = check("stream_options.include_usage", options.pop("include_usage", None) or False, bool)
     for key, value in options.items():
@@ -126,11 +124,11 @@ def _prompts(prompt: object) -> dict[str, object]:
 
 def completion(body: bytes, inputs: InputProcessor, model: str) -> Call:
     """A call to /v1/completions."""
-    given = _fields(body, (*COMMON, "prompt"), model)
+    given = read_fields(body, (*COMMON, "prompt"), model)
     prompts = _prompts(given.get("prompt"))
     logprobs = given.get("logprobs")
     alternatives = None if logprobs is False else check("logprobs", logprobs, Alternatives | None)
-    params = _params(
+    params = sampling_params(
         given, max_tokens=given.get("max_tokens", 16), logprobs=alternatives is not None, top_logprobs=alternatives or 0
     )
     requests = []
@@ -138,85 +136,4 @@ def completion(body: bytes, inputs: InputProcessor, model: str) -> Call:
         with blame(place):
             text_or_ids = prompt if isinstance(prompt, str) else check("ids", prompt, tuple[int, ...])
             requests.append(inputs.process(text_or_ids, params))
-    return _call(given, requests)
-
-
-def _content(content: object) -> str:
-    """A message's content, which may come in parts, as one text."""
-    if not isinstance(content, list):
-        return check("content", content, str)
-    parts = check("content", content, tuple[dict, ...])
-    for part in parts:
-        check("the type of a content part", part.get("type"), Literal["text"])
-    return "".join(check("text", part.get("text"), str) for part in parts)
-
-
-def _earlier_tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """A tool call in the conversation so far, with its arguments parsed from JSON."""
-    function = check("tool_calls.function", call.get("function"), dict)
-    try:
-        arguments = json.loads(check("arguments", function.get("arguments") or "{}", str))
-    except (ValueError, RecursionError) as error:
-        raise DsaError(f"a tool call's arguments are not valid JSON: {error}.") from error
-    return call | {"function": function | {"arguments": arguments}}
-
-
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """A message as chat templates want it: the content as text, and a tool call's arguments as a mapping."""
-    role = check("role", given.get("role"), Literal["system", "developer", "user", "assistant", "tool"])
-    message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = "system" if role == "developer" else role
-    message["content"] = _content(given.get("content") or "")
-    if "tool_calls" in message:
-        calls = check("tool_calls", message["tool_calls"], tuple[dict, ...])
-        message["tool_calls"] = tuple(map(_earlier_tool_call, calls))
-    return message
-
-
-def _tool_schemas(tools: tuple[dict[str, Any], ...]) -> dict[str, Mapping[str, Any]]:
-    """The schema of each tool's parameters, by name."""
-    schemas: dict[str, Mapping[str, Any]] = {}
-    for number, tool in enumerate(tools):
-        with blame(f"tools[{number}]"):
-            check("type", tool.get("type"), Literal["function"])
-            function = check("function", tool.get("function"), dict)
-            if function.get("strict"):
-                raise DsaError("strict is not supported, since nothing constrains decoding. Leave it out.")
-            parameters = check("parameters", function.get("parameters") or {}, dict)
-            check("properties", parameters.get("properties") or {}, dict)
-            schemas[check("function.name", function.get("name"), str)] = parameters
-    return schemas
-
-
-def _chat_max_tokens(given: Mapping[str, Any], default: int) -> int:
-    for key in ("max_completion_tokens", "max_tokens"):
-        if key in given:
-            return check(key, given[key], Count)
-    return default
-
-
-def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
-    """A call to /v1/chat/completions."""
-    given = _fields(body, (*COMMON, *CHAT), model)
-    messages = []
-    for number, message in enumerate(check("messages", given.get("messages"), tuple[dict, ...])):
-        with blame(f"messages[{number}]"):
-            messages.append(_message(message))
-    if not messages:
-        raise Refusal(400, "messages is empty. Give at least one.", "messages")
-    tools = check("tools", given.get("tools", ()), tuple[dict, ...])
-    if check("tool_choice", given.get("tool_choice", "auto"), Literal["auto", "none"]) == "none":
-        tools = ()
-    schemas = _tool_schemas(tools)
-    tokenizer = inputs.tokenizer
-    assert tokenizer is not None
-    variables = check("chat_template_kwargs", given.get("chat_template_kwargs", {}), dict)
-    tokens = tokenizer.encode_chat(messages, tools, variables, inputs.shapes.max_positions)
-
-    room = max(inputs.max_context - len(tokens), 1)
-    logprobs = {key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
-    params = _params(given, max_tokens=_chat_max_tokens(given, room), **logprobs)
-    if params.top_logprobs and not params.logprobs:
-        raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs")
-    thinking = tokenizer.backend.decode(tokens[-16:], skip_special_tokens=False).rstrip().endswith(THINK)
-    return replace(_call(given, [inputs.process(tokens, params)]), thinking=thinking, tools=schemas)
+    return make_call(given, requests)
