@@ -1,7 +1,7 @@
 """Turns a caller's prompt into a checked request. It needs no weights, so mistakes surface before they load."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dsa_runtime.config.sampling_params import SamplingParams
@@ -22,6 +22,7 @@ class InputProcessor:
     tokenizer: Tokenizer | None  # None for a checkpoint without tokenizer.json
     default_params: SamplingParams
     cache_tokens: int | None  # None if no cache limits a request
+    generation_config: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's; only the server applies it
 
     @property
     def max_context(self) -> int:

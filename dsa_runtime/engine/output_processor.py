@@ -29,6 +29,7 @@ class OutputCollector:
         self.logprobs: list[float] = []  # one for each token
         self.top_logprobs: list[dict[int, float]] = []
         self.prompt_logprobs: list[float] = []
+        self.prompt_top_logprobs: list[dict[int, float]] = []
         self.cached_tokens = 0
         self.rounds = 0
         self.error: Exception | None = None
@@ -45,6 +46,7 @@ class OutputCollector:
         self.logprobs += update.logprobs
         self.top_logprobs += update.top_logprobs
         self.prompt_logprobs = update.prompt_logprobs
+        self.prompt_top_logprobs = update.prompt_top_logprobs
         self.cached_tokens = update.cached_tokens
         self.rounds = update.rounds
         self.error = update.error

@@ -42,9 +42,10 @@ def preflight(settings_tree: Mapping[Any, Any]) -> Preflight:
     capacity = memory.require_capacity(config)
     folder = config.source.folder
     tokenizer = Tokenizer(folder) if folder is not None and (folder / "tokenizer.json").exists() else None
-    return Preflight(
-        config, memory, capacity, InputProcessor(config.shapes, tokenizer, default_params, capacity.tokens)
+    inputs = InputProcessor(
+        config.shapes, tokenizer, default_params, capacity.tokens, config.source.generation_config()
     )
+    return Preflight(config, memory, capacity, inputs)
 
 
 def configure_rank(settings: Settings, rank: int) -> RunnerConfig:

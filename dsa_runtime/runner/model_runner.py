@@ -138,12 +138,15 @@ class ModelRunner:
 
     def _launch_prefill(self, step: SchedulerOutput, pending: PendingStep) -> None:
         size = self.placement.prepare_prefill(step)
-        first_tokens, prompt_logprobs = self._prefill(self._forward_for(size), step.prefill)
+        first_tokens, prompt_scores = self._prefill(self._forward_for(size), step.prefill)
         self.transfer(step.snapshots)
         if first_tokens is not None:
             pending.first_tokens = download(first_tokens)
-        if prompt_logprobs is not None:
-            pending.prompt_logprobs = download(prompt_logprobs)
+        if prompt_scores is not None:
+            pending.prompt_logprobs = download(prompt_scores.logprobs)
+            if prompt_scores.top_tokens is not None and prompt_scores.top_logprobs is not None:
+                pending.prompt_top_tokens = download(prompt_scores.top_tokens)
+                pending.prompt_top_logprobs = download(prompt_scores.top_logprobs)
 
     @cached_property
     def _rehearsal(self) -> Rehearsal:

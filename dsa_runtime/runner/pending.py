@@ -19,6 +19,8 @@ class PendingStep:
     forecast: PendingForecast | None = None
     first_tokens: Tensor | None = None
     prompt_logprobs: Tensor | None = None
+    prompt_top_tokens: Tensor | None = None
+    prompt_top_logprobs: Tensor | None = None
     graph_launches: int = 0  # of the round
     done: torch.cuda.Event | None = None  # a CPU has finished the step when its launch returns
 
@@ -34,6 +36,7 @@ class PendingStep:
             first_tokens=self._samples(self.first_tokens),
             prompt_logprobs=self._logprobs_by_chunk(),
             forecast=None if self.forecast is None else self.forecast(),
+            prompt_top_logprobs=self._top_logprobs_by_entry(),
         )
 
     def _samples(self, results: Tensor | None) -> list[list[Sample]]:
@@ -44,3 +47,17 @@ class PendingStep:
             return [[] for _ in self.step.prefill]
         parts = self.prompt_logprobs.split([chunk.scored_rows for chunk in self.step.prefill])
         return [part.tolist() for part in parts]
+
+    def _top_logprobs_by_entry(self) -> dict[int, list[dict[int, float]]]:
+        if self.prompt_top_tokens is None or self.prompt_top_logprobs is None:
+            return {}
+        by_entry = {}
+        start = 0
+        for chunk in self.step.prefill:
+            end = start + chunk.scored_rows
+            if chunk.top_logprobs:
+                tokens = self.prompt_top_tokens[start:end, : chunk.top_logprobs].tolist()
+                logprobs = self.prompt_top_logprobs[start:end, : chunk.top_logprobs].tolist()
+                by_entry[chunk.entry] = [dict(zip(*row, strict=True)) for row in zip(tokens, logprobs, strict=True)]
+            start = end
+        return by_entry

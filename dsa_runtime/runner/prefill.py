@@ -10,14 +10,14 @@ from torch import Tensor
 from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
-from dsa_runtime.sampling.sampler import Sampler
+from dsa_runtime.sampling.sampler import Sampler, Scores
 from dsa_runtime.scheduler.output import PrefillChunk
 from dsa_runtime.speculation.drafter import Drafter
 
 
 class PrefillResults(NamedTuple):
     first_tokens: Tensor | None  # the sampler's results, for the chunks that are their requests' last
-    prompt_logprobs: Tensor | None  # for all scored rows
+    prompt_scores: Scores | None  # for all scored rows
 
 
 class Prefill:
@@ -29,7 +29,7 @@ class Prefill:
         self.table = sampler.table
 
     def __call__(self, forward: Forward, chunks: Sequence[PrefillChunk]) -> PrefillResults:
-        first_tokens = prompt_logprobs = None
+        first_tokens = prompt_scores = None
         starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
         with stage("prefill"):
             last_rows = self._upload([end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last])
@@ -48,8 +48,9 @@ class Prefill:
             scored = [row for chunk, start in zip(chunks, starts, strict=False) for row in _scored_rows(chunk, start)]
             if scored:
                 rows = self._upload(scored)
-                prompt_logprobs = self.sampler.score(states[rows], next_tokens[rows])
-        return PrefillResults(first_tokens, prompt_logprobs)
+                top_count = max(chunk.top_logprobs for chunk in chunks)
+                prompt_scores = self.sampler.score(states[rows], next_tokens[rows], top_count)
+        return PrefillResults(first_tokens, prompt_scores)
 
     def _batch(self, chunks: Sequence[PrefillChunk], starts: list[int]) -> Batch:
         return self.table.committed_rows(

@@ -29,6 +29,14 @@ class Verdict(NamedTuple):
     tokens: Tensor  # the sample after each row
 
 
+class Scores(NamedTuple):
+    """What the model thought of the given token after each row."""
+
+    logprobs: Tensor  # [rows]
+    top_tokens: Tensor | None = None  # [rows, count]: the likeliest tokens, best first, if any were asked for
+    top_logprobs: Tensor | None = None
+
+
 def unpack(results: Tensor, max_top_logprobs: int) -> list[list[Sample]]:
     """Each request's new tokens, from results that have reached the host."""
     words = results.numpy()
@@ -88,7 +96,21 @@ class Sampler:
         """The best guess alone, from a drafter's own logits."""
         return self._propose(logits, requests, positions, self._settings, 1)[0][:, 0]
 
-    def score(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The logprob of each row's target."""
-        parts = zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
-        return torch.cat([self._logprob(self.logits(part), wanted) for part, wanted in parts])
+    def score(self, states: Tensor, targets: Tensor, top_count: int) -> Scores:
+        """The logprob of each row's target, and the row's `top_count` likeliest tokens."""
+        logprobs = []
+        top_tokens = []
+        top_logprobs = []
+        for part, wanted in zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+            logits = self.logits(part)
+            logprobs.append(self._logprob(logits, wanted))
+            if top_count:
+                top_logits, tokens = logits.topk(min(top_count, logits.shape[1]))
+                # From the same op as the target's, so that the two are equal where the target is the likeliest.
+                best_logprob = self._logprob(logits, tokens[:, 0].int().contiguous())
+                top_tokens.append(tokens)
+                top_logprobs.append(best_logprob[:, None] + (top_logits - top_logits[:, :1]))
+            del logits  # the memory plan has no room for two parts' logits
+        if not top_count:
+            return Scores(torch.cat(logprobs))
+        return Scores(torch.cat(logprobs), torch.cat(top_tokens), torch.cat(top_logprobs))

@@ -21,6 +21,7 @@ class EngineCoreRequest:
     stop_tokens: frozenset[int] = frozenset()  # the caller's and the model's own
     tokenizer: Tokenizer | None = None  # without one, the output has no text
     namespace: str | None = None  # requests in different ones share no cached prefix
+    prompt_top_logprobs: int = 0  # with `params.prompt_logprobs`: how many of the likeliest tokens come with each
     id: int = field(init=False, default_factory=lambda: next(_request_ids))
 
 
@@ -41,7 +42,8 @@ class RequestUpdate:
     deltas: list[Delta]
     logprobs: list[float]  # for each new token
     top_logprobs: list[dict[int, float]]
-    prompt_logprobs: list[float]  # all of them so far, in the final update alone
+    prompt_logprobs: list[float]  # all of them in every update, since prefill has ended before the first
+    prompt_top_logprobs: list[dict[int, float]]  # likewise
     cached_tokens: int
     rounds: int
     error: Exception | None  # why it was aborted, unless its caller asked for that

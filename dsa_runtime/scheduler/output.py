@@ -32,6 +32,7 @@ class PrefillChunk(Struct, frozen=True):
     tokens: list[int]
     next_token: int | None  # None in a request's last chunk, whose final row chooses it
     scored_rows: int  # the leading rows that give the logprob of the token after them
+    top_logprobs: int = 0  # how many of the likeliest tokens each of those gives as well
 
     @property
     def end(self) -> int:
@@ -100,3 +101,4 @@ class StepOutput(Struct, frozen=True):
     first_tokens: list[list[Sample]]  # for each chunk that is its request's last
     prompt_logprobs: list[list[float]]  # for each chunk
     forecast: DraftForecast | None = None
+    prompt_top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # by entry, if its chunk asks

@@ -65,6 +65,8 @@ class Request:
         self.tokens = list(given.prompt)  # and then the output
         self.keys = keys_of([], looks_ahead=False)  # `tokens` for the prefix tree, as far as it has asked for them
         self.prompt_logprobs: list[float] = []
+        self.prompt_top_count = given.prompt_top_logprobs
+        self.prompt_top_logprobs: list[dict[int, float]] = []
         self.cached_tokens: int | None = None  # at its first admission
         self.rounds = 0
         self.finish_reason: FinishReason | None = None
@@ -145,7 +147,8 @@ class Request:
             deltas=self._new_deltas,
             logprobs=[sample.logprob for sample in self._new_samples],
             top_logprobs=[sample.top_logprobs for sample in self._new_samples],
-            prompt_logprobs=self.prompt_logprobs if self.is_finished else [],
+            prompt_logprobs=self.prompt_logprobs,
+            prompt_top_logprobs=self.prompt_top_logprobs,
             cached_tokens=self.cached_tokens or 0,
             rounds=self.rounds,
             error=self.error,

@@ -90,6 +90,8 @@ class Scheduler:
             if logprobs and not request.is_finished:
                 known = len(request.prompt_logprobs) - chunk.start  # a preempted request computes some again
                 request.prompt_logprobs += logprobs[known:]
+                if request.prompt_top_count:
+                    request.prompt_top_logprobs += output.prompt_top_logprobs[chunk.entry][known:]
 
         for entry, samples in zip(step.decode, output.decoded, strict=True):
             request = self.running[entry]
@@ -250,4 +252,5 @@ def _chunk(request: Request, start: int, end: int) -> PrefillChunk:
         tokens=request.tokens[start:end],
         next_token=None if end == request.held.prefill_end else request.tokens[end],
         scored_rows=scored_end - start if is_scored else 0,
+        top_logprobs=request.prompt_top_count if is_scored else 0,
     )

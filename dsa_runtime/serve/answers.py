@@ -4,6 +4,7 @@ An answer that is not streamed is a single chunk of all its tokens, so the two f
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from dsa_runtime.engine.output_processor import OutputCollector
@@ -39,38 +40,66 @@ class TextChoice:
     def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
         self.results = results
         self.number = number
-        self.tokenizer = tokenizer
-        self.text_offset = 0  # in characters, of the next token
+        self.echo = call.echoes[number // call.n] if call.echoes else None
+        self.prompt_only = call.prompt_only
+        self.bytes_of = cache(tokenizer.bytes_of)
+        self.text_offset = -self.echo.hidden_characters if self.echo else 0  # in characters, of the next token
 
     def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
         """The chunk for the request's deltas from number `first` on. Each but an abort's has one token."""
-        logprobs = self._logprobs(first, deltas) if self.results.request.params.logprobs else None
+        finish_reason = deltas[-1].finish_reason
+        if self.prompt_only:
+            finish_reason = "length"
+            deltas = []
+
         text = "".join(delta.text for delta in deltas)
-        return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": deltas[-1].finish_reason}
+        if self.echo and first == 0:
+            text = self.echo.text + text
+        logprobs = self._logprobs(first, deltas) if self.results.request.params.logprobs else None
+        return {"index": self.number, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if self.echo and first == 0:
+            self._add_prompt(columns)
         for token, logprob, likeliest in scored_tokens(self.results, first, deltas):
-            data = self.tokenizer.bytes_of(token)
-            alternatives = {
-                token_text(self.tokenizer.bytes_of(other)): max(value, LEAST_LOGPROB)
-                for other, value in (likeliest | {token: logprob}).items()
-            }
-            columns["tokens"].append(token_text(data))
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(alternatives)
-            columns["text_offset"].append(self.text_offset)
-            self.text_offset += sum(byte & 0xC0 != 0x80 for byte in data)  # the UTF-8 characters that begin in it
+            self._add_token(columns, token, logprob, likeliest)
         return columns
 
+    def _add_prompt(self, columns: Json) -> None:
+        results = self.results
+        first_token, *later_tokens = results.request.prompt
+        self._add_token(columns, first_token, None, {})  # nothing predicts it
+        for index, token in enumerate(later_tokens):
+            likeliest = results.prompt_top_logprobs[index] if results.request.prompt_top_logprobs else {}
+            self._add_token(columns, token, results.prompt_logprobs[index], likeliest)
 
-def usage(collectors: Sequence[OutputCollector]) -> Json:
-    """OpenAI's counts of tokens, over all the requests of a call."""
-    prompt_tokens = sum(len(collector.request.prompt) for collector in collectors)
+    def _add_token(self, columns: Json, token: int, logprob: float | None, likeliest: dict[int, float]) -> None:
+        data = self.bytes_of(token)
+        columns["tokens"].append(token_text(data))
+        columns["text_offset"].append(max(self.text_offset, 0))
+        self.text_offset += sum(byte & 0xC0 != 0x80 for byte in data)  # the UTF-8 characters that begin in it
+        if logprob is None:
+            columns["token_logprobs"].append(None)
+            columns["top_logprobs"].append(None)
+            return
+        alternatives = likeliest | {token: logprob}
+        columns["token_logprobs"].append(max(logprob, LEAST_LOGPROB))
+        columns["top_logprobs"].append(
+            {token_text(self.bytes_of(other)): max(value, LEAST_LOGPROB) for other, value in alternatives.items()}
+        )
+
+
+def usage(collectors: Sequence[OutputCollector], call: Call | None = None) -> Json:
+    """OpenAI's counts of tokens, over all the requests of a call. A prompt counts once, whatever the call's `n`."""
+    first_choices = collectors[:: call.n] if call else collectors
+    prompt_tokens = sum(len(collector.request.prompt) for collector in first_choices)
     completion_tokens = sum(collector.generated_tokens for collector in collectors)
+    if call and call.prompt_only:
+        completion_tokens = 0
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in collectors)},
+        "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in first_choices)},
     }

@@ -20,6 +20,7 @@ from dsa_runtime.serve.answers import Json, TextChoice, usage
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call, Refusal
 from dsa_runtime.serve.chat import ChatChoice, chat
+from dsa_runtime.serve.fields import IgnoredFieldLog
 from dsa_runtime.serve.metrics import Metrics
 
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -47,6 +48,7 @@ class Endpoint:
         self.key = key
         self.limits = settings.serve
         self.metrics = Metrics(engine.core)
+        self.ignored_fields = IgnoredFieldLog()
         self.name = settings.serve.name or engine.core.config.source.name
         self.started = int(time.time())
         self.max_load = settings.scheduler.max_requests + settings.serve.max_queue
@@ -90,7 +92,7 @@ class Endpoint:
             events = _events(head | {"object": part}, chunks, call, job)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         choices = sorted([choice async for choice in chunks], key=lambda choice: choice["index"])
-        return _json(head | {"object": whole, "choices": choices, "usage": usage(job.collectors)})
+        return _json(head | {"object": whole, "choices": choices, "usage": usage(job.collectors, call)})
 
     async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call]) -> Call:
         self._authorize(request)
@@ -103,6 +105,7 @@ class Endpoint:
             ) from error
         except ClientDisconnect as error:
             raise Refusal(400, "The body was cut short.") from error
+        self.ignored_fields.add(call.ignored_fields)
         if len(call.requests) > self.max_load:
             raise Refusal(400, f"This server takes at most {self.max_load} prompts at once.", "prompt")
         self._require_room(len(call.requests))
@@ -178,7 +181,7 @@ async def _events(head: Json, chunks: AsyncIterator[Json], call: Call, job: Job)
         async for choice in chunks:
             yield event(head | {"choices": [choice]})
         if call.stream_usage:
-            yield event(head | {"choices": [], "usage": usage(job.collectors)})
+            yield event(head | {"choices": [], "usage": usage(job.collectors, call)})
     except Refusal as refusal:  # the status has already gone out
         yield event(_error(refusal))
     yield "data: [DONE]\n\n"

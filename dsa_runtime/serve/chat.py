@@ -13,6 +13,7 @@ from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.answers import LEAST_LOGPROB, Json, scored_tokens, token_text
 from dsa_runtime.serve.calls import COMMON, Call, Refusal, make_call, read_fields, sampling_params
+from dsa_runtime.serve.defaults import sampling_defaults
 from dsa_runtime.serve.reply import THINK, Piece, ReplyParser
 from dsa_runtime.text.tokenizer import Tokenizer
 
@@ -93,7 +94,7 @@ def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
 
     room = max(inputs.max_context - len(tokens), 1)
     logprobs = {key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
-    params = sampling_params(given, max_tokens=_chat_max_tokens(given, room), **logprobs)
+    params = sampling_params(sampling_defaults(inputs) | given, max_tokens=_chat_max_tokens(given, room), **logprobs)
     if params.top_logprobs and not params.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs")
     thinking = tokenizer.backend.decode(tokens[-16:], skip_special_tokens=False).rstrip().endswith(THINK)
@@ -101,12 +102,13 @@ def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
 
 
 class ChatChoice:
-    """The one choice of /v1/chat/completions."""
+    """A choice of /v1/chat/completions."""
 
     NAMES = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
         self.results = results
+        self.number = number
         self.stream = call.stream
         self.tokenizer = tokenizer
         self.parser = ReplyParser(call.thinking, call.tools)
@@ -122,7 +124,7 @@ class ChatChoice:
         if finish_reason == "stop" and self.tool_calls:
             finish_reason = "tool_calls"
         return {
-            "index": 0,
+            "index": self.number,
             "delta" if self.stream else "message": message,
             "logprobs": self._logprobs(first, deltas) if self.results.request.params.logprobs else None,
             "finish_reason": finish_reason,

@@ -12,6 +12,7 @@ from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.errors import DsaError
 from dsa_runtime.serve.async_engine import AsyncEngine
+from dsa_runtime.serve.defaults import describe_defaults
 
 KEY_VARIABLE = "DSA_RUNTIME_API_KEY"
 
@@ -38,6 +39,8 @@ def serve(config: Mapping[Any, Any]) -> None:
     if checked.inputs.tokenizer is None:
         name = checked.config.source.name
         raise DsaError(f"serve needs a tokenizer.json, and {name} has none. Give a model.path that does.")
+    if defaults := describe_defaults(checked.inputs):
+        print(defaults, file=sys.stderr)
     settings = checked.config.settings.serve
     with _bind(settings) as listener, EngineCore(checked) as core:
         engine = AsyncEngine(core)

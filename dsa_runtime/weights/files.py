@@ -30,6 +30,12 @@ class Source:
         """The commit of a hub repository, after which the hub's client names the folder."""
         return None if self.hub_id is None or self.folder is None else self.folder.name
 
+    def generation_config(self) -> dict[str, Any]:
+        """What generation_config.json holds, if the checkpoint has one."""
+        if self.folder is None or not (self.folder / "generation_config.json").exists():
+            return {}
+        return read_json(self.folder / "generation_config.json")
+
     def weight_map(self) -> dict[str, str] | None:
         """Each tensor's file, if the checkpoint has an index."""
         if self.folder is None or not (self.folder / INDEX).exists():
