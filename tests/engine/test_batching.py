@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from dsa_runtime import DsaError, SamplingParams
+from dsa_runtime.engine.output_processor import OutputProcessor
 from tests.checkpoints import random_prompts
 
 PROMPTS = random_prompts(60, 100, 7, 63, 64, 30)
@@ -47,6 +48,37 @@ def test_preemption_changes_no_text(model, alone, tokens, chunk):
         assert_same(engine.generate(PROMPTS, MIXED), alone)
         assert engine.stats()["preemptions"] > 0
         assert_idle(engine)
+
+
+def prompt_top_logprobs(engine, counts):
+    """Only the server asks for these, so the requests go to the core."""
+    core = engine._core
+    outputs = OutputProcessor()
+    collectors = []
+    for prompt, count in zip(PROMPTS, counts, strict=True):
+        request = core.inputs.process(prompt, replace(MIXED[0], max_tokens=10))
+        request = replace(request, prompt_top_logprobs=count)
+        collectors.append(outputs.track(request))
+        core.add_request(request)
+    while core.has_work:
+        outputs.process(core.step())
+    return [collector.prompt_top_logprobs for collector in collectors]
+
+
+def test_a_prompts_likeliest_tokens_outlast_preemption(model):
+    counts = [2, 3, 0, 1, 20, 2]
+    with model.engine("cache.tokens=256", "scheduler.chunk_tokens=24") as engine:
+        found = prompt_top_logprobs(engine, counts)
+        assert engine.stats()["preemptions"] > 0
+    for prompt, count, rows in zip(PROMPTS, counts, found, strict=True):
+        if count == 0:
+            assert rows == []
+            continue
+        expected = model.logprobs(prompt)[:-1]
+        assert len(rows) == len(expected)
+        for row, logprobs in zip(rows, expected, strict=True):
+            assert list(row.values()) == pytest.approx(logprobs.topk(count).values.tolist(), abs=1e-3)
+            assert list(row.values()) == pytest.approx(logprobs[list(row)].tolist(), abs=1e-3)
 
 
 def test_padding_rows_and_unwritten_memory_are_never_read(model, alone):

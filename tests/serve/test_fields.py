@@ -86,7 +86,7 @@ def test_a_result_that_we_cannot_give_is_refused_by_name(url, route, name, value
         (lambda: dict.fromkeys(map(str, range(300))), "at most 256 fields"),
         (lambda: {"n": 129}, "n must be between 1 and 128"),
         (lambda: {"n": 100, "prompt": ["a"] * 3}, "at most 2 prompts"),
-        (lambda: {"n": 100, "prompt": [1] * 1000, "echo": True, "logprobs": 20}, "at most 524,288 logprobs"),
+        (lambda: {"n": 100, "prompt": [1] * 1000, "echo": True, "logprobs": 20}, "at most 262,144 logprobs"),
         (lambda: {"max_tokens": -1}, "max_tokens must be at least 0"),
     ],
 )
