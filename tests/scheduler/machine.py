@@ -99,7 +99,12 @@ class Device:
             if chunk.is_last:
                 first_tokens.append([self.emit(chunk.entry, chunk.end, slots[-1].next_token)])
         self.move(step.snapshots)
-        return StepOutput(decoded, first_tokens, prompt_logprobs)
+        top_logprobs = {
+            chunk.entry: [{0: value} for value in values]
+            for chunk, values in zip(step.prefill, prompt_logprobs, strict=True)
+            if chunk.top_logprobs
+        }
+        return StepOutput(decoded, first_tokens, prompt_logprobs, prompt_top_logprobs=top_logprobs)
 
     def move(self, moves):
         for kind, source, target in moves:
@@ -195,7 +200,9 @@ class Machine:
 
     def add(self, prompt, max_tokens=1, stop_tokens=(), namespace=None, scored=False):
         params = SamplingParams(max_tokens=max_tokens, prompt_logprobs=scored)
-        request = EngineCoreRequest(prompt, params, frozenset(stop_tokens), None, namespace)
+        request = EngineCoreRequest(
+            prompt, params, frozenset(stop_tokens), None, namespace, prompt_top_logprobs=int(scored)
+        )
         self.requests[request.id] = request
         self.scheduler.add_request(request)
         return request.id

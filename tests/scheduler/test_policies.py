@@ -38,7 +38,9 @@ def test_a_prompt_that_is_preempted_midway_is_scored_once():
     machine.cache.flush()  # so that it must begin again
     machine.finish()
     assert machine.scheduler.stats.preemptions == 1
-    assert machine.final_updates[scored].prompt_logprobs == expected_prompt_logprobs(machine.requests[scored])
+    expected = expected_prompt_logprobs(machine.requests[scored])
+    assert machine.final_updates[scored].prompt_logprobs == expected
+    assert machine.final_updates[scored].prompt_top_logprobs == [{0: value} for value in expected]
 
 
 def test_a_small_request_does_not_overtake_one_that_waits_for_pages():
