@@ -82,6 +82,7 @@ serve:
   host: 127.0.0.1
   port: 8000
   name: null
+  chat_template: null
   max_body_mb: 16
   max_queue: 1024
   drain_s: 60

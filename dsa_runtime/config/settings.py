@@ -91,6 +91,7 @@ class ServeSettings:
     host: str
     port: Annotated[int, Between(0, 65535)]
     name: str | None
+    chat_template: str | None
     max_body_mb: Annotated[float, Between(1e-3, 1e4)]
     max_queue: Annotated[int, Between(0)]
     drain_s: Annotated[int, Between(1, 10**6)]

@@ -41,7 +41,9 @@ def preflight(settings_tree: Mapping[Any, Any]) -> Preflight:
     memory = plan_memory(config).once_connected(config.machine.free_bytes)
     capacity = memory.require_capacity(config)
     folder = config.source.folder
-    tokenizer = Tokenizer(folder) if folder is not None and (folder / "tokenizer.json").exists() else None
+    tokenizer = None
+    if folder is not None and (folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer(folder, settings.serve.chat_template)
     inputs = InputProcessor(
         config.shapes, tokenizer, default_params, capacity.tokens, config.source.generation_config()
     )

@@ -1,21 +1,23 @@
-"""The checkpoint's tokenizer and its chat template."""
+"""The checkpoint's tokenizer and its chat format."""
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from tokenizers.decoders import ByteLevel
 
 from dsa_runtime.errors import DsaError, TooLong
+from dsa_runtime.text.chat.choice import choose_format
+from dsa_runtime.text.chat.conversation import Conversation, read_messages
 
 
 class Tokenizer:
     """Built from tokenizer.json alone, so no code from the checkpoint runs."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        """`chat_template` is the path of a Jinja file, which replaces the checkpoint's chat format."""
         from transformers import PreTrainedTokenizerFast  # takes seconds, which runs on token ids are spared
 
         try:
@@ -25,6 +27,7 @@ class Tokenizer:
         self.backend = self._tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.chat = choose_format(folder, self._tokenizer, chat_template)
 
     def encode(self, text: str, special_tokens: bool = True, context: int | None = None) -> list[int]:
         """Text that cannot fit the `context` is refused unread."""
@@ -37,27 +40,10 @@ class Tokenizer:
         # Unlike `encode`, this lets go of the GIL, which a running engine needs.
         return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] = (),
-        variables: Mapping[str, Any] | None = None,
-        context: int | None = None,
-    ) -> list[int]:
-        """transformers renders the template in Jinja's sandbox."""
-        if not (template := self._tokenizer.chat_template):
-            raise DsaError("The checkpoint has no chat template. Give a prompt instead of messages.")
-        if tools and "tools" not in str(template):
-            raise DsaError("The checkpoint's chat template has no place for tools. Leave them out.")
-        render, variables = self._tokenizer.apply_chat_template, variables or {}
-        reserved = {"messages", *signature(render).parameters}  # such as the template itself
-        for name in sorted(variables.keys() & reserved):
-            raise DsaError(f"{name} is not a variable that a caller may give the chat template. Leave it out.")
-        try:
-            text = render(messages, tools=list(tools) or None, tokenize=False, add_generation_prompt=True, **variables)
-        except Exception as error:  # a template can fail in any way on messages that it did not expect
-            raise DsaError(f"The chat template refused the messages: {error}.") from error
-        return self.encode(text, special_tokens=False, context=context)  # the template has placed them
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int | None = None) -> list[int]:
+        """The prompt for a reply to `messages`."""
+        prompt = self.chat.render(Conversation(read_messages(messages)))
+        return self.encode(prompt.text, special_tokens=False, context=context)
 
     def bytes_of(self, token: int) -> bytes:
         """What a token stands for, which may be a part of a character."""

@@ -12,7 +12,15 @@ from dsa_runtime.errors import DsaError
 DEMO = Path(__file__).parents[1] / "demo"
 INDEX = "model.safetensors.index.json"
 ONLY_SHARD = "model.safetensors"
-SMALL_FILES = ["config.json", "generation_config.json", INDEX, "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    INDEX,
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "*.jinja",
+    "encoding/encoding_dsv32.py",
+]
 
 
 @dataclass(frozen=True)

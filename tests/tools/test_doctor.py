@@ -37,6 +37,7 @@ def test_what_cannot_run_is_no_pass(run_command, monkeypatch):
     code, out, _ = run_command("doctor", "device=cpu")
     assert (code, out.splitlines()[-1]) == (3, "verdict: hold (not run: slot 0, kernels; stream bound; kernels)")
     assert out.count(" pass ") == 9
+    assert "the checkpoint's template" in out
 
 
 def test_sound_models_fail_nothing(examine, checkpoint):

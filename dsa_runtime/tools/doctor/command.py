@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dsa_runtime.config.compose import parse
@@ -17,6 +18,7 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.all_reduce_choice import WrongSum
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.drafter_choice import choose_likely_drafter
+from dsa_runtime.text.tokenizer import Tokenizer
 from dsa_runtime.tools.doctor import checkpoint, kernels, rope, running, writers
 from dsa_runtime.tools.doctor.check import Check, NotRun, run_check
 from dsa_runtime.tools.driver import Driver
@@ -69,6 +71,16 @@ def _understood(shapes: Shapes) -> dict[str, str]:
     stored_as = "not quantized" if quantization is None else quantization.name.upper()
     lines["weights"] = f"{stored_as}, hidden {shapes.hidden}, vocabulary {shapes.vocab:,}"
     return lines
+
+
+def _chat(folder: Path | None, template_file: str | None) -> str:
+    """How the model chats. One that cannot is still a sound model, so this is no check."""
+    if folder is None or not (folder / "tokenizer.json").exists():
+        return "this model cannot chat. It has no tokenizer.json."
+    try:
+        return Tokenizer(folder, template_file).chat.summary()
+    except DsaError as error:
+        return f"this model cannot chat. {error}"
 
 
 def _engine_settings(config: RunnerConfig) -> dict[str, Any]:
@@ -157,7 +169,7 @@ def doctor(settings_tree: Mapping[Any, Any]) -> Result:
     data: dict[str, Any] = {
         "versions": versions(),
         "path": examination.path,
-        "config": _understood(source.shapes),
+        "config": _understood(source.shapes) | {"chat": _chat(source.folder, settings.serve.chat_template)},
         "checks": [check._asdict() for check in checks],
         "memory": examination.memory,
         "verdict": verdict,

@@ -1,0 +1,1 @@
+"""The chat layer: renders a conversation as a prompt, and parses the reply as it streams. It knows no HTTP protocol."""

@@ -1,0 +1,47 @@
+"""How each model family writes its tool calls."""
+
+from dataclasses import dataclass
+
+import regex
+
+THINK = "<think>"
+END_THINK = "</think>"
+DSML = "｜DSML｜"
+
+# Every repetition is bounded, so that little text is ever held back as a possible tag.
+MAX_SPACE = 64
+MAX_NAME = 256  # characters in the name of a tool or of an argument
+SPACE = rf"\s{{0,{MAX_SPACE}}}"
+
+
+@dataclass(frozen=True)
+class CallMarkup:
+    """The tags of a tool call. Each begins with "<", and each pattern ends in fixed text or a look at it."""
+
+    call_start: regex.Pattern[str]  # has the group `name`
+    value_start: regex.Pattern[str]  # has the group `key`, and `is_string` if the markup gives the type
+    value_end: str
+    call_end: regex.Pattern[str]
+    after_last_call: regex.Pattern[str] | None = None
+
+
+# <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
+GLM_MARKUP = CallMarkup(
+    call_start=regex.compile(rf"{SPACE}<tool_call>(?P<name>[^<>]{{1,{MAX_NAME}}})(?=<)"),
+    value_start=regex.compile(rf"{SPACE}<arg_key>(?P<key>[^<]{{0,{MAX_NAME}}})</arg_key>{SPACE}<arg_value>"),
+    value_end="</arg_value>",
+    call_end=regex.compile(rf"{SPACE}</tool_call>"),
+)
+
+# One `function_calls` element holds an `invoke` for each call, which holds a `parameter` for each argument.
+DSML_MARKUP = CallMarkup(
+    call_start=regex.compile(
+        rf'{SPACE}(?:<{DSML}function_calls>{SPACE})?<{DSML}invoke name="(?P<name>[^"]{{1,{MAX_NAME}}})">'
+    ),
+    value_start=regex.compile(
+        rf'{SPACE}<{DSML}parameter name="(?P<key>[^"]{{0,{MAX_NAME}}})" string="(?P<is_string>true|false)">'
+    ),
+    value_end=f"</{DSML}parameter>",
+    call_end=regex.compile(rf"{SPACE}</{DSML}invoke>"),
+    after_last_call=regex.compile(rf"{SPACE}</{DSML}function_calls>"),
+)
