@@ -1,4 +1,8 @@
+import io
 import json
+import math
+import subprocess
+import sys
 import tomllib
 from functools import partial
 from importlib import metadata
@@ -7,6 +11,10 @@ from pathlib import Path
 import pytest
 
 from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.engine.engine import Generation
+from dsa_runtime.scheduler.messages import Delta
+from dsa_runtime.scheduler.output import Sample
+from dsa_runtime.scheduler.request import Request
 
 AWKWARD = '-x, "y" = (1.10, ${oc.env:HOME}) # 日本語'
 LINES = [{"prompt": AWKWARD}, {"token_ids": [50, 60]}, {"messages": [{"role": "user", "content": "Add two numbers."}]}]
@@ -139,3 +147,40 @@ def test_relative_paths_start_where_the_command_was_run(
     monkeypatch.chdir(tmp_path)
     code, _, err = run_command(*arguments.split(), mode, "hydra.job.chdir=true")
     assert code == 2 and sign_of_reading in err
+
+
+def test_a_line_that_fails_is_named_and_the_others_are_kept(command, expected, monkeypatch):
+    append = Request.append
+
+    def poisoned(request, sample):
+        is_second_line = request.tokens == LINES[1]["token_ids"]
+        append(request, Sample(sample.token, math.nan, {}) if is_second_line else sample)
+
+    monkeypatch.setattr(Request, "append", poisoned)
+    code, out, err = command("--json", "--input", "-", stdin="\n".join(map(json.dumps, LINES)).encode())
+    first, failed, last = map(json.loads, out.splitlines())
+    assert (code, first["token_ids"], last["token_ids"]) == (2, expected[0].token_ids, expected[2].token_ids)
+    assert "line 2: " in failed["error"] and f"dsa-runtime: error: {failed['error']}\n" in err
+
+
+def test_standard_output_that_is_closed_or_ascii_only(run_command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert "Standard output is closed" in run_command("plan")[0]
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert "encoding, ascii, cannot hold" in run_command("plan", "--cfg", "job", "serve.name='日本語'")[0]
+    monkeypatch.setattr(Generation, "__iter__", lambda _: iter([Delta("日本語", [1], "stop")]))
+    assert "encoding, ascii, cannot hold" in run_command("generate", "--prompt", "x", "spec=none")[0]
+
+
+def test_a_second_ctrl_c_while_python_exits_gets_one_line():
+    program = """
+import atexit, signal, sys
+from dsa_runtime import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.parse_arguments = lambda _: signal.raise_signal(signal.SIGINT)
+atexit.register(signal.raise_signal, signal.SIGINT)
+sys.exit(cli.main())
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("\n")) == (130, 1)
+    assert ended.stderr.startswith("dsa-runtime: error: Interrupted again")

@@ -38,8 +38,7 @@ class Command:
                 follow(settings)
                 return 0
         if self.name == "generate":
-            generate(job.config, self._prompts, self.args.stop, self.args.json)
-            return 0
+            return generate(job.config, self._prompts, self.args.stop, self.args.json)
         if self.name == "serve":
             serve(job.config)
             return 0

@@ -1,7 +1,6 @@
 """Runs a command under Hydra: as one job, or as a sweep with a job for each combination of values."""
 
 import argparse
-import errno
 import os
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from dsa_runtime.cli.process import exiting_on_output_errors
 from dsa_runtime.config.compose import CONFIG_NAME, hydra_errors, search_path
 from dsa_runtime.errors import DsaError
 
@@ -48,7 +48,9 @@ def run_jobs(args: argparse.Namespace, run: Callable[[Job], int]) -> list[int]:
 
     with hydra_errors(), _hydra(args.config_dir) as hydra:
         if args.cfg:
-            hydra.show_cfg(CONFIG_NAME, args.overrides, args.cfg, package=None)
+            with exiting_on_output_errors():
+                hydra.show_cfg(CONFIG_NAME, args.overrides, args.cfg, package=None)
+                sys.stdout.flush()
         elif args.multirun or hydra.get_mode(CONFIG_NAME, args.overrides) == RunMode.MULTIRUN:
             with tempfile.TemporaryDirectory() as records:  # a sweep insists on a folder for them
                 overrides = [f"hydra.sweep.dir='{records}'", *args.overrides, "hydra.mode=MULTIRUN"]
@@ -83,11 +85,7 @@ def _current_job(config: DictConfig) -> Job:
 def _exiting_on_errors() -> Iterator[None]:
     """Turn a job's expected errors into SystemExit. After any other exception, Hydra goes on with the sweep."""
     try:
-        yield
+        with exiting_on_output_errors():
+            yield
     except DsaError as error:
         exit_with_error(error)
-    except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.ENOSPC):
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would flush into it again
-        sys.exit(141 if error.errno == errno.EPIPE else f"dsa-runtime: error: {error.strerror}.")

@@ -9,11 +9,13 @@ from typing import Any
 
 from dsa_runtime.engine.engine import Engine, Generation
 from dsa_runtime.engine.preflight import preflight
-from dsa_runtime.errors import blame
+from dsa_runtime.engine.workers import RankLost
+from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import PromptLine
 
 
-def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> None:
+def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> int:
+    """Print each line's output, and return the exit code. A line that fails is named, and the others go on."""
     checked = preflight(config)
     defaults = checked.inputs.default_params
     params = replace(defaults, stop=[*(defaults.stop or ()), *stops])
@@ -23,19 +25,37 @@ def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequ
     layout = checked.config.layout
     caveat = {"ranks": layout.describe()} if layout.alone else {}
 
+    code = 0
     with Engine(checked) as engine:
         started = time.perf_counter()
         generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in lines]
         for line, generation in zip(lines, generations, strict=True):
-            if as_json:
-                print(json.dumps(asdict(generation.result()) | caveat), flush=True)
-                continue
-            if len(lines) > 1:
-                print(f"--- {line.place}", flush=True)
-            if isinstance(line.prompt, str) and sys.stdout.isatty():  # it helps a reader, but is no part of the output
-                print(f"\n{line.prompt}", end="", file=sys.stderr, flush=True)
-            _stream(generation, as_text=checked.inputs.tokenizer is not None)
+            try:
+                if as_json:
+                    print(json.dumps(asdict(generation.result()) | caveat), flush=True)
+                else:
+                    _print_heading(line, is_one_of_several=len(lines) > 1)
+                    _stream(generation, as_text=checked.inputs.tokenizer is not None)
+            except RankLost:  # no other line can go on
+                raise
+            except DsaError as error:
+                _report_failure(f"{line.place}: {error}", as_json)
+                code = 2
         print(_summary(engine.stats(), time.perf_counter() - started), *caveat.values(), sep="; ", file=sys.stderr)
+    return code
+
+
+def _print_heading(line: PromptLine, is_one_of_several: bool) -> None:
+    if is_one_of_several:
+        print(f"--- {line.place}", flush=True)
+    if isinstance(line.prompt, str) and sys.stdout.isatty():  # it helps a reader, but is no part of the output
+        print(f"\n{line.prompt}", end="", file=sys.stderr, flush=True)
+
+
+def _report_failure(message: str, as_json: bool) -> None:
+    """A prompt that fails still ends a line of the output, so the later results keep their places."""
+    print(json.dumps({"error": message}) if as_json else "", flush=True)
+    print(f"dsa-runtime: error: {message}", file=sys.stderr)
 
 
 def _summary(stats: dict[str, Any], seconds: float) -> str:
