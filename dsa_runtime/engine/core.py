@@ -64,6 +64,7 @@ class EngineCore:
         self._in_flight: PendingStep | None = None
         self._arrivals: deque[EngineCoreRequest] = deque()
         self._aborts: deque[int] = deque()
+        self.admitted: list[int] = []  # the ids of the requests that the latest step took from the queue
 
     @property
     def executor(self) -> Executor:
@@ -102,6 +103,7 @@ class EngineCore:
             return self.reset()
         self._take_arrivals()
         step = self.scheduler.schedule(decode)
+        self.admitted = [self.scheduler.running[new.entry].id for new in step.new_requests]
         if step.decode:
             step.width = width or self.window_policy.choose_width(len(step.decode), step.max_seq_len)
 
@@ -148,6 +150,15 @@ class EngineCore:
             "streams": dict(self._streams),
             **self._memory_stats(),
         }
+
+    def rounds_by_tokens(self) -> dict[int, int]:
+        """The rounds of single requests so far, by how many tokens they yielded. Any thread may ask."""
+        return dict(self._stats.rounds_by_tokens)
+
+    def end_other_ranks(self, cause: str) -> None:
+        """End the other ranks at once, in the middle of a step if need be. Any thread may call it."""
+        if isinstance(self._executor, MultiprocExecutor):
+            self._executor.workers.end(cause)
 
     def close(self) -> None:
         """End the ranks and give the memory back. The next `step` or `reset` aborts any requests that are left."""

@@ -3,15 +3,21 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.output_processor import OutputCollector, OutputProcessor
+from dsa_runtime.engine.workers import RankLost
 from dsa_runtime.scheduler.messages import Delta, EngineCoreRequest, RequestUpdate
+from dsa_runtime.serve.request_metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0  # between two looks at the other ranks
+STALL_SECONDS = 45  # after which a step counts as stalled
+STOP_SECONDS = 5  # that the last step gets to end, once no call waits for it
 
 
 class Job:
@@ -52,11 +58,16 @@ class AsyncEngine:
 
     def __init__(self, core: EngineCore) -> None:
         self.core = core
+        self.model_name = core.config.settings.serve.name or core.config.source.name
+        self.metrics = RequestMetrics(self.model_name)
         self.failure: Exception | None = None  # once set, no step runs again
         self.jobs: set[Job] = set()  # those that run or wait
-        self._jobs_by_request: dict[int, Job] = {}
+        self._open_requests: dict[int, tuple[Job, OutputCollector]] = {}  # by id
         self._outputs = OutputProcessor()
         self._has_work = threading.Event()
+        self._flushes: deque[asyncio.Event] = deque()  # each is set once the cache has been flushed
+        self._step_began: float | None = None  # None between steps
+        self._is_abandoned = False
         self._stopping = False
 
     def start(self) -> None:
@@ -65,22 +76,37 @@ class AsyncEngine:
         self._thread.start()
 
     def stop(self) -> None:
+        """End the engine's thread. One that is stuck in a step is left behind, and `is_running` then stays true."""
         self._stopping = True
         self._has_work.set()
-        self._thread.join()
+        self._thread.join(STOP_SECONDS)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the current step has taken `STALL_SECONDS`. It may yet end: it could be compiling a kernel."""
+        began = self._step_began
+        return began is not None and time.perf_counter() - began > STALL_SECONDS
 
     @property
     def load(self) -> int:
         """The requests of all open jobs."""
         return sum(len(job.collectors) for job in self.jobs)
 
-    def add(self, requests: Sequence[EngineCoreRequest]) -> Job:
+    def add(self, requests: Sequence[EngineCoreRequest], arrived: float) -> Job:
+        """Start a call's requests. `arrived` is when the call reached the server, by `time.perf_counter`."""
         job = Job([self._outputs.track(request) for request in requests])
         self.jobs.add(job)
-        for request in requests:
-            self._jobs_by_request[request.id] = job
+        for request, collector in zip(requests, job.collectors, strict=True):
+            self._open_requests[request.id] = job, collector
+            self.metrics.on_queued(request.id, arrived)
             self.core.add_request(request)
         self._has_work.set()
+        if self._is_abandoned:  # the call's body was still coming in when the drain ended
+            self.abandon_jobs()
         return job
 
     def abort(self, job: Job) -> None:
@@ -90,9 +116,22 @@ class AsyncEngine:
                 self.core.abort_request(collector.request.id)
                 self._has_work.set()
 
-    def abort_all(self) -> None:
-        for job in self.jobs:
-            self.abort(job)
+    def abandon_jobs(self) -> None:
+        """End all jobs as aborted, and any later one. Unlike `abort`, it waits for no step, since one may hang."""
+        self._is_abandoned = True
+        for job, collector in list(self._open_requests.values()):
+            self.core.abort_request(collector.request.id)
+            self._outputs.forget(collector.request.id)
+            collector.deltas.append(Delta("", [], "abort"))
+            job.changed.set()
+            self._end_request(job, collector, time.perf_counter())
+
+    async def flush_cache(self) -> None:
+        """Forget all cached prefixes, once the current step has ended."""
+        flushed = asyncio.Event()
+        self._flushes.append(flushed)
+        self._has_work.set()
+        await flushed.wait()
 
     def _run(self) -> None:
         """The engine's thread."""
@@ -103,27 +142,57 @@ class AsyncEngine:
                 if self.failure is None:
                     self._run_steps()
             except Exception as error:  # the device's state is unknown now, so it is not used again
-                log.exception("The engine has failed.")
+                log.error("The engine has failed: %s", error, exc_info=not isinstance(error, RankLost))
                 self.failure = error
             if self.failure is not None:
                 self._send(self.core.reset(self.failure))
 
     def _run_steps(self) -> None:
         self.core.executor.check_health()
+        self._run_flushes()
         while not self._stopping and self.core.has_work:
-            self._send(self.core.step())
+            self._step()
+            self._run_flushes()
+
+    def _step(self) -> None:
+        began = self._step_began = time.perf_counter()
+        try:
+            updates = self.core.step()
+        finally:
+            self._step_began = None
+        if self.core.admitted:
+            self._call_in_loop(self.metrics.on_scheduled, self.core.admitted, began)
+        self._send(updates)
+
+    def _run_flushes(self) -> None:
+        while self._flushes:
+            flushed = self._flushes.popleft()
+            self.core.flush_cache()
+            self._call_in_loop(flushed.set)
 
     def _send(self, updates: list[RequestUpdate]) -> None:
         """Once a step for all jobs, since each call from another thread costs the loop a system call."""
         if updates:
-            self._loop.call_soon_threadsafe(self._deliver, updates)
+            self._call_in_loop(self._deliver, updates, time.perf_counter())
 
-    def _deliver(self, updates: list[RequestUpdate]) -> None:
+    def _call_in_loop(self, function: Callable[..., None], *arguments: object) -> None:
+        if not self._stopping:  # a step may outlast the loop
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def _deliver(self, updates: list[RequestUpdate], now: float) -> None:
         self._outputs.process(updates)
         for update in updates:
-            job = self._jobs_by_request[update.request_id]
+            if update.request_id not in self._open_requests:  # it was abandoned
+                continue
+            job, collector = self._open_requests[update.request_id]
             job.changed.set()
-            if update.deltas[-1].finish_reason:
-                del self._jobs_by_request[update.request_id]
-                if job.is_finished:
-                    self.jobs.discard(job)
+            if update.logprobs:
+                self.metrics.on_tokens(collector, now)
+            if collector.finish_reason:
+                self._end_request(job, collector, now)
+
+    def _end_request(self, job: Job, collector: OutputCollector, now: float) -> None:
+        del self._open_requests[collector.request.id]
+        self.metrics.on_ended(collector, now)
+        if job.is_finished:
+            self.jobs.discard(job)

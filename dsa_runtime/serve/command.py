@@ -1,20 +1,25 @@
 """Runs the endpoint until it is told to stop."""
 
 import gc
+import logging
 import os
 import socket
 import sys
+import threading
 from collections.abc import Mapping
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NoReturn
 
 from dsa_runtime.config.settings import ServeSettings
 from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.errors import DsaError
-from dsa_runtime.serve.async_engine import AsyncEngine
 from dsa_runtime.serve.defaults import describe_defaults
 
+log = logging.getLogger(__name__)
+
 KEY_VARIABLE = "DSA_RUNTIME_API_KEY"
+ENDING_SECONDS = 5  # for ending the other ranks while a step hangs
 
 
 def _bind(settings: ServeSettings) -> socket.socket:
@@ -30,6 +35,10 @@ def _bind(settings: ServeSettings) -> socket.socket:
 
 def serve(config: Mapping[Any, Any]) -> None:
     try:
+        from dsa_runtime.serve.async_engine import AsyncEngine
+        from dsa_runtime.serve.connections import raise_descriptor_limit
+        from dsa_runtime.serve.loading import answering_503
+        from dsa_runtime.serve.logs import logging_in_background
         from dsa_runtime.serve.server import Server
     except ModuleNotFoundError as error:
         raise DsaError(f"serve needs {error.name}. Install the extra, as in: pip install '.[serve]'") from error
@@ -42,12 +51,31 @@ def serve(config: Mapping[Any, Any]) -> None:
     if defaults := describe_defaults(checked.inputs):
         print(defaults, file=sys.stderr)
     settings = checked.config.settings.serve
-    with _bind(settings) as listener, EngineCore(checked) as core:
-        engine = AsyncEngine(core)
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        gc.collect()
-        gc.freeze()  # or a full collection would walk all of torch and transformers, while every stream waits
-        print(f"serving  http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True)
-        Server(engine, key).run_until_stopped(listener)
+    with _bind(settings) as listener, ExitStack() as stack:
+        raise_descriptor_limit()
+        with logging_in_background():
+            with answering_503(listener):
+                core = stack.enter_context(EngineCore(checked))
+                gc.collect()
+                gc.freeze()  # or a full collection would walk all of torch and transformers, while every stream waits
+            engine = AsyncEngine(core)
+            server = Server(engine, key)
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            log.info("serving  http://%s:%d/v1", host, listener.getsockname()[1])
+            server.run([listener])
+            if engine.is_running:
+                log.error("A step has not ended, so the server exits without it.")
+        if engine.is_running:
+            _exit_during_a_step(core)
     if engine.failure is not None:
         raise SystemExit(1)
+    if server.was_interrupted:
+        raise KeyboardInterrupt
+
+
+def _exit_during_a_step(core: EngineCore) -> NoReturn:
+    """End all ranks and this process. Closing the engine, or Python's usual exit, would wait for the step."""
+    ending = threading.Thread(target=core.end_other_ranks, args=("The server ended during a step",), daemon=True)
+    ending.start()
+    ending.join(ENDING_SECONDS)
+    os._exit(1)

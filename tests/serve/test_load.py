@@ -87,16 +87,16 @@ def test_a_full_queue_a_caller_who_never_reads_and_one_who_leaves(serving):
         assert served.core.stats()["generated_tokens"] < 4000
 
 
-def test_a_failed_engine_fails_its_calls_and_its_health(serving, monkeypatch):
+def test_a_failed_engine_fails_its_calls_and_ends_the_server(serving, monkeypatch):
     with serving() as (url, served):
         with httpx.stream("POST", f"{url}/v1/completions", json=LONG | {"stream": True}, timeout=60) as answer:
             next(lines := answer.iter_lines())
             monkeypatch.setattr(served.core.runner, "launch", lambda scheduled: 1 / 0)
             *_, error, done = filter(None, lines)
         assert "ZeroDivisionError" in json.loads(error[6:])["error"]["message"] and done == "data: [DONE]"
-        assert (
-            httpx.get(f"{url}/health").status_code == httpx.post(f"{url}/v1/completions", json=LONG).status_code == 503
-        )
+        wait_until(lambda: not served.is_running)
+        with pytest.raises(httpx.ConnectError):
+            httpx.get(f"{url}/health")
 
 
 def test_calls_that_outlast_the_drain_are_told(serving):

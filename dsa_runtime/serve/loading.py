@@ -1,0 +1,33 @@
+"""What answers on the server's port while the model loads."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+ERROR = {"message": "The model is loading. Try again later.", "type": "server_error", "param": None, "code": None}
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    answer = JSONResponse({"error": ERROR}, 503, {"Retry-After": "5", "Connection": "close"})
+    await answer(scope, receive, send)
+
+
+@contextmanager
+def answering_503(listener: socket.socket) -> Iterator[None]:
+    """Meanwhile, a thread answers every request with 503. The listener stays open, so no later one is refused."""
+    config = uvicorn.Config(
+        _refuse, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener.dup()],), name="loading", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
