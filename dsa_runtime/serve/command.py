@@ -61,6 +61,7 @@ def serve(config: Mapping[Any, Any]) -> None:
             engine = AsyncEngine(core)
             server = Server(engine, key)
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            log.info("chat     %s", checked.inputs.tokenizer.chat.summary())
             log.info("serving  http://%s:%d/v1", host, listener.getsockname()[1])
             server.run([listener])
             if engine.is_running:

@@ -132,6 +132,7 @@ def test_sigterm_drains_and_the_key_is_never_logged():
             server.kill()
     assert (json.loads(last[6:])["usage"]["completion_tokens"], done, server.returncode) == (100, "data: [DONE]", 0)
     assert "sesame" not in log and "Traceback" not in log
+    assert "chat     the checkpoint's template" in log
 
 
 @pytest.mark.parametrize("mistake", ["port", "key"])
