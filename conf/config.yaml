@@ -40,6 +40,7 @@ cache:
 
 scheduler:
   chunk_tokens: 4096
+  chunk_tokens_while_decoding: null
   max_requests: 64
 
 spec:

@@ -20,7 +20,7 @@ Keys = NDArray[np.int64]
 
 def keys_of(tokens: Sequence[int], looks_ahead: bool) -> Keys:
     """What each cached row depends on. An MTP row `looks_ahead` to the next token, so there is one key fewer."""
-    keys = np.frombuffer(array("q", tokens), np.int64)
+    keys = np.frombuffer(array("q", tokens), np.int64)  # of a copy, since an array with a view cannot grow
     return keys[:-1] << 32 | keys[1:] if looks_ahead else keys
 
 

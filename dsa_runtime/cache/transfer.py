@@ -1,6 +1,7 @@
 """The transfer region: all that the prefix cache does on the device, as commands in one static buffer."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -52,7 +53,8 @@ class Transfer:
         self, moves: Sequence[tuple[MoveKind, int, int]], mappings: Sequence[tuple[int, int, int]] = ()
     ) -> None:
         """Moves are (kind, source, target), and mappings (table row, the page's number within the request, page)."""
-        words = [int(word) for command in (*moves, *mappings) for word in command]
+        words = [int(word) for move in moves for word in move]
+        words += chain.from_iterable(mappings)
         most = len(self.region.inputs)
         for start in range(0, len(words), most):
             self.region(words[start : start + most], 0)

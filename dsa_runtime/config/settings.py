@@ -45,6 +45,7 @@ class CacheSettings:
 @dataclass(frozen=True)
 class SchedulerSettings:
     chunk_tokens: Count
+    chunk_tokens_while_decoding: Count | None
     max_requests: Count
 
 

@@ -207,6 +207,7 @@ class EngineCore:
             max_requests=settings.scheduler.max_requests,
             chunk_tokens=settings.scheduler.chunk_tokens,
             max_context=capacity.max_context,
+            chunk_tokens_while_decoding=settings.scheduler.chunk_tokens_while_decoding,
         )
 
     def _path(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """From final states to tokens, under each request's settings in the request table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -39,19 +40,21 @@ class Scores(NamedTuple):
 
 def unpack(results: Tensor, max_top_logprobs: int) -> list[list[Sample]]:
     """Each request's new tokens, from results that have reached the host."""
-    words = results.numpy()
-    count = 1 + max_top_logprobs
-    ids = words[..., :count].tolist()
-    logprobs = words.view("float32")[..., CANDIDATES : CANDIDATES + count].tolist()
-    return [list(_samples(*request)) for request in zip(ids, logprobs, strict=True)]
+    ids = results.numpy()
+    is_token = ids[..., 0] >= 0  # -1 stands for no token
+    ids = ids[is_token]
+    logprobs = ids.view("float32")[:, CANDIDATES:]
+    columns = [ids[:, 0].tolist(), logprobs[:, 0].tolist()]
+    if max_top_logprobs:
+        likeliest = slice(1, 1 + max_top_logprobs)
+        columns.append(list(map(_top_logprobs, ids[:, likeliest].tolist(), logprobs[:, likeliest].tolist())))
+    samples = list(map(Sample, *columns))
+    ends = is_token.sum(1).cumsum().tolist()
+    return [samples[start:end] for start, end in pairwise([0, *ends])]
 
 
-def _samples(ids: list[list[int]], logprobs: list[list[float]]) -> Iterator[Sample]:
-    """An id of -1 stands for no token."""
-    for tokens, values in zip(ids, logprobs, strict=True):
-        if tokens[0] >= 0:
-            likeliest = {token: value for token, value in zip(tokens[1:], values[1:], strict=True) if token >= 0}
-            yield Sample(tokens[0], values[0], likeliest)
+def _top_logprobs(tokens: list[int], logprobs: list[float]) -> dict[int, float]:
+    return {token: logprob for token, logprob in zip(tokens, logprobs, strict=True) if token >= 0}
 
 
 class Sampler:

@@ -68,9 +68,18 @@ class KvCacheManager:
         """What a request can reuse. None if it should wait, because another is computing more of its prefix."""
         reusable = self._reusable_tokens(request)
         hit = self.tree.match(request.namespace, self._keys(request, reusable))
-        if reusable and any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
+        request.expected_hit = hit.length
+        if reusable < hit.length + PAGE:
+            return hit
+        if any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
             return None
         return hit
+
+    def tokens_to_compute(self, request: Request) -> int:
+        """About how many tokens a waiting request's prefill will take. The prefix tree is asked only once for that."""
+        if request.expected_hit is None:
+            self.match(request, prefilling=())
+        return len(request.tokens) - (request.expected_hit or 0)
 
     def allocate(self, request: Request, hit: Hit, pages: int, entry: int) -> list[PageMapping] | None:
         """Give a request its first pages, the hit's among them, and its state. None if too few pages are available."""
@@ -105,8 +114,6 @@ class KvCacheManager:
 
     def grow(self, request: Request, pages: int) -> list[PageMapping]:
         """Give a request more pages, which must be available."""
-        if not pages:
-            return []
         new_pages = self.tree.take(self.full, pages)
         assert new_pages is not None
         return _add_pages(request.held, new_pages)
@@ -114,7 +121,8 @@ class KvCacheManager:
     def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
         """Choose where a newly admitted request's chunks end, so that its snapshots serve others."""
         if self.snapshots is not None and self.reuse:
-            shared = (self._common_length(other, request, len(other.tokens) - 1) for other in waiting)
+            alike = (other for other in waiting if _share_a_page_after(hit, request, other))
+            shared = (self._common_length(other, request, len(other.tokens) - 1) for other in alike)
             self.snapshots.plan_cuts(request.held, hit, shared)
 
     def cover(self, request: Request, tokens: int) -> list[PageMapping]:
@@ -204,9 +212,11 @@ class KvCacheManager:
 
     def _is_worth_waiting_for(self, other: Request, request: Request, hit: Hit, reusable: int) -> bool:
         """Whether another request's prefill will add at least a page to a request's hit."""
+        least = hit.length + PAGE
         if other.held.flushes != self._flushes:
             return False
-        least = hit.length + PAGE
+        if not _share_a_page_after(hit, request, other):
+            return False
         common = self._common_length(request, other, reusable)
         if common < least:
             return False
@@ -236,7 +246,13 @@ class KvCacheManager:
         return request.keys[:tokens]
 
 
+def _share_a_page_after(hit: Hit, request: Request, other: Request) -> bool:
+    """A quick test that spares comparing two long prompts from their start."""
+    end = hit.length + PAGE
+    return request.tokens[hit.length : end] == other.tokens[hit.length : end]
+
+
 def _add_pages(held: Holdings, pages: list[int]) -> list[PageMapping]:
-    mappings = [PageMapping(held.entry, number, page) for number, page in enumerate(pages, start=len(held.pages))]
+    mappings = [(held.entry, number, page) for number, page in enumerate(pages, start=len(held.pages))]
     held.pages += pages
     return mappings

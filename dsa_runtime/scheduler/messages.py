@@ -1,10 +1,15 @@
 """What a front end gives to the engine's core, and what it hears back. Nothing here changes once it is made."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
+from msgspec import Struct
+
 from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.scheduler.output import Sample
 from dsa_runtime.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -16,13 +21,17 @@ _request_ids = count()
 class EngineCoreRequest:
     """A prompt that has been tokenized and checked."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     stop_tokens: frozenset[int] = frozenset()  # the caller's and the model's own
     tokenizer: Tokenizer | None = None  # without one, the output has no text
     namespace: str | None = None  # requests in different ones share no cached prefix
     prompt_top_logprobs: int = 0  # with `params.prompt_logprobs`: how many of the likeliest tokens come with each
     id: int = field(init=False, default_factory=lambda: next(_request_ids))
+
+    def __post_init__(self) -> None:
+        # The garbage collector would visit every token of a list, and the prefix tree would have to convert it.
+        object.__setattr__(self, "prompt", array("q", self.prompt))
 
 
 @dataclass(frozen=True)
@@ -34,14 +43,13 @@ class Delta:
     finish_reason: FinishReason | None = None
 
 
-@dataclass(frozen=True)
-class RequestUpdate:
-    """What has become of a request since its previous update. Its last delta says if it has ended."""
+class RequestUpdate(Struct, frozen=True, gc=False):
+    """What has become of a request since its previous update."""
 
     request_id: int
-    deltas: list[Delta]
-    logprobs: list[float]  # for each new token
-    top_logprobs: list[dict[int, float]]
+    samples: list[Sample]
+    texts: list[str]  # what each sample has added to the text, and after them what an abort has
+    finish_reason: FinishReason | None
     prompt_logprobs: list[float]  # all of them in every update, since prefill has ended before the first
     prompt_top_logprobs: list[dict[int, float]]  # likewise
     cached_tokens: int

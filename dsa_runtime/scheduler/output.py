@@ -51,12 +51,9 @@ class Move(NamedTuple):
     target: int
 
 
-class PageMapping(NamedTuple):
-    """One new element of the device's page tables."""
-
-    row: int  # the request's entry; the sliding window's table has its rows below those
-    number: int  # of the page within the request
-    page: int
+# One new element of the device's page tables: a row, the page's number within the request, and the page. The row is the
+# request's entry, and the sliding window's table has its rows below those. A long hit needs thousands: hence no class.
+PageMapping = tuple[int, int, int]
 
 
 class SchedulerOutput(Struct):
@@ -78,12 +75,12 @@ class SchedulerOutput(Struct):
         return [*self.decode, *(chunk.entry for chunk in self.prefill)]
 
 
-class Sample(NamedTuple):
+class Sample(Struct, frozen=True, gc=False):
     """One new token."""
 
     token: int
     logprob: float
-    top_logprobs: dict[int, float]
+    top_logprobs: dict[int, float] = field(default_factory=dict)
 
 
 class DraftForecast(Struct, frozen=True):

@@ -2,12 +2,13 @@
 
 import math
 import secrets
+from array import array
 from enum import Enum, auto
 
 from dsa_runtime.cache.radix import keys_of
 from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.errors import DsaError
-from dsa_runtime.scheduler.messages import Delta, EngineCoreRequest, FinishReason, RequestUpdate
+from dsa_runtime.scheduler.messages import EngineCoreRequest, FinishReason, RequestUpdate
 from dsa_runtime.scheduler.output import NewRequest, Sample
 from dsa_runtime.text.detokenizer import Detokenizer
 
@@ -61,12 +62,14 @@ class Request:
         self.seed = secrets.randbits(64) if given.params.seed is None else given.params.seed % 2**64
 
         self.status = RequestStatus.WAITING
+        self.is_finished = False  # whether it is FINISHING or FINISHED
         self.held = Holdings()
-        self.tokens = list(given.prompt)  # and then the output
+        self.tokens = array("q", given.prompt)  # and then the output
         self.keys = keys_of([], looks_ahead=False)  # `tokens` for the prefix tree, as far as it has asked for them
         self.prompt_logprobs: list[float] = []
         self.prompt_top_count = given.prompt_top_logprobs
         self.prompt_top_logprobs: list[dict[int, float]] = []
+        self.expected_hit: int | None = None  # the tokens that the prefix cache could serve, when last asked
         self.cached_tokens: int | None = None  # at its first admission
         self.rounds = 0
         self.finish_reason: FinishReason | None = None
@@ -76,11 +79,7 @@ class Request:
         if given.tokenizer is not None:
             self._detokenizer = Detokenizer(given.tokenizer, given.params.stop or ())
         self._new_samples: list[Sample] = []
-        self._new_deltas: list[Delta] = []
-
-    @property
-    def is_finished(self) -> bool:
-        return self.status in (RequestStatus.FINISHING, RequestStatus.FINISHED)
+        self._new_texts: list[str] = []
 
     @property
     def device_stopped_with_it(self) -> bool:
@@ -127,26 +126,26 @@ class Request:
             stopped = self._detokenizer.stopped
 
         if stopped:
-            self._finish("stop", text, [sample.token])
+            self._finish("stop", text)
         elif len(self.tokens) == self.max_length:
-            self._finish("length", text, [sample.token])
+            self._finish("length", text)
         else:
-            self._new_deltas.append(Delta(text, [sample.token]))
+            self._new_texts.append(text)
 
     def abort(self, error: Exception | None = None) -> None:
         if not self.is_finished:
             self.error = error
-            self._finish("abort", "", [])
+            self._finish("abort", "")
 
     def take_update(self) -> RequestUpdate | None:
         """What is new since the last call, if anything is."""
-        if not self._new_deltas:
+        if not self._new_texts:
             return None
         update = RequestUpdate(
             request_id=self.id,
-            deltas=self._new_deltas,
-            logprobs=[sample.logprob for sample in self._new_samples],
-            top_logprobs=[sample.top_logprobs for sample in self._new_samples],
+            samples=self._new_samples,
+            texts=self._new_texts,
+            finish_reason=self.finish_reason,
             prompt_logprobs=self.prompt_logprobs,
             prompt_top_logprobs=self.prompt_top_logprobs,
             cached_tokens=self.cached_tokens or 0,
@@ -154,15 +153,16 @@ class Request:
             error=self.error,
         )
         self._new_samples = []
-        self._new_deltas = []
+        self._new_texts = []
         return update
 
     def _device_stop_tokens(self) -> list[int]:
         return list(self.stop_tokens)[:STOP_TOKENS]
 
-    def _finish(self, reason: FinishReason, text: str, tokens: list[int]) -> None:
+    def _finish(self, reason: FinishReason, text: str) -> None:
         if self._detokenizer is not None:
             text += self._detokenizer.finish()
-        self._new_deltas.append(Delta(text, tokens, reason))
+        self._new_texts.append(text)
+        self.is_finished = True
         self.finish_reason = reason
         self.change_status(RequestStatus.FINISHING if self.status is RequestStatus.RUNNING else RequestStatus.FINISHED)

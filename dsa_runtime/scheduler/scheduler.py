@@ -3,21 +3,31 @@
 It schedules step n + 1 while step n runs, so it reserves for the most that the step in flight may have added.
 """
 
-from collections import deque
+from enum import Enum, auto
 from itertools import islice
 
-from dsa_runtime.cache.radix import Hit
 from dsa_runtime.config.speculative import SpeculativeConfig
 from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
+from dsa_runtime.scheduler.fairness import overtaking
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
 from dsa_runtime.scheduler.output import PrefillChunk, Sample, SchedulerOutput, StepOutput
+from dsa_runtime.scheduler.queue import RequestQueue
 from dsa_runtime.scheduler.request import Request, RequestStatus
 from dsa_runtime.scheduler.stats import SchedulerStats
 
 
+class Admission(Enum):
+    ADMITTED = auto()
+    AWAITS_PREFIX = auto()  # another request is computing it; those behind may go ahead
+    LACKS_PAGES = auto()  # those behind must wait too
+
+
 class Scheduler:
-    """First come, first served. When pages run out, the newest request gives up its own and is computed again later."""
+    """First come, first served, except that short prompts may overtake long ones.
+
+    When pages run out, the newest request gives up its own and is computed again later.
+    """
 
     def __init__(
         self,
@@ -27,13 +37,15 @@ class Scheduler:
         max_requests: int,
         chunk_tokens: int,
         max_context: int,
+        chunk_tokens_while_decoding: int | None = None,
     ) -> None:
         self.cache = cache
         self.speculative = speculative
         self.stats = stats
         self.chunk_tokens = chunk_tokens
+        self.chunk_tokens_while_decoding = min(chunk_tokens_while_decoding or chunk_tokens, chunk_tokens)
         self.max_context = max_context
-        self.waiting: deque[Request] = deque()
+        self.waiting = RequestQueue()
         self.running: dict[int, Request] = {}  # by entry, oldest first; those that are finishing too
         self._free_entries = list(range(max_requests, 0, -1))
         self._unreported: dict[int, Request] = {}  # by id, until its end is in an update
@@ -138,37 +150,58 @@ class Scheduler:
             self._preempt(next(reversed(self.running.values())))
 
         for request, end, count in zip(requests, ends, new_pages, strict=True):
-            step.mappings += self.cache.grow(request, count)
+            if count:
+                step.mappings += self.cache.grow(request, count)
             step.mappings += self.cache.cover(request, end)
             step.decode.append(request.held.entry)
         step.max_seq_len = max(ends, default=0)
         return True
 
     def _schedule_prefill(self, step: SchedulerOutput) -> None:
-        tokens_left = self.chunk_tokens
-        for request in self.running.values():
+        tokens_left = self.chunk_tokens_while_decoding if step.decode else self.chunk_tokens
+        begun = [request for request in self.running.values() if _wants_a_chunk(request)]
+        # Only those that a free entry awaits are looked at, so whoever is passed over keeps one.
+        waiting = self.waiting.first(len(self._free_entries))
+
+        shares = self._overtaking(begun, waiting, tokens_left)
+        served = set()
+        for request, share in shares.items():
+            if request.status is RequestStatus.RUNNING or self._try_to_admit(request, step) is Admission.ADMITTED:
+                tokens_left -= self._schedule_chunk(request, share, step)
+                served.add(request)
+
+        for request in [*begun, *waiting]:
+            if not tokens_left:
+                break
+            if request in served:
+                continue
+            if request.status is not RequestStatus.RUNNING:
+                admission = self._try_to_admit(request, step)
+                if admission is Admission.LACKS_PAGES:
+                    break
+                if admission is Admission.AWAITS_PREFIX:
+                    continue
             tokens_left -= self._schedule_chunk(request, tokens_left, step)
 
-        # A request is passed over while another computes its prefix. It keeps its place, and a free entry.
-        passed_over = 0
-        while tokens_left and passed_over < min(len(self.waiting), len(self._free_entries)):
-            request = self.waiting[passed_over]
-            hit = self.cache.match(request, prefilling=filter(_is_prefilling, self.running.values()))
-            if hit is None:
-                passed_over += 1
-            elif self._admit(request, hit, step):
-                tokens_left -= self._schedule_chunk(request, tokens_left, step)
-            else:
+    def _overtaking(self, begun: list[Request], waiting: list[Request], budget: int) -> dict[Request, int]:
+        """The requests that this step serves out of turn, with the tokens of each."""
+        line = list(begun)
+        tokens_to_go = [request.held.prefill_end - request.held.prefilled for request in begun]
+        pages_left = self.cache.available_pages
+        for request in waiting:
+            pages_left -= self._pages_to_admit(request)
+            if pages_left < 0:  # no one may take the pages that an earlier request needs
                 break
+            line.append(request)
+            tokens_to_go.append(self.cache.tokens_to_compute(request))
+        return {line[place]: tokens for place, tokens in overtaking(tokens_to_go, budget).items()}
 
     def _schedule_chunk(self, request: Request, tokens_left: int, step: SchedulerOutput) -> int:
-        """Add a request's next chunk to a step. Returns its tokens, which are 0 if it needs none."""
+        """Add a request's next chunk to a step, and return the number of its tokens."""
         held = request.held
         start = held.prefilled
         next_cut = min((cut for cut in held.cuts if cut > start), default=held.prefill_end)
         end = min(next_cut, start + tokens_left)
-        if end == start or request.is_finished:
-            return 0
         step.prefill.append(_chunk(request, start, end))
         held.prefilled = end
         step.mappings += self.cache.cover(request, end)
@@ -176,27 +209,33 @@ class Scheduler:
             step.snapshots += self.cache.snapshot(request, end)
         return end - start
 
-    def _admit(self, request: Request, hit: Hit, step: SchedulerOutput) -> bool:
-        # With room for the first round, or it might be preempted as soon as its prefill is done.
-        pages = cdiv(self._round_end(request, steps_before=1), PAGE)
-        mappings = self.cache.allocate(request, hit, pages, self._free_entries[-1])
+    def _try_to_admit(self, request: Request, step: SchedulerOutput) -> Admission:
+        hit = self.cache.match(request, prefilling=filter(_is_prefilling, self.running.values()))
+        if hit is None:
+            return Admission.AWAITS_PREFIX
+        mappings = self.cache.allocate(request, hit, self._pages_to_admit(request), self._free_entries[-1])
         if mappings is None:
-            return False
+            return Admission.LACKS_PAGES
         self.running[self._free_entries.pop()] = request
         self.waiting.remove(request)
         request.change_status(RequestStatus.RUNNING)
         self.cache.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
         step.mappings += mappings
         step.new_requests.append(request.for_device())
-        return True
+        return Admission.ADMITTED
+
+    def _pages_to_admit(self, request: Request) -> int:
+        """With room for its first round, or it might be preempted as soon as its prefill is done."""
+        return cdiv(self._round_end(request, steps_before=1), PAGE)
 
     def _round_end(self, request: Request, steps_before: int) -> int:
         """A bound on the tokens that the request has in the cache once a round's rows are written."""
+        reach = self.speculative.reach
         length = len(request.tokens) - 1 + steps_before * (self.speculative.depth + 1)
         limit = request.max_length - 1  # rows past it are padding
         if self.speculative.branching > 1:  # but a tree's siblings take more slots than positions
-            limit += self.speculative.reach
-        return min(length + self.speculative.reach, limit, self.max_context)
+            limit += reach
+        return min(length + reach, limit, self.max_context)
 
     def _append(self, request: Request, samples: list[Sample]) -> int:
         """Give a request its new tokens, and count those that it takes. The device may have run past its end."""
@@ -211,12 +250,12 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._release(request)
         request.change_status(RequestStatus.PREEMPTED)
-        self.waiting.appendleft(request)
+        self.waiting.prepend(request)
         self.stats.preemptions += 1
 
     def _release_finished(self) -> None:
-        for request in list(self.running.values()):
-            if request.status is RequestStatus.FINISHING and not request.held.steps_in_flight:
+        for request in [request for request in self.running.values() if request.is_finished]:
+            if not request.held.steps_in_flight:
                 self._release(request)
                 request.change_status(RequestStatus.FINISHED)
 
@@ -235,6 +274,10 @@ def _wants_a_round(request: Request) -> bool:
     return len(request.tokens) + held.steps_in_flight < request.max_length
 
 
+def _wants_a_chunk(request: Request) -> bool:
+    return request.held.prefilled < request.held.prefill_end and not request.is_finished
+
+
 def _is_prefilling(request: Request) -> bool:
     return not request.is_finished and request.held.published < request.held.prefill_end
 
@@ -249,7 +292,7 @@ def _chunk(request: Request, start: int, end: int) -> PrefillChunk:
     return PrefillChunk(
         entry=request.held.entry,
         start=start,
-        tokens=request.tokens[start:end],
+        tokens=request.tokens[start:end].tolist(),
         next_token=None if end == request.held.prefill_end else request.tokens[end],
         scored_rows=scored_end - start if is_scored else 0,
         top_logprobs=request.prompt_top_count if is_scored else 0,

@@ -48,7 +48,7 @@ class SlidingWindowPages:
             if number not in pages:
                 pages[number] = self._take_page(tree)
         held.sliding_pages_end = max(held.sliding_pages_end, numbers.stop)
-        return [PageMapping(self.first_row + held.entry, number, pages[number]) for number in numbers]
+        return [(self.first_row + held.entry, number, pages[number]) for number in numbers]
 
     def slide(self, held: Holdings, tokens: int) -> None:
         """Let go of the pages that a request no longer needs, since steps that have ended gave it these tokens."""

@@ -186,7 +186,7 @@ class AsyncEngine:
                 continue
             job, collector = self._open_requests[update.request_id]
             job.changed.set()
-            if update.logprobs:
+            if update.samples:
                 self.metrics.on_tokens(collector, now)
             if collector.finish_reason:
                 self._end_request(job, collector, now)

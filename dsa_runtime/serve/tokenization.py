@@ -107,7 +107,7 @@ def _chat_prompt(body: bytes, inputs: InputProcessor, model: str) -> list[int]:
         raise DsaError("add_special_tokens cannot be true with messages: the chat template places them. Leave it out.")
     if fields.get("add_generation_prompt") is True:  # which is what chat does anyway
         del fields["add_generation_prompt"]
-    return chat(json.dumps(fields).encode(), inputs, model).requests[0].prompt
+    return list(chat(json.dumps(fields).encode(), inputs, model).requests[0].prompt)
 
 
 def _require_few_tokens(token_lists: list[list[int]], field: str) -> None:

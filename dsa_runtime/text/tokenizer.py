@@ -53,6 +53,12 @@ class Tokenizer:
         return bytes(alphabet[letter] for letter in piece)
 
     @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The tokens that decoded text leaves out, with their spellings."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token: entry.content for token, entry in added.items() if entry.special}
+
+    @cached_property
     def _longest(self) -> float:
         """The most characters that a token can stand for. Only byte-level tokens keep all of a text."""
         return max(map(len, self.backend.get_vocab())) if self._byte_alphabet else math.inf

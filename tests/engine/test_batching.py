@@ -174,9 +174,9 @@ def test_an_interrupt_while_prompts_are_queued_leaves_none_behind(model, monkeyp
         add_request = engine._core.add_request
 
         def interrupt_the_third(request):
-            if request.prompt != [3] or after_adding:
+            if list(request.prompt) != [3] or after_adding:
                 add_request(request)
-            if request.prompt == [3]:
+            if list(request.prompt) == [3]:
                 raise KeyboardInterrupt
 
         monkeypatch.setattr(engine._core, "add_request", interrupt_the_third)

@@ -18,6 +18,7 @@ import pytest
 from dsa_runtime import DsaError, SamplingParams
 from dsa_runtime.engine.workers import Workers
 from dsa_runtime.runner.config import RunnerConfig
+from dsa_runtime.scheduler.output import Sample
 from tests.checkpoints import random_prompts
 from tests.marks import slow
 from tests.ranks import alive, children, command_line
@@ -95,7 +96,7 @@ def test_every_rank_can_return_a_steps_output(checkpoint):
     with checkpoint("sharded").engine(*TWO) as engine:
         [output] = engine.generate([[1, 2, 3]], SamplingParams(max_tokens=2, temperature=1, logprobs=True))
         [last_step] = engine._core.executor.worker_outputs()
-    assert last_step.decoded == [[(output.token_ids[1], output.logprobs[1], {})]]
+    assert last_step.decoded == [[Sample(output.token_ids[1], output.logprobs[1])]]
 
 
 def test_a_rank_that_dies_during_a_download_is_named_at_once(checkpoint, monkeypatch):

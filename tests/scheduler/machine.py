@@ -4,6 +4,7 @@ A request's tokens then follow from its text alone, so any page that is wrongly 
 """
 
 import random
+import sys
 from collections import Counter, defaultdict
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -118,7 +119,7 @@ class Device:
 
     def caches(self, entry):
         """Each with its table and how far back it must reach."""
-        yield self.pages, self.tables[entry], PAGES * PAGE
+        yield self.pages, self.tables[entry], sys.maxsize
         if self.model.slides:
             yield self.sliding_pages, self.tables[1 + REQUESTS + entry], SLIDING_TOKENS
 
@@ -179,15 +180,17 @@ class Device:
 class Machine:
     """A scheduler that runs one step ahead of its device, as in the engine's core."""
 
-    def __init__(self, model, seed=0):
+    def __init__(self, model, seed=0, pages=PAGES, chunk=CHUNK, chunk_while_decoding=None):
         self.chance = random.Random(seed)
         self.device = Device(self.chance, model)
         snapshots = Snapshots(SNAPSHOTS) if model.has_state else None
         sliding_window = SlidingWindowPages(SLIDING_PAGES, SLIDING_TOKENS, 1 + REQUESTS) if model.slides else None
-        self.cache = KvCacheManager(PAGES, True, model.drafts_trees, snapshots, sliding_window)
+        self.cache = KvCacheManager(pages, True, model.drafts_trees, snapshots, sliding_window)
         method, branching = ("tree", 2) if model.drafts_trees else ("mtp", 1)
         speculative = SpeculativeConfig(method, DEPTH, branching, rows=DEPTH + 1)
-        self.scheduler = Scheduler(self.cache, speculative, SchedulerStats(DEPTH), REQUESTS, CHUNK, PAGES * PAGE)
+        stats = SchedulerStats(DEPTH)
+        self.scheduler = Scheduler(self.cache, speculative, stats, REQUESTS, chunk, pages * PAGE, chunk_while_decoding)
+        self.chunk = chunk
         self.in_flight = None
         # These are by a request's id.
         self.requests = {}
@@ -212,7 +215,7 @@ class Machine:
         step = self.scheduler.schedule()
         previous = self.in_flight
         assert len(set(step.entries)) == len(step.entries) <= REQUESTS
-        assert sum(len(chunk.tokens) for chunk in step.prefill) <= CHUNK
+        assert sum(len(chunk.tokens) for chunk in step.prefill) <= self.chunk
         assert step.entries or previous or not (self.scheduler.waiting or self.scheduler.running), "it is stuck"
         self.in_flight = (step, self.device.run(step)) if step.entries else None
         if previous:
@@ -221,8 +224,8 @@ class Machine:
             self.scheduler.update_from_output(*previous)
         for update in self.scheduler.take_updates():
             assert update.request_id not in self.final_updates
-            self.outputs[update.request_id] += [token for delta in update.deltas for token in delta.token_ids]
-            if update.deltas[-1].finish_reason:
+            self.outputs[update.request_id] += [sample.token for sample in update.samples]
+            if update.finish_reason:
                 self.final_updates[update.request_id] = update
 
     def finish(self):

@@ -31,7 +31,7 @@ class Clients:
         chance = self.chance
         if machine.final_updates and chance.random() < 0.3:  # a further turn
             earlier = chance.choice(list(machine.final_updates))
-            stem = (machine.requests[earlier].prompt + machine.outputs[earlier])[:300]
+            stem = [*machine.requests[earlier].prompt, *machine.outputs[earlier]][:300]
         else:
             stem = chance.choice(self.stems)[: -chance.randrange(1, 9)]
         machine.add(
@@ -84,7 +84,7 @@ def test_every_request_gets_its_own_text_and_nothing_leaks(model, seed):
     for number, request in machine.requests.items():
         update = machine.final_updates[number]
         assert machine.outputs[number] == expected_output(request)[: clients.tokens_at_abort.get(number)]
-        assert (update.deltas[-1].finish_reason == "abort") == (number in clients.tokens_at_abort)
+        assert (update.finish_reason == "abort") == (number in clients.tokens_at_abort)
         assert update.rounds == machine.rounds[number]
         if number not in clients.tokens_at_abort:
             assert update.prompt_logprobs == expected_prompt_logprobs(request)

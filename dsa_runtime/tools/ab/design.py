@@ -95,7 +95,7 @@ def survey(settings: dict[str, Any], lines: Sequence[PromptLine]) -> Survey:
             request = checked.inputs.process(
                 line.prompt, SamplingParams(max_tokens=checked.config.settings.ab.new_tokens)
             )
-        cases.append(Case(line.place, request.prompt, line.prompt if isinstance(line.prompt, str) else None))
+        cases.append(Case(line.place, list(request.prompt), line.prompt if isinstance(line.prompt, str) else None))
     corpus = [token for case in cases for token in case.tokens] or source_tokens(checked.inputs, CORPUS_TOKENS)
     capacity = checked.capacity
     return Survey(

@@ -1,0 +1,43 @@
+"""Stop strings, found in text that arrives piece by piece."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """Passes text on until a stop string appears. It holds back whatever may yet become one."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = sorted(stops)
+        self._first_characters = frozenset(stop[0] for stop in self._stops)
+        self.held = ""
+        self.found = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to lie before any stop string."""
+        if not self.held and self._first_characters.isdisjoint(piece):
+            return piece
+
+        text = self.held + piece
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        if starts:
+            self.found = True
+            self.held = ""
+            return text[: min(starts)]
+        cut = self._start_of_open_end(text)
+        self.held = text[cut:]
+        return text[:cut]
+
+    def would_find(self, piece: str) -> bool:
+        text = self.held + piece
+        return any(stop in text for stop in self._stops)
+
+    def _start_of_open_end(self, text: str) -> int:
+        """Where the longest end of a text begins that is also the beginning of a stop string."""
+        for start, character in enumerate(text):
+            if character in self._first_characters:
+                end = text[start:]
+                place = bisect_left(self._stops, end)  # of the first stop string that could begin so
+                if place < len(self._stops) and self._stops[place].startswith(end):
+                    return start
+        return len(text)
