@@ -19,7 +19,7 @@ DEADLINE = 1800  # seconds for a whole answer, since a server may send for ever
 
 
 class Unanswered(DsaError):
-    """The server gives an error's status."""
+    """The server gives an error, as a status or in a stream."""
 
 
 class Refused(Unanswered):
@@ -36,7 +36,7 @@ class Stream(NamedTuple):
 
 @dataclass
 class _Chunks:
-    """What a stream has sent so far."""
+    """What a completion's stream has sent so far."""
 
     arrivals: list[float] = field(default_factory=list)
     text: str = ""
@@ -58,6 +58,31 @@ class _Chunks:
         tokens = self.usage["completion_tokens"] if self.usage else len(self.arrivals)
         choice = {"text": self.text, "logprobs": self.logprobs, "finish_reason": self.finish_reason}
         return Stream(self.arrivals or [time.perf_counter()], max(tokens, 1), choice)
+
+
+@dataclass
+class _ChatChunks:
+    """What a chat completion's stream has sent so far."""
+
+    content: str = ""
+    functions: dict[int, Json] = field(default_factory=dict)  # of the tool calls, by index
+    finish_reason: object = None
+    usage: Json | None = None
+
+    def add(self, chunk: Json) -> None:
+        self.usage = chunk.get("usage") or self.usage
+        for choice in chunk["choices"]:
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            self.content += choice["delta"].get("content") or ""
+            for call in choice["delta"].get("tool_calls") or ():
+                function = self.functions.setdefault(call["index"], {"name": "", "arguments": ""})
+                part = call.get("function") or {}
+                function["name"] += part.get("name") or ""
+                function["arguments"] += part.get("arguments") or ""
+
+    def message(self) -> Json:
+        calls = [{"function": function} for function in self.functions.values()]
+        return {"content": self.content, "tool_calls": calls}
 
 
 @dataclass(frozen=True)
@@ -134,12 +159,23 @@ class Session:
 
     async def stream(self, body: Json) -> Stream:
         """Ask for a streamed completion, and read it to its end."""
-        body = {"model": self.model, **body, "stream": True, "stream_options": {"include_usage": True}}
         chunks = _Chunks()
-        done = False
+        await self._read_stream("completions", body, chunks)
         with self.reading("completions"):
-            async with asyncio.timeout(DEADLINE), self.client.stream("POST", "completions", json=body) as answer:
-                await self._require_success("completions", answer)
+            return chunks.joined()
+
+    async def stream_chat(self, body: Json) -> Json:
+        """Ask for a streamed chat completion. Returns its one choice, with the deltas joined into a `message`."""
+        chunks = _ChatChunks()
+        await self._read_stream("chat/completions", body, chunks)
+        return {"message": chunks.message(), "finish_reason": chunks.finish_reason}
+
+    async def _read_stream(self, route: str, body: Json, chunks: _Chunks | _ChatChunks) -> None:
+        body = {"model": self.model, **body, "stream": True, "stream_options": {"include_usage": True}}
+        done = False
+        with self.reading(route):
+            async with asyncio.timeout(DEADLINE), self.client.stream("POST", route, json=body) as answer:
+                await self._require_success(route, answer)
                 async for line in answer.aiter_lines():
                     if not line.startswith("data:"):
                         continue
@@ -149,12 +185,11 @@ class Session:
                         continue
                     chunk = json.loads(data)
                     if chunk.get("error"):
-                        raise DsaError(f"A stream from {self.server.url} fails: {self._quoted(chunk['error'])}")
+                        raise Unanswered(f"A stream from {self.server.url} fails: {self._quoted(chunk['error'])}")
                     chunks.add(chunk)
             if not done:
                 self.faults.append("a stream does not end with [DONE]")
             self._check_end(chunks.finish_reason, chunks.usage, body)
-            return chunks.joined()
 
     def _check_end(self, finish_reason: object, usage: Json | None, body: Json) -> None:
         """Note a fault if the finish reason is unknown, or does not fit the request and the count of tokens."""

@@ -42,6 +42,13 @@ class Cell(NamedTuple):
     new_tokens: int
 
 
+def batch_1_cells(short_context: int, long_context: int, new_tokens: int) -> tuple[Cell, Cell]:
+    """The short cell and the long one. However little room there is, the long prompt is at least twice the short."""
+    long_prompt = max(long_context - new_tokens, 2)
+    short_prompt = max(min(short_context - new_tokens, long_prompt // 2), 1)
+    return Cell("batch 1, short", 1, short_prompt, new_tokens), Cell("batch 1, long", 1, long_prompt, new_tokens)
+
+
 @dataclass(frozen=True)
 class Survey:
     """What is known of an arm before its weights load."""
@@ -161,8 +168,7 @@ def lay_out(a: Survey, b: Survey, settings: AbSettings) -> Design:
     full_tokens = int(FULL * a.capacity)
     full_requests = max(min(a.max_requests, full_tokens // short_context), 1)
     cells = [
-        cell("batch 1, short", 1, short_context),
-        cell("batch 1, long", 1, long_context),
+        *batch_1_cells(short_context, long_context, new),
         cell("moderate concurrency", moderate_requests, moderate_context),
         cell(NEAR_CAPACITY, full_requests, full_tokens // full_requests),
     ]

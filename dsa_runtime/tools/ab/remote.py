@@ -13,9 +13,9 @@ import numpy as np
 from dsa_runtime.config.settings import AbSettings
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.prompt_file import PromptLine, read_prompts
-from dsa_runtime.tools.ab import validity
+from dsa_runtime.tools.ab import refusals, validity
 from dsa_runtime.tools.ab.client import Json, Refused, Server, Session
-from dsa_runtime.tools.ab.design import CASE_STRIDE, PAIR_STRIDE, REQUEST_STRIDE, SHORT_PROMPTS, Cell
+from dsa_runtime.tools.ab.design import CASE_STRIDE, PAIR_STRIDE, REQUEST_STRIDE, SHORT_PROMPTS, Cell, batch_1_cells
 from dsa_runtime.tools.ab.outputs import NOT_MEASURED
 from dsa_runtime.tools.corpus import documents
 
@@ -97,16 +97,9 @@ def lay_out(a: ServerSurvey, b: ServerSurvey, settings: AbSettings, lines: Seque
     for line in lines:
         _require_plain_prompt(line)
     long_context = min(settings.long_context, int(0.8 * max_context))  # a prompt's tokens are only estimated
-
-    def cell(name: str, requests: int, context: int) -> Cell:
-        return Cell(name, requests, max(min(context, long_context) - new, 1), new)
-
-    long_cell = cell("batch 1, long", 1, long_context)
-    cells = [
-        cell("batch 1, short", 1, SHORT_CONTEXT),
-        long_cell,
-        cell("moderate concurrency", settings.concurrency, MODERATE_CONTEXT),
-    ]
+    short_cell, long_cell = batch_1_cells(SHORT_CONTEXT, long_context, new)
+    moderate_prompt = max(min(MODERATE_CONTEXT, long_context) - new, 1)
+    cells = [short_cell, long_cell, Cell("moderate concurrency", settings.concurrency, moderate_prompt, new)]
     corpus = "".join(documents())
     design = ServerDesign(list(lines), new, cells, corpus, a.characters_per_token, max_context, secrets.token_hex(2))
     if not lines:
@@ -185,7 +178,10 @@ async def _measure(session: Session, prompts: list[str], body: Json) -> dict[str
 
 
 async def run_trial(server: Server, options: Json, design: ServerDesign, pair: int) -> dict[str, Any]:
-    """Time the cells. The first pair also answers each case twice: whole, then streamed and from any prefix cache."""
+    """Time the cells. The first pair also answers the cases, and the requests of validity.py and refusals.py.
+
+    Each case is answered twice: whole, then streamed and from any prefix cache.
+    """
 
     def body_with(option: str) -> Json:
         body = {"max_tokens": design.new_tokens}
@@ -203,6 +199,7 @@ async def run_trial(server: Server, options: Json, design: ServerDesign, pair: i
             ]
             chat_tokens = min(CHAT_FACTOR * design.new_tokens, design.max_context // 2)
             trial["valid"] = await validity.count_valid(session, chat_tokens)
+            trial["refusals"] = await refusals.find_refusals(session, design.new_tokens)
         timed_body = body_with("ignore_eos") | {"temperature": 0}
         for cell in design.cells:
             trial["cells"][cell.name] = await _measure(session, design.prompts(cell, pair), timed_body)

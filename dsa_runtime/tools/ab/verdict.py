@@ -9,6 +9,7 @@ import numpy as np
 from dsa_runtime.config.settings import Thresholds
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.tools.ab.outputs import NOT_MEASURED, Gate, gate, judge_outputs
+from dsa_runtime.tools.ab.refusals import refusals_gate
 from dsa_runtime.tools.ab.statistics import Figures, at_equal_acceptance, compare
 from dsa_runtime.tools.ab.validity import judge_validity
 from dsa_runtime.tools.output import decide
@@ -157,6 +158,7 @@ def judge(
         gates.append(_speed_gate("inter-token p95", speed, "itl_p95", limits.latency))
     if pairs and "faults" in pairs[0][0]:  # the arms are servers
         gates += judge_validity(pairs)
+        gates.append(refusals_gate(a["refusals"], b["refusals"]))
         gates += [Gate(name, NOT_MEASURED, "a server does not report it") for name in ("capacity", "memory", "streams")]
     elif pairs:
         gates += _resource_gates(pairs, limits)
