@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dsa_runtime.serve import app, async_engine, connections
+from dsa_runtime.serve import async_engine, bodies, connections
 from dsa_runtime.serve.loading import answering_503
 from tests.serve.test_load import LONG, wait_until
 
@@ -139,7 +139,7 @@ def test_a_slow_step_fails_the_health_check_only_while_it_lasts(serving, monkeyp
 
 
 def test_requests_that_never_finish_arriving_are_closed(serving, monkeypatch):
-    monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.2)
     monkeypatch.setattr(connections, "HEADER_SECONDS", 0.2)
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 1000\r\n"
     with serving(*SMALL) as (url, _), ExitStack() as stack:

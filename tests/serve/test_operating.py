@@ -38,6 +38,8 @@ def test_the_key_guards_what_costs_or_changes_anything(server):
     guarded += [("POST", path) for path in ("/flush_cache", "/tokenize", "/detokenize")]
     assert {httpx.request(method, server[0] + path).status_code for method, path in guarded} == {401}
     assert {httpx.get(server[0] + path).status_code for path in ("/health", "/metrics", "/version")} == {200}
+    for key, status in ("sesame", 200), ("wrong", 401):
+        assert httpx.get(f"{server[0]}/v1/models", headers={"x-api-key": key}).status_code == status
 
 
 def test_a_model_by_its_id_and_the_version(client, monkeypatch):
