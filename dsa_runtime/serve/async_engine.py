@@ -122,7 +122,7 @@ class AsyncEngine:
         for job, collector in list(self._open_requests.values()):
             self.core.abort_request(collector.request.id)
             self._outputs.forget(collector.request.id)
-            collector.deltas.append(Delta("", [], "abort"))
+            collector.deltas.add_texts([""], "abort")
             job.changed.set()
             self._end_request(job, collector, time.perf_counter())
 

@@ -69,9 +69,8 @@ def _short_prompts(checked: Preflight) -> list[list[int]]:
     prompts = []
     for line in read_prompts(str(SHORT_PROMPTS)):
         with suppress(DsaError):  # the model has no chat template, or too short a context
-            prompts.append(
-                replace(checked.inputs, cache_tokens=None).process(line.prompt, SamplingParams(max_tokens=1)).prompt
-            )
+            request = replace(checked.inputs, cache_tokens=None).process(line.prompt, SamplingParams(max_tokens=1))
+            prompts.append(list(request.prompt))
     return prompts
 
 
