@@ -9,6 +9,8 @@ import uvicorn
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from dsa_runtime.serve.logs import RequestLog
+
 ERROR = {"message": "The model is loading. Try again later.", "type": "server_error", "param": None, "code": None}
 
 
@@ -20,8 +22,9 @@ async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
 @contextmanager
 def answering_503(listener: socket.socket) -> Iterator[None]:
     """Meanwhile, a thread answers every request with 503. The listener stays open, so no later one is refused."""
+    app = RequestLog(_refuse)
     config = uvicorn.Config(
-        _refuse, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
+        app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener.dup()],), name="loading", daemon=True)

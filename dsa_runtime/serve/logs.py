@@ -24,6 +24,7 @@ FLUSH_SECONDS = 1  # that the last lines get, before the process ends
 MAX_LOGGED_CHARACTERS = 200  # of a method or a path
 SAFE_REQUEST_ID = re.compile(r"[A-Za-z0-9._:/+=-]{1,128}")
 PROBES = "/health", "/metrics"
+CALLER_LEFT = 499  # nginx's status for a caller that left before any was sent
 
 
 class BackgroundHandler(logging.Handler):
@@ -86,15 +87,22 @@ class RequestLog:
         state = scope.setdefault("state", {})
         status = None
 
+        async def receive_part() -> Message:
+            nonlocal status
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                status = status or CALLER_LEFT
+            return message
+
         async def send_part(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status = status or message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
         try:
-            await self.app(scope, receive, send_part)
+            await self.app(scope, receive_part, send_part)
         finally:
             is_quiet_probe = scope["path"] in PROBES and status == 200
             if not is_quiet_probe:

@@ -49,7 +49,7 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
         yield from self._scheduler_metrics(stats)
         if self.core.config.speculative.depth:
-            yield from self._acceptance_metrics()
+            yield from self._acceptance_metrics(stats)
         yield from self.requests.registry.collect()
 
     def _scheduler_metrics(self, stats: dict[str, Any]) -> Iterator[Metric]:
@@ -61,14 +61,20 @@ class Metrics(Collector):
         yield self._counter("generation_tokens", COUNTERS["generated_tokens"], stats["generated_tokens"])
         yield self._counter("num_preemptions", COUNTERS["preemptions"], stats["preemptions"])
 
-    def _acceptance_metrics(self) -> Iterator[Metric]:
+    def _acceptance_metrics(self, stats: dict[str, Any]) -> Iterator[Metric]:
         """A round yields its accepted drafts, and one token more."""
         rounds = self.core.rounds_by_tokens()
+        speculative = self.core.config.speculative
+        if stats["windows"]:  # they differ in size
+            drafts = sum(drafts * count for drafts, count in enumerate(stats["windows"]["rounds_by_rows"]))
+        else:
+            drafts = (speculative.rows - 1) * sum(rounds.values())
         accepted_by_position = [
             sum(count for tokens, count in rounds.items() if tokens - 1 > position)
-            for position in range(self.core.config.speculative.depth)
+            for position in range(speculative.depth)
         ]
         yield self._counter("spec_decode_num_drafts", "Rounds, counted for each request", sum(rounds.values()))
+        yield self._counter("spec_decode_num_draft_tokens", "Draft tokens verified", drafts)
         yield self._counter("spec_decode_num_accepted_tokens", "Draft tokens accepted", sum(accepted_by_position))
         family = CounterMetricFamily(
             "vllm:spec_decode_num_accepted_tokens_per_pos",

@@ -35,7 +35,8 @@ class Operations:
         router.get("/version")(self.version)
         router.get("/v1/models")(self.models)
         router.get("/v1/models/{name:path}")(self.model)
-        router.api_route("/flush_cache", methods=["GET", "POST"])(self.flush_cache)
+        router.get("/flush_cache")(self.flush_cache)
+        router.post("/flush_cache")(self.flush_cache)
         router.post("/tokenize")(self.tokenize)
         router.post("/detokenize")(self.detokenize)
         return router

@@ -121,7 +121,8 @@ def test_the_port_answers_503_while_the_model_loads_and_stays_open():
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with answering_503(listener):
             assert health(url) == 503
-            assert "loading" in httpx.post(f"{url}/v1/completions", json=SHORT).json()["error"]["message"]
+            answer = httpx.post(f"{url}/v1/completions", json=SHORT, headers={"X-Request-Id": "early"})
+            assert "loading" in answer.json()["error"]["message"] and answer.headers["x-request-id"] == "early"
         connect(url).close()
 
 

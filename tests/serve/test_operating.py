@@ -4,13 +4,15 @@ import logging
 import os
 import re
 from importlib import metadata
+from itertools import product
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsa_runtime.serve import logs, tokenization
-from tests.serve.test_load import wait_until
+from dsa_runtime.serve.app import make_app
+from tests.serve.test_load import LONG, wait_until
 
 NAME = "org/demo"
 MESSAGES = [{"role": "user", "content": "Add two numbers."}]
@@ -130,9 +132,30 @@ def test_metrics_agree_with_what_callers_got(client):
     rounds = added["spec_decode_num_drafts_total"]
     accepted = added["spec_decode_num_accepted_tokens_total"]
     assert added["inter_token_latency_seconds_count"] == rounds
+    assert added["spec_decode_num_draft_tokens_total"] == 3 * rounds
     assert added["spec_decode_num_accepted_tokens_per_pos_total"] == accepted == 24 - 2 - rounds > 0
     parts = added["time_to_first_token_seconds_sum"] + added["inter_token_latency_seconds_sum"]
     assert parts == pytest.approx(added["e2e_request_latency_seconds_sum"])
+
+
+def test_draft_tokens_follow_windows_that_are_sized_by_confidence(serving):
+    with serving("spec=dspark", "spec.rows=3") as (url, _), httpx.Client(base_url=url, timeout=60) as client:
+        complete(client, prompt="import os\nimport", max_tokens=12)
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        totals = {family.name: family.samples[0].value for family in families if family.samples}
+    assert totals["vllm:spec_decode_num_draft_tokens"] == 2 * totals["vllm:spec_decode_num_drafts"] > 0
+
+
+def test_every_route_echoes_the_request_id_whatever_its_status(server):
+    url, served = server
+    routes = make_app(served, None, lambda: False).openapi()["paths"]
+    assert {"/health", "/v1/chat/completions"} < set(routes)
+    for path, methods in routes.items():
+        for method, key in product(methods, ("sesame", "wrong")):
+            answer = httpx.request(method, url + path, headers={"X-Request-Id": "trace-0", "x-api-key": key})
+            assert answer.headers["x-request-id"] == "trace-0"
+            is_open = path in ("/health", "/metrics", "/version")
+            assert (answer.status_code == 401) == (key == "wrong" and not is_open)
 
 
 @pytest.mark.parametrize("unsafe", [b"a b", b"a\tstatus=200", b"\xe9", b"x" * 129, b""])
@@ -152,6 +175,14 @@ def test_a_log_line_has_counts_and_no_text(client, caplog):
     assert "output_tokens=2 finish=length" in caplog.text
     assert "path=/forged%0Aline status=404" in caplog.text
     assert "private" not in caplog.text and "sesame" not in caplog.text
+
+
+def test_a_caller_who_leaves_is_logged_as_no_error_of_the_server(client, caplog):
+    caplog.set_level(logging.INFO, logs.log.name)
+    with pytest.raises(httpx.ReadTimeout):
+        client.post("/v1/completions", json=LONG, headers={"X-Request-Id": "trace-3"}, timeout=0.2)
+    wait_until(lambda: "trace-3" in caplog.text)
+    assert "id=trace-3 method=POST path=/v1/completions status=499" in caplog.text
 
 
 def test_a_log_that_no_one_reads_holds_no_one_up(monkeypatch):
