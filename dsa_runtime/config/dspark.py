@@ -21,7 +21,8 @@ class DrafterShapes:
     slides: tuple[bool, ...]  # for each layer, whether it has the sliding window
     window: int  # the sliding window's tokens, or 0 if no layer has it
     causal: tuple[bool, ...]  # for each layer, within the draft block
-    block: int  # the tokens of a draft block
+    block: int  # the drafts of a draft block
+    first_draft_row: int  # of a draft block: 0 if the anchor token's row makes a draft, and 1 if only the masks do
     mask_token: int
     rank: int  # of the Markov head
     temperatures: tuple[float, ...] | None  # of the confidences, by position

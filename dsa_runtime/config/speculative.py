@@ -67,12 +67,12 @@ class SpeculativeConfig:
 
 
 def resolve_block_drafting(spec: SpecSettings, trained_block: int, on_gpu: bool) -> SpeculativeConfig:
-    """For `spec=dspark`, with a drafter that was trained on blocks of `trained_block` rows."""
+    """For `spec=dspark`, with a drafter that was trained on blocks of `trained_block` drafts."""
     block = spec.steps or min(trained_block, DEFAULT_BLOCK)
     if spec.branching is not None:
         raise DsaError("spec.branching shapes a tree, but spec is dspark. Leave it out.")
     if block > trained_block:
-        raise DsaError(f"spec.steps={block} exceeds the drafter's block_size of {trained_block}. Lower it.")
+        raise DsaError(f"spec.steps={block} exceeds the drafter's block_size of {trained_block} drafts. Lower it.")
     if spec.rows is not None and spec.rows > block + 1:
         raise DsaError(f"spec.rows must be at most {block + 1} for a block of {block} drafts, not {spec.rows}.")
 

@@ -56,6 +56,8 @@ class EngineCore:
         self._streams = {region: count or "not measured" for region, count in streams.items()}
         self._report_streams(streams["round"])
         _report(calibration)
+        for notice in runner.weight_notices:
+            _report({"weights": notice})
         for warning in runner.memory_warnings:
             _report({"memory": warning})
 

@@ -84,6 +84,7 @@ class DSpark(nn.Module):
         self.hidden = hidden
         self.embedding = embedding
         self.mask_token = drafter.mask_token
+        self.first_draft_row = drafter.first_draft_row
         self.logprob_weight = drafter.logprob_weight
 
         rope_frequencies = weights.ledger.empty("weights", (drafter.dim // 2,), torch.float32)
@@ -113,14 +114,16 @@ class DSpark(nn.Module):
             assert isinstance(layer, DraftLayer)
             layer.write_keys(features, batch, draft_cache)
 
-    def forward(self, anchors: Tensor, size: int, blocks: DraftBlocks, draft_caches: list[DraftCache]) -> Tensor:
-        """Normalized states [requests, size, hidden], for draft blocks of an anchor token and `size` - 1 masks."""
+    def forward(self, anchors: Tensor, drafts: int, blocks: DraftBlocks, draft_caches: list[DraftCache]) -> Tensor:
+        """Normalized states [requests, drafts, hidden], from draft blocks of an anchor token and masks."""
+        size = self.first_draft_row + drafts
         tokens = F.pad(anchors[:, None], (0, size - 1), value=self.mask_token)
         share = self.embedding(tokens.flatten())
         residual = self.residual.begin(share)
         for layer, draft_cache in zip(self.layers, draft_caches, strict=True):
             share, residual = layer(share, residual, blocks, draft_cache)
-        return self.residual.end(share, residual).hidden.unflatten(0, (-1, size))
+        states = self.residual.end(share, residual).hidden.unflatten(0, (-1, size))
+        return states[:, self.first_draft_row :]
 
     def corrected(self, logits: Tensor, previous: Tensor) -> Tensor:
         """One draft's logits, now that the token before it is known."""

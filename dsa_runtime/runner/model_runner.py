@@ -48,6 +48,7 @@ class ModelRunner:
         adapter = read_adapter(config.settings.lora.path, config.shapes)
         build, self.model = build_model(config, capacity, groups, self.ledger, checkpoint, adapter)
         self._shards = shard_paths(folders)
+        self.weight_notices = [notice for folder in folders for notice in folder.notices()]
         self._weights = build.weights
         self._weights.check()
         if is_random:  # whole tensors are drawn on the device, for which there is room only before the caches

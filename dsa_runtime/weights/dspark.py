@@ -17,6 +17,8 @@ from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
 from dsa_runtime.weights.shards import HEAD, ROPE_FREQUENCIES, Shards
 
 DRAFTER = "dspark."  # before the names of the drafter's weights, to tell them from the model's
+# Copies of the model's weights, and the speculators format's tables between vocabularies, which are equal here.
+UNNEEDED = "embed_tokens.weight", HEAD, "verifier_lm_head.weight", "verifier_norm.weight", "t2d", "d2t"
 
 
 def with_dspark(source: Source, path: str | None, revision: str | None, random: bool) -> Source:
@@ -39,10 +41,10 @@ def with_dspark(source: Source, path: str | None, revision: str | None, random: 
 
 
 class DrafterShards(Shards):
-    """The drafter's files. Some hold copies of the model's embedding and head, which are skipped."""
+    """The drafter's files. What the model already has is skipped."""
 
     def wants(self, name: str) -> bool:
-        return name not in ("embed_tokens.weight", HEAD) and not name.endswith(ROPE_FREQUENCIES)
+        return name not in UNNEEDED and not name.endswith(ROPE_FREQUENCIES)
 
 
 class WithDrafter:

@@ -10,10 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from dsa_runtime.config.layers import MlaSpec
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.weights.files import Source
 from dsa_runtime.weights.formats import ADVICE, detect_format
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
+from dsa_runtime.weights.formats.fp8 import BLOCK
+from dsa_runtime.weights.spelling import Part, published_parts
 
 HEAD = "lm_head.weight"
 ROPE_FREQUENCIES = "rotary_emb.inv_freq"  # which we derive
@@ -29,7 +32,12 @@ class Header(NamedTuple):
     """Where a tensor is, and its shape."""
 
     path: Path
-    shape: Shape
+    saved_name: str  # of the file's tensor that holds it
+    part: Part
+
+    @property
+    def shape(self) -> Shape:
+        return self.part.shape
 
 
 class Shards:
@@ -42,14 +50,17 @@ class Shards:
         self._file_types: dict[str, str] = {}
         self._mapped: tuple[Path, Any] | None = None
         self._in_layer = re.compile(rf"{re.escape(source.shapes.storage.prefix)}\.layers\.(\d+)\.(.*)")
+        self._idle_indexers = _idle_indexers(source)
         self._read_headers()
         self._unused = set(self.stored)
         if source.shapes.storage.tied_head:
             self._skip_tied_head()
 
     def wants(self, name: str) -> bool:
-        """False for what is knowingly skipped: vision, layers that do not run, and what we derive or share."""
+        """False for what is knowingly skipped: vision, parts that do not run, and what we derive or share."""
         shapes = self.source.shapes
+        if name.startswith(self._idle_indexers):
+            return False
         if match := self._in_layer.match(name):
             number = int(match[1])
             if shapes.leaves_out(number):
@@ -57,6 +68,13 @@ class Shards:
             if number in shapes.mtp_layers:
                 return match[2] not in SHARED_WITH_MTP
         return not name.endswith(ROPE_FREQUENCIES) and not name.startswith(shapes.storage.skipped_prefixes)
+
+    def notices(self) -> list[str]:
+        """What a user should know was skipped, since it may mean that config.json is wrong."""
+        names = [name for name in self.skipped if name.startswith(self._idle_indexers)]
+        if not names:
+            return []
+        return [f"Skipped {_name_some(names)}: by config.json, such a layer reuses an earlier indexer's selection."]
 
     def format_of(self, name: str) -> WeightFormat:
         return detect_format(name, self._file_types)
@@ -98,11 +116,17 @@ class Shards:
 
     def read(self, name: str, shape: Shape, region: Region = ()) -> Tensor:
         """One tensor as it is stored. Only one shard is mapped at a time."""
-        path = self.stored[name].path
+        path, saved_name, part = self.stored[name]
         if self._mapped is None or self._mapped[0] != path:
             self._mapped = path, _open(path)
         file = self._mapped[1]
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
+        if saved_name == name:
+            return file.get_slice(name)[region] if region else file.get_tensor(name)
+        rows, *columns = region or [slice(0, part.shape[0])]
+        saved_region = slice(part.first_row + rows.start, part.first_row + rows.stop), *columns
+        if part.expert is None:
+            return file.get_slice(saved_name)[saved_region]
+        return file.get_slice(saved_name)[part.expert, *saved_region]
 
     def _read_headers(self) -> None:
         weight_map = self.source.weight_map() or {}
@@ -115,14 +139,19 @@ class Shards:
                 file = _open(path)
             names = file.keys()
             for name in names:
-                if not self.wants(name):
+                if self.wants(name):
+                    self._add_header(path, name, file.get_slice(name))
+                else:
                     self.skipped.add(name)
-                    continue
-                if name in self.stored:
-                    raise DsaError(f"{name} is in both {self.stored[name].path} and {path}. Remove the stale shard.")
-                view = file.get_slice(name)
-                self.stored[name] = Header(path, tuple(view.get_shape()))
-                self._file_types[name] = view.get_dtype()
+
+    def _add_header(self, path: Path, saved_name: str, view: Any) -> None:
+        for part in published_parts(saved_name, tuple(view.get_shape())):
+            if (other := self.stored.get(part.name)) is not None:
+                raise DsaError(f"{part.name} is in both {other.path} and {path}. Remove the stale shard.")
+            if part.first_row % BLOCK and view.get_dtype() == "F8_E4M3":
+                raise DsaError(f"The parts of the tensor {saved_name} meet within an FP8 block. Save them apart.")
+            self.stored[part.name] = Header(path, saved_name, part)
+            self._file_types[part.name] = view.get_dtype()
 
     def _skip_tied_head(self) -> None:
         """A checkpoint may store a tied head a second time."""
@@ -157,6 +186,13 @@ def _open(path: Path) -> Any:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:
         raise BadShard(f"The shard {path} is truncated or damaged ({error}). Download it again.") from error
+
+
+def _idle_indexers(source: Source) -> tuple[str, ...]:
+    """The prefixes of the indexers of layers that reuse a selection. Some checkpoints store weights for them."""
+    attending = [layer for layer in source.shapes.layer_specs if isinstance(layer.attention, MlaSpec)]
+    numbers = [layer.number for layer in attending if layer.indexer is None]
+    return tuple(f"{source.shapes.storage.layer_name(number)}.self_attn.indexer." for number in numbers)
 
 
 def _mtp_prefix(source: Source) -> str:

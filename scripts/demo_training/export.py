@@ -1,6 +1,7 @@
 """Writing the model as a GLM-5.2-FP8 checkpoint, and reading it back."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from demo_training.tokenizer import END, SPECIAL_TOKENS, USER
 BLOCK = 128
 FP8_MAX = 448.0
 SCALE_SUFFIX = "_scale_inv"
+TRANSFORMERS_INDEX = "transformers.safetensors.index.json"
+TRANSFORMERS_SCALES = "transformers_scales/scales.safetensors"  # in a folder, where other engines do not look
 BF16_MATRICES = ("embed_tokens.weight", "lm_head.weight", "eh_proj.weight", "weights_proj.weight", "mlp.gate.weight")
 
 
@@ -46,6 +49,26 @@ def save_model(model: Model, folder: Path) -> None:
     }
     config = _config(model.shape, sorted(unquantized))
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    save_for_transformers(folder)
+
+
+def save_for_transformers(folder: Path) -> None:
+    """Add the files with which transformers can dequantize the checkpoint in `folder`.
+
+    transformers takes a matrix's blocks to be equal, which they are not if 128 does not divide it. So such a matrix's
+    scales are stored again for smaller blocks, in a file that only transformers reads. It must sort last, to win.
+    """
+    tensors = load_file(folder / "model.safetensors")
+    finer = {}
+    for name, matrix in tensors.items():
+        if name + SCALE_SUFFIX in tensors and any(size % BLOCK and size > BLOCK for size in matrix.shape):
+            rows, columns = (math.gcd(size, BLOCK) for size in matrix.shape)
+            finer[name + SCALE_SUFFIX] = _spread(tensors[name + SCALE_SUFFIX], matrix)[::rows, ::columns].contiguous()
+    (folder / TRANSFORMERS_SCALES).parent.mkdir(exist_ok=True)
+    save_file(finer, folder / TRANSFORMERS_SCALES, metadata={"format": "pt"})
+    files = dict.fromkeys(tensors, "model.safetensors") | dict.fromkeys(finer, TRANSFORMERS_SCALES)
+    index = {"metadata": {}, "weight_map": files}
+    (folder / TRANSFORMERS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
@@ -99,6 +122,7 @@ def _config(shape: Shape, unquantized: list[str]) -> dict[str, object]:
         "architectures": ["GlmMoeDsaForCausalLM"],
         "model_type": "glm_moe_dsa",
         "dtype": "bfloat16",
+        "transformers_weights": TRANSFORMERS_INDEX,
         "use_cache": True,
         "tie_word_embeddings": False,
         "eos_token_id": [SPECIAL_TOKENS.index(END), SPECIAL_TOKENS.index(USER)],
@@ -128,6 +152,7 @@ def _config(shape: Shape, unquantized: list[str]) -> dict[str, object]:
         "quantization_config": {
             "quant_method": "fp8",
             "fmt": "e4m3",
+            "dequantize": True,  # for transformers, whose FP8 layers would not take the finer scales
             "activation_scheme": "dynamic",
             "weight_block_size": [BLOCK, BLOCK],
             "modules_to_not_convert": unquantized,

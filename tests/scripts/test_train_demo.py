@@ -171,6 +171,7 @@ def test_training_learns_a_repeating_text() -> None:
 
 def test_a_run_writes_the_folder_and_its_report(trained: Path) -> None:
     names = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "training.json"}
+    names |= {"transformers_scales", "transformers.safetensors.index.json"}
     assert {path.name for path in trained.iterdir()} == names
     report = json.loads((trained / "training.json").read_text())
     assert [stage["stage"] for stage in report["stages"]] == ["dense", "sparse"]

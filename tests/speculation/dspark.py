@@ -34,8 +34,9 @@ class Drafter:
             hook.remove()
         taps = torch.cat([out[0] if isinstance(out, tuple) else out for out in outputs], dim=2)
         context = F.rms_norm(taps @ w["fc.weight"].T, w["norm.weight"].shape, w["hidden_norm.weight"], 1e-4)
-        x = target.model.embed_tokens(torch.tensor([[tokens[-1], *[MASK] * (len(drafts) - 1)]]))
-        positions = torch.arange(length + len(drafts))
+        masks = len(drafts) - 1 if self.config.get("sample_from_anchor", True) else len(drafts)
+        x = target.model.embed_tokens(torch.tensor([[tokens[-1], *[MASK] * masks]]))
+        positions = torch.arange(length + 1 + masks)
         back, rotation = positions[:, None] - positions, self.body.rotary_emb(x, positions[None])
         for layer, kind in zip(self.body.layers, self.config["layer_types"], strict=True):
             slides = kind == "sliding_attention"
@@ -45,7 +46,8 @@ class Drafter:
             mask = torch.zeros(back.shape).masked_fill(hidden, -torch.inf)[None, None]
             x = x + layer.self_attn(torch.cat([context, layer.input_layernorm(x)], 1), rotation, mask)[0][:, length:]
             x = x + layer.mlp(layer.post_attention_layernorm(x))
-        states, codes = self.body.norm(x[0]), w["markov_head.markov_w1.weight"][[tokens[-1], *drafts[:-1]]]
+        states = self.body.norm(x[0, -len(drafts) :])
+        codes = w["markov_head.markov_w1.weight"][[tokens[-1], *drafts[:-1]]]
         sure = F.linear(torch.cat([states, codes], 1), w["confidence_head.proj.weight"], w["confidence_head.proj.bias"])
         temperatures = torch.tensor(self.config.get("confidence_temperatures", [1] * BLOCK))[: len(drafts)]
         return target.lm_head(states) + codes @ w["markov_head.markov_w2.weight"].T, (

@@ -200,8 +200,8 @@ def test_a_follow_up_resumes_at_the_end_of_a_long_answer(model, drafter, monkeyp
     [
         ({"dspark_config": {"markov_head_type": "rnn"}}, "markov_head_type is 'rnn', and only 'vanilla'"),
         ({"confidence_logprob_weight": 1.5}, "confidence_logprob_weight"),
-        ({"sample_from_anchor": False}, "sample_from_anchor is False"),
-        ({"speculators_config": {}}, "speculators format"),
+        ({"sample_from_anchor": False, "block_size": 1}, "block_size must be"),
+        ({"speculators_config": {}}, "lacks speculators_model_type"),
         ({"dspark_block_size": 5}, "dspark_block_size: a drafter bundled"),
         ({"draft_vocab_size": 100}, "draft_vocab_size"),
         ({"hidden_size": 4096}, "made for another model: its hidden_size is 4096"),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from dsa_runtime.config.architectures.quantization import parse_quantization
 from dsa_runtime.config.architectures.reader import ConfigReader, Natural, Positive, require_consistent
 from dsa_runtime.config.architectures.rope import parse_rope
+from dsa_runtime.config.architectures.speculators import from_speculators, is_speculators_format
 from dsa_runtime.config.dspark import DrafterShapes
 from dsa_runtime.config.layers import RopeSpec
 from dsa_runtime.config.schema import Between, Count
@@ -22,7 +23,6 @@ SUPPORTED: dict[str, object] = {
     "attention_value_scale": 1,
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
-    "sample_from_anchor": True,
     "rope_is_neox_style": True,
     "is_neox_style": True,
     "attention_bias": False,
@@ -35,6 +35,8 @@ SUPPORTED: dict[str, object] = {
 
 def parse_drafter(values: Mapping[str, Any], target: Shapes) -> DrafterShapes:
     """Refuses a drafter that was not made for the `target` model."""
+    if is_speculators_format(values):
+        values = from_speculators(values)
     outer = ConfigReader(values)
     config = ConfigReader({**values, **outer.get("dflash_config", dict, {}), **outer.get("dspark_config", dict, {})})
     _refuse_other_formats(config.values)
@@ -43,6 +45,8 @@ def parse_drafter(values: Mapping[str, Any], target: Shapes) -> DrafterShapes:
     parse_quantization(config)  # only to refuse: a drafter's tensors themselves say which are quantized
     heads = config.get("num_attention_heads")
     slides = _sliding_layers(config)
+    first_draft_row = 0 if config.get("sample_from_anchor", bool, True) else 1
+    block_rows = config.get("block_size", Annotated[int, Between(1 + first_draft_row, 1024)])
     drafter = DrafterShapes(
         taps=taps,
         vocab=target.vocab,
@@ -55,7 +59,8 @@ def parse_drafter(values: Mapping[str, Any], target: Shapes) -> DrafterShapes:
         slides=slides,
         window=config.get("sliding_window") if any(slides) else 0,
         causal=tuple(config.get("is_causal", bool, sliding) for sliding in slides),
-        block=config.get("block_size", Annotated[int, Between(1, 1024)]),
+        block=block_rows - first_draft_row,
+        first_draft_row=first_draft_row,
         mask_token=config.get("mask_token_id", Annotated[int, Between(0, target.vocab - 1)]),
         rank=config.get("markov_rank"),
         temperatures=config.get("confidence_temperatures", tuple[Positive, ...], None),
@@ -64,10 +69,10 @@ def parse_drafter(values: Mapping[str, Any], target: Shapes) -> DrafterShapes:
     require_consistent(heads % drafter.key_heads == 0, "num_key_value_heads must divide num_attention_heads")
     require_consistent(drafter.dim % 2 == 0, "head_dim must be even")
     if any(slides):
-        require_consistent(drafter.window >= drafter.block, "sliding_window must be at least block_size")
+        require_consistent(drafter.window >= block_rows, "sliding_window must be at least block_size")
     if drafter.temperatures:
         require_consistent(
-            len(drafter.temperatures) == drafter.block, "confidence_temperatures must have block_size values"
+            len(drafter.temperatures) == drafter.block, "confidence_temperatures must have a value for each draft"
         )
     return drafter
 
@@ -88,6 +93,7 @@ def random_drafter(target: Shapes) -> DrafterShapes:
         window=2048,
         causal=(False, False, False),
         block=7,
+        first_draft_row=0,
         mask_token=0,
         rank=256,
         temperatures=None,
@@ -108,8 +114,6 @@ def _sliding_layers(config: ConfigReader) -> tuple[bool, ...]:
 
 
 def _refuse_other_formats(values: Mapping[str, Any]) -> None:
-    if "speculators_config" in values or "transformer_layer_config" in values:
-        raise DsaError("config.json is in the speculators format, which is not supported. Use a Qwen3DSparkModel.")
     if bundled := sorted(key for key in values if key.startswith("dspark_") and key != "dspark_config"):
         raise DsaError(f"config.json has {bundled[0]}: a drafter bundled with its model is not supported.")
     if values.get("kv_lora_rank") is not None:
