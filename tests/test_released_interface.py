@@ -465,7 +465,7 @@ def test_refusals(client):
         assert missing("message type param code", answer.json()["error"]) == []
         return answer.status_code, answer.json()["error"]["code"]
 
-    assert refusal(n=2)[0] == 400
+    assert refusal(best_of=2)[0] == 400
     assert refusal(max_tokens=10**6) == (400, "context_length_exceeded")
     assert refusal(prompt="x" * 200_000)[0] == 413
     assert client.get("/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
