@@ -145,12 +145,17 @@ def _parse(body: bytes) -> dict[str, Any]:
     if sum(body.count(mark) for mark in (b",", b"[", b"{")) > MAX_PUNCTUATION:
         raise Refusal(400, f"The body may hold at most {MAX_PUNCTUATION:,} commas and opening brackets. Send less.")
     try:
-        parsed = json.loads(body)
+        parsed = json.loads(body, parse_float=_parse_float)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not valid JSON: {error}.") from error
     if isinstance(parsed, dict) and len(parsed) > MAX_FIELDS:
         raise Refusal(400, f"The body may have at most {MAX_FIELDS} fields.")
     return check("The body", parsed, dict)
+
+
+def _parse_float(text: str) -> float:
+    """Floats are the slowest values to parse. Between calls of a Python function, other threads get the GIL."""
+    return float(text)
 
 
 def _require_length(name: str, value: object) -> None:

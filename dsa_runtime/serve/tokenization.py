@@ -1,13 +1,12 @@
 """The bodies and answers of /tokenize and /detokenize. Each answer has the fields of both vLLM's and SGLang's."""
 
-import json
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dsa_runtime.engine.input_processor import InputProcessor
-from dsa_runtime.errors import DsaError
 from dsa_runtime.serve.chat import chat
+from dsa_runtime.serve.fields import UNSUPPORTED, read_fields
 from dsa_runtime.serve.refusal import Refusal
 
 MAX_TEXTS = 256  # this limit and the next two are for a whole call
@@ -22,8 +21,6 @@ TokenIdLists = Annotated[list[TokenIds], Field(max_length=MAX_TEXTS, fail_fast=T
 class _Body(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    model: str | None = None
-
 
 class TokenizeBody(_Body):
     """With `messages`, the rest of the body is read as a chat completion's."""
@@ -31,7 +28,7 @@ class TokenizeBody(_Body):
     prompt: str | Texts | None = None
     messages: Any = None
     add_special_tokens: bool = True
-    return_token_strs: bool | None = False
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(_Body):
@@ -51,7 +48,7 @@ def tokenize(body: bytes, inputs: InputProcessor, model: str) -> dict[str, Any]:
         raise Refusal(400, "Give exactly one of prompt and messages.", "prompt")
 
     if given.prompt is None:
-        token_lists = [_chat_prompt(body, inputs, model)]
+        token_lists = [list(chat(body, inputs, model).requests[0].prompt)]
     else:
         texts = [given.prompt] if isinstance(given.prompt, str) else given.prompt
         if sum(map(len, texts)) > MAX_CHARACTERS:
@@ -88,26 +85,15 @@ def detokenize(body: bytes, inputs: InputProcessor, model: str) -> dict[str, Any
 
 
 def _parse(kind: type[Body], body: bytes, model: str) -> Body:
+    # What only generation would refuse changes no token here.
+    fields = read_fields(body, (*kind.model_fields, *UNSUPPORTED), model)
     try:
-        given = kind.model_validate_json(body)
+        return kind.model_validate(fields)
     except ValidationError as error:
         mistakes = error.errors(include_input=False)
-        field = str(mistakes[0]["loc"][0]) if mistakes[0]["loc"] else None
-        causes = "; or ".join(dict.fromkeys(mistake["msg"] for mistake in mistakes if field in (None, *mistake["loc"])))
-        raise Refusal(400, f"{field or 'The body'}: {causes}.", field) from error
-    if given.model not in (None, model):
-        raise Refusal(404, f"The model {given.model[:100]} is not served here; {model} is.", "model", "model_not_found")
-    return given
-
-
-def _chat_prompt(body: bytes, inputs: InputProcessor, model: str) -> list[int]:
-    fields = json.loads(body)
-    fields.pop("return_token_strs", None)
-    if fields.pop("add_special_tokens", False):
-        raise DsaError("add_special_tokens cannot be true with messages: the chat template places them. Leave it out.")
-    if fields.get("add_generation_prompt") is True:  # which is what chat does anyway
-        del fields["add_generation_prompt"]
-    return list(chat(json.dumps(fields).encode(), inputs, model).requests[0].prompt)
+        field = str(mistakes[0]["loc"][0])
+        causes = "; or ".join(dict.fromkeys(mistake["msg"] for mistake in mistakes if mistake["loc"][0] == field))
+        raise Refusal(400, f"{field}: {causes}.", field) from error
 
 
 def _require_few_tokens(token_lists: list[list[int]], field: str) -> None:

@@ -76,7 +76,10 @@ def test_messages_count_as_in_chat(client):
         ("/tokenize", b"{", "JSON"),
         ("/tokenize", b"{}", "exactly one of"),
         ("/tokenize", b'{"prompt": 1}', "prompt: "),
-        ("/tokenize", b'{"prompt": "\\ud800"}', "JSON"),
+        ("/tokenize", b'{"prompt": "\\ud800"}', "not valid Unicode"),
+        ("/tokenize", b'{"messages": [' + b"[]," * 1_500_000 + b"[]]}", "at most 3,000,000 commas"),
+        ("/tokenize", b'{"messages": [' + b"{}," * 70_000 + b"{}]}", "at most 65,536 items"),
+        ("/detokenize", b'{"tokens": [' + b"1," * 3_000_000 + b"1]}", "at most 3,000,000 commas"),
         ("/tokenize", b'{"prompt": "' + b"x" * 101 + b'"}', "at most 100 characters"),
         ("/tokenize", b'{"messages": 1}', "messages"),
         ("/detokenize", b'{"tokens": [true]}', "tokens: "),
@@ -84,6 +87,7 @@ def test_messages_count_as_in_chat(client):
         ("/detokenize", b'{"tokens": [[1], [100000000000000000000000]]}', "out of the range"),
         ("/detokenize", b'{"tokens": [[1, 2], [3, 4]]}', "at most 3 tokens"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_bad_bodies(client, monkeypatch, route, body, cause):
     monkeypatch.setattr(tokenization, "MAX_CHARACTERS", 100)
