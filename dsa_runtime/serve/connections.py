@@ -1,4 +1,4 @@
-"""Accepts connections while the process has descriptors for them, and closes those that bring no request."""
+"""Accepts connections while the process has descriptors for them, and closes those that no one uses."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ BACKLOG = 2048  # connections that the kernel holds until they are accepted
 ENGINE_DESCRIPTORS = 64  # left to the rest of the process: a compilation opens files
 SPARE_CONNECTIONS = 64  # at most so many are kept from calls, for /health and for saying 429
 HEADER_SECONDS = 10  # that an open connection has to send a request's headers
+UNREAD_SECONDS = 300  # for which a caller may leave its answer unread
 DISCARD_SECONDS = 1  # spent on reading the body of a call that is refused
 GLANCE_SECONDS = 0.01  # between two looks for a free descriptor
 
@@ -44,6 +45,7 @@ class Connections:
         self._protocols = protocols
         self._opening: set[asyncio.Task[Any]] = set()
         self._idle_since: dict[tuple[Any, Any], float] = {}  # by a connection and its latest request
+        self._unread_since: dict[tuple[Any, int], float] = {}  # by a connection and the bytes that wait to be sent
 
     def are_crowded(self) -> bool:
         """Whether only spare connections are left, which no call may keep."""
@@ -81,6 +83,19 @@ class Connections:
         for (protocol, _), since in self._idle_since.items():
             if now - since > HEADER_SECONDS:
                 protocol.transport.close()  # which first sends what is left of an answer
+
+    def abort_unread(self) -> None:
+        """Drop those whose callers have read nothing for `UNREAD_SECONDS`. Each holds an answer and a descriptor."""
+        now = time.monotonic()
+        unread = [
+            (protocol, unsent_bytes)
+            for protocol in self._protocols
+            if (unsent_bytes := protocol.transport.get_write_buffer_size())
+        ]
+        self._unread_since = {key: self._unread_since.get(key, now) for key in unread}
+        for (protocol, _), since in self._unread_since.items():
+            if now - since > UNREAD_SECONDS:
+                protocol.transport.abort()
 
     def abort_all(self) -> None:
         for protocol in list(self._protocols):

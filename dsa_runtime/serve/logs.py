@@ -106,7 +106,7 @@ class RequestLog:
         finally:
             is_quiet_probe = scope["path"] in PROBES and status == 200
             if not is_quiet_probe:
-                fields = {
+                fields: dict[str, object] = {
                     "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
                     "id": request_id,
                     "method": _escaped(scope["method"]),

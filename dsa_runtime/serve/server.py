@@ -64,6 +64,7 @@ class Server(uvicorn.Server):
         """Whether to shut down. uvicorn asks ten times a second."""
         if counter % TICKS_PER_SECOND == 0:
             self.connections.close_idle()
+            self.connections.abort_unread()
         return await super().on_tick(counter) or self.engine.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -16,6 +16,7 @@ import pytest
 
 from dsa_runtime.serve import async_engine, bodies, connections
 from dsa_runtime.serve.loading import answering_503
+from tests.serve import crowd
 from tests.serve.test_load import LONG, wait_until
 
 SMALL = "model.layers=1", "spec=none", "scheduler.max_requests=2"
@@ -83,7 +84,7 @@ def test_a_hung_rank_fails_the_health_check_and_sigterm_ends_all_ranks():
 
 
 def test_few_descriptors_give_429_and_a_broken_log_does_not_cut_the_drain():
-    async def crowd(url):
+    async def overload(url):
         limits = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(base_url=url, timeout=60, limits=limits) as client:
             calls = [client.build_request("POST", "/v1/completions", json=STREAM) for _ in range(150)]
@@ -92,7 +93,7 @@ def test_few_descriptors_give_429_and_a_broken_log_does_not_cut_the_drain():
             assert (await client.get("/health")).status_code == 200
 
     with command(before="import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))") as (server, url):
-        asyncio.run(crowd(url))
+        asyncio.run(overload(url))
         server.stderr.close()
         wait_until(lambda: httpx.post(f"{url}/v1/completions", json=SHORT, timeout=60).status_code == 200)
         body = STREAM | {"max_tokens": 100, "stream_options": {"include_usage": True}}
@@ -149,3 +150,12 @@ def test_requests_that_never_finish_arriving_are_closed(serving, monkeypatch):
         half_a_body.sendall(head + b"\r\n{")
         assert half_a_body.makefile("rb").read().startswith(b"HTTP/1.1 408")
         assert silent.recv(1) == half_a_head.recv(1) == b""
+
+
+def test_an_answer_that_is_never_read_is_dropped(serving, monkeypatch):
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.2)
+    larger_than_the_kernels_buffers = {"prompt": "\x01" * 1_000_000, "return_token_strs": True}
+    with serving(*SMALL) as (url, served), connect(url) as deaf:
+        deaf.sendall(crowd.http_request("/tokenize", crowd.encoded(larger_than_the_kernels_buffers)))
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        wait_until(lambda: not served.server.server_state.connections)
