@@ -86,6 +86,7 @@ class OutputCollector:
         self.cached_tokens = 0
         self.rounds = 0
         self.error: Exception | None = None
+        self.stop_string: str | None = None  # the one that has ended it
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -106,6 +107,7 @@ class OutputCollector:
         self.cached_tokens = update.cached_tokens
         self.rounds = update.rounds
         self.error = update.error
+        self.stop_string = update.stop_string
         self.deltas.add_texts(update.texts, update.finish_reason)
 
     def output(self) -> Output:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.scheduler.output import Sample
+from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -27,6 +28,7 @@ class EngineCoreRequest:
     tokenizer: Tokenizer | None = None  # without one, the output has no text
     namespace: str | None = None  # requests in different ones share no cached prefix
     prompt_top_logprobs: int = 0  # with `params.prompt_logprobs`: how many of the likeliest tokens come with each
+    reply_phase: ReplyPhase = ReplyPhase.CONTENT  # where the output begins; stop strings skip a reply's reasoning
     id: int = field(init=False, default_factory=lambda: next(_request_ids))
 
     def __post_init__(self) -> None:
@@ -55,3 +57,4 @@ class RequestUpdate(Struct, frozen=True, gc=False):
     cached_tokens: int
     rounds: int
     error: Exception | None  # why it was aborted, unless its caller asked for that
+    stop_string: str | None = None  # the one that has ended it

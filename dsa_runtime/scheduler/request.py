@@ -75,9 +75,10 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
 
+        self._stop_string: str | None = None
         self._detokenizer = None
         if given.tokenizer is not None:
-            self._detokenizer = Detokenizer(given.tokenizer, given.params.stop or ())
+            self._detokenizer = Detokenizer(given.tokenizer, given.params.stop or (), given.reply_phase)
         self._new_samples: list[Sample] = []
         self._new_texts: list[str] = []
 
@@ -151,6 +152,7 @@ class Request:
             cached_tokens=self.cached_tokens or 0,
             rounds=self.rounds,
             error=self.error,
+            stop_string=self._stop_string,
         )
         self._new_samples = []
         self._new_texts = []
@@ -162,6 +164,7 @@ class Request:
     def _finish(self, reason: FinishReason, text: str) -> None:
         if self._detokenizer is not None:
             text += self._detokenizer.finish()
+            self._stop_string = self._detokenizer.stop_string
         self._new_texts.append(text)
         self.is_finished = True
         self.finish_reason = reason

@@ -1,18 +1,17 @@
-"""Writes a request's output as one of OpenAI's `choices`, chunk by chunk.
+"""Writes the answers that are a list of OpenAI's `choices`, and the choices of /v1/completions."""
 
-An answer that is not streamed is a single chunk of all its tokens, so the two forms cannot differ.
-"""
-
+import time
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.calls import Call
-from dsa_runtime.text.tokenizer import Tokenizer
+from dsa_runtime.serve.protocol import Answer, Json, data_event, new_id
+from dsa_runtime.serve.refusal import Refusal, openai_error
 
-Json = dict[str, Any]
+DONE = "data: [DONE]\n\n"
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -35,9 +34,9 @@ def scored_tokens(
 class TextChoice:
     """A choice of /v1/completions."""
 
-    NAMES = "cmpl", "text_completion", "text_completion"  # the id's prefix; `object` when whole, and in a chunk
-
-    def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
+    def __init__(self, call: Call, number: int, results: OutputCollector) -> None:
+        tokenizer = results.request.tokenizer
+        assert tokenizer is not None
         self.results = results
         self.number = number
         self.echo = call.echoes[number // call.n] if call.echoes else None
@@ -90,16 +89,70 @@ class TextChoice:
         )
 
 
-def usage(collectors: Sequence[OutputCollector], call: Call | None = None) -> Json:
-    """OpenAI's counts of tokens, over all the requests of a call. A prompt counts once, whatever the call's `n`."""
-    first_choices = collectors[:: call.n] if call else collectors
-    prompt_tokens = sum(len(collector.request.prompt) for collector in first_choices)
-    completion_tokens = sum(collector.generated_tokens for collector in collectors)
-    if call and call.prompt_only:
-        completion_tokens = 0
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in first_choices)},
-    }
+class ChoicesAnswer(Answer):
+    """An answer with a choice for each request of its call."""
+
+    ID_PREFIX: str
+    WHOLE_OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, call: Call, collectors: Sequence[OutputCollector], model: str) -> None:
+        self.call = call
+        self.collectors = collectors
+        self.head = {
+            "id": new_id(self.ID_PREFIX),
+            "object": self.CHUNK_OBJECT if call.stream else self.WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.whole_choices: dict[int, Json] = {}
+
+    @abstractmethod
+    def choice(self, number: int, first: int, deltas: Sequence[Delta]) -> Json:
+        """The chunk of choice `number`, for its request's deltas from number `first` on."""
+
+    def add(self, number: int, first: int, deltas: Sequence[Delta]) -> str:
+        choice = self.choice(number, first, deltas)
+        if self.call.stream:
+            return data_event(self.head | {"choices": [choice]})
+        self.whole_choices[number] = choice
+        return ""
+
+    def end(self) -> str:
+        if self.call.stream_usage:
+            return data_event(self.head | {"choices": [], "usage": self.usage()}) + DONE
+        return DONE
+
+    def fail(self, refusal: Refusal) -> str:
+        return data_event(openai_error(refusal)) + DONE
+
+    def whole(self) -> Json:
+        choices = [self.whole_choices[number] for number in range(len(self.collectors))]
+        return self.head | {"choices": choices, "usage": self.usage()}
+
+    def usage(self) -> Json:
+        """The counts of tokens over all choices. A prompt counts once, whatever the call's `n`."""
+        first_choices = self.collectors[:: self.call.n]
+        prompt_tokens = sum(len(collector.request.prompt) for collector in first_choices)
+        completion_tokens = sum(collector.generated_tokens for collector in self.collectors)
+        if self.call.prompt_only:
+            completion_tokens = 0
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in first_choices)},
+        }
+
+
+class TextAnswer(ChoicesAnswer):
+    ID_PREFIX = "cmpl-"
+    WHOLE_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, call: Call, collectors: Sequence[OutputCollector], model: str) -> None:
+        super().__init__(call, collectors, model)
+        self.choices = [TextChoice(call, number, results) for number, results in enumerate(collectors)]
+
+    def choice(self, number: int, first: int, deltas: Sequence[Delta]) -> Json:
+        return self.choices[number].chunk(first, deltas)

@@ -2,39 +2,40 @@
 
 import asyncio
 import json
-import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from dsa_runtime.engine.input_processor import InputProcessor
+from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.errors import DsaError
 from dsa_runtime.serve import calls
 from dsa_runtime.serve.admission import Admission
-from dsa_runtime.serve.answers import Json, TextChoice, usage
+from dsa_runtime.serve.answers import TextAnswer
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
-from dsa_runtime.serve.calls import Call, Refusal
-from dsa_runtime.serve.chat import ChatChoice, chat
+from dsa_runtime.serve.calls import Call
+from dsa_runtime.serve.chat import ChatAnswer, chat
 from dsa_runtime.serve.fields import IgnoredFieldLog
+from dsa_runtime.serve.messages.answer import MessagesAnswer, anthropic_error
+from dsa_runtime.serve.messages.request import count_tokens, messages_call
 from dsa_runtime.serve.metrics import Metrics
 from dsa_runtime.serve.operations import Operations
+from dsa_runtime.serve.protocol import Answer
+from dsa_runtime.serve.refusal import Refusal, openai_error
+from dsa_runtime.serve.responses.answer import ResponsesAnswer
+from dsa_runtime.serve.responses.request import responses_call
 
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
-Form = type[TextChoice] | type[ChatChoice]
+AnyCall = TypeVar("AnyCall", bound=Call)
 
 
 def _json(value: object, status: int = 200) -> Response:
     # Escaped, since a message may quote a caller's lone surrogate.
     return Response(json.dumps(value), status, HEADERS.get(status), "application/json")
-
-
-def _error(refusal: Refusal) -> Json:
-    kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
 class Endpoint:
@@ -44,19 +45,30 @@ class Endpoint:
         self.engine = engine
         self.admission = admission
         self.metrics = metrics
-        self.inputs = engine.core.inputs
         self.ignored_fields = IgnoredFieldLog()
         self.name = engine.model_name
         self.watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
     async def completions(self, request: Request) -> Response:
-        return await self._answer(request, calls.completion, TextChoice)
+        return await self._answer(request, calls.completion, TextAnswer)
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, chat, ChatChoice)
+        return await self._answer(request, chat, ChatAnswer)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._answer(request, responses_call, ResponsesAnswer)
+
+    async def messages(self, request: Request) -> Response:
+        return await self._answer(request, messages_call, MessagesAnswer)
+
+    async def count_message_tokens(self, request: Request) -> Response:
+        return _json(await self.admission.read(request, count_tokens))
 
     async def _answer(
-        self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call], form: Form
+        self,
+        request: Request,
+        parse: Callable[[bytes, InputProcessor, str], AnyCall],
+        make_answer: Callable[[AnyCall, Sequence[OutputCollector], str], Answer],
     ) -> Response:
         arrived = time.perf_counter()
         try:
@@ -69,16 +81,16 @@ class Endpoint:
         self.watchers.add(watcher := asyncio.create_task(self._watch(request, job)))
         watcher.add_done_callback(self.watchers.discard)
 
-        prefix, whole, part = form.NAMES
-        head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": self.name}
-        chunks = self._chunks(call, job, form, arrived)
+        answer = make_answer(call, job.collectors, self.name)
+        chunks = self._chunks(call, job, answer, arrived)
         if call.stream:
-            events = _events(head | {"object": part}, chunks, call, job)
+            events = _events(chunks, answer)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        choices = sorted([choice async for choice in chunks], key=lambda choice: choice["index"])
-        return _json(head | {"object": whole, "choices": choices, "usage": usage(job.collectors, call)})
+        async for _ in chunks:
+            pass
+        return _json(answer.whole())
 
-    async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], Call]) -> Call:
+    async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], AnyCall]) -> AnyCall:
         admission = self.admission
         admission.authorize(request)
         admission.require_room(1)  # before the work of reading it
@@ -97,11 +109,8 @@ class Endpoint:
         finally:
             self.engine.abort(job)
 
-    async def _chunks(self, call: Call, job: Job, form: Form, arrived: float) -> AsyncIterator[Json]:
-        """The answer's choices, piece by piece. Without `stream` there is one piece for each request."""
-        tokenizer = self.inputs.tokenizer
-        assert tokenizer is not None
-        choices = [form(call, number, collector, tokenizer) for number, collector in enumerate(job.collectors)]
+    async def _chunks(self, call: Call, job: Job, answer: Answer, arrived: float) -> AsyncIterator[str]:
+        """Give the job's output to the answer, piece by piece. Without `stream` there is one piece for each request."""
         outcome = "aborted"
         try:
             async for number, first, deltas in job.deltas():
@@ -110,9 +119,9 @@ class Endpoint:
                 if deltas[-1].finish_reason == "abort":  # a caller who has left hears nothing of this
                     raise Refusal(503, "The server shut down before the answer was complete.")
                 if call.stream:
-                    yield choices[number].chunk(first, deltas)
+                    yield answer.add(number, first, deltas)
                 elif deltas[-1].finish_reason:
-                    yield choices[number].chunk(0, job.collectors[number].deltas)
+                    yield answer.add(number, 0, job.collectors[number].deltas)
             outcome = "200"
             self.metrics.duration.observe(time.perf_counter() - arrived)
         except (DsaError, RuntimeError) as error:
@@ -123,26 +132,24 @@ class Endpoint:
             self.engine.abort(job)
 
 
-async def _events(head: Json, chunks: AsyncIterator[Json], call: Call, job: Job) -> AsyncIterator[str]:
-    def event(value: Json) -> str:
-        return f"data: {json.dumps(value)}\n\n"
-
+async def _events(chunks: AsyncIterator[str], answer: Answer) -> AsyncIterator[str]:
     try:
-        async for choice in chunks:
-            yield event(head | {"choices": [choice]})
-        if call.stream_usage:
-            yield event(head | {"choices": [], "usage": usage(job.collectors, call)})
+        async for text in chunks:
+            if text:
+                yield text
+        yield answer.end()
     except Refusal as refusal:  # the status has already gone out
-        yield event(_error(refusal))
-    yield "data: [DONE]\n\n"
+        yield answer.fail(refusal)
 
 
 def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool]) -> FastAPI:
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Refusal(error.status_code, f"{error.detail}.")
         refusal = error if isinstance(error, Refusal) else Refusal(500, "The server failed. Its log has the cause.")
-        return _json(_error(refusal), refusal.status)
+        if request.scope["path"].startswith("/v1/messages"):
+            return _json(anthropic_error(refusal), refusal.status)
+        return _json(openai_error(refusal), refusal.status)
 
     admission = Admission(engine, key, is_crowded)
     metrics = Metrics(engine)
@@ -153,4 +160,7 @@ def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool
     app.include_router(Operations(engine, admission, metrics).router())
     app.post("/v1/completions")(endpoint.completions)
     app.post("/v1/chat/completions")(endpoint.chat)
+    app.post("/v1/responses")(endpoint.responses)
+    app.post("/v1/messages")(endpoint.messages)
+    app.post("/v1/messages/count_tokens")(endpoint.count_message_tokens)
     return app

@@ -21,9 +21,10 @@ MAX_PROMPT_TOKENS = 2**21  # of all choices together, since each request has a c
 MAX_ECHOED_LOGPROBS = 2**18  # of all choices together, since the event loop writes them out
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
-# The fields that the routes read.
+# The fields that the routes read. Every route passes those in SAMPLING on to `SamplingParams`.
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
-COMMON = *SAMPLING, "model", "max_tokens", "n", "logprobs", "stream", "stream_options", "cache_salt"
+SHARED = *SAMPLING, "model", "stream", "cache_salt"
+COMMON = *SHARED, "max_tokens", "n", "logprobs", "stream_options"  # to completions and chat completions
 COMPLETION = *COMMON, "prompt", "echo", "add_special_tokens"
 STREAM_OPTIONS = "include_usage", "continuous_usage_stats"
 
@@ -43,8 +44,8 @@ class Call:
     requests: list[EngineCoreRequest]  # one for each choice; those of a prompt are neighbours
     stream: bool
     stream_usage: bool
-    thinking: bool = False  # the prompt has opened the reasoning
     tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's parameters, by name
+    allows_parallel_calls: bool = True
     n: int = 1  # the choices for each prompt
     echoes: tuple[Echo, ...] = ()  # one for each prompt, or none
     prompt_only: bool = False  # max_tokens=0: the engine always samples a token, and the answer leaves it out

@@ -1,122 +1,136 @@
-"""The route /v1/chat/completions: its body as a request, and the request's output as a choice."""
+"""The route /v1/chat/completions: its body as a `ChatRequest`, and each reply as a choice."""
 
-import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from dsa_runtime.config.schema import Count, check
+from pydantic import Field
+
+from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS
+from dsa_runtime.config.schema import check
 from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
-from dsa_runtime.serve.answers import LEAST_LOGPROB, Json, scored_tokens, token_text
-from dsa_runtime.serve.calls import COMMON, Call, Refusal, make_call, read_fields, sampling_params
-from dsa_runtime.serve.defaults import sampling_defaults
-from dsa_runtime.serve.fields import require_neutral
+from dsa_runtime.serve.answers import LEAST_LOGPROB, ChoicesAnswer, scored_tokens, token_text
+from dsa_runtime.serve.calls import COMMON, Call
+from dsa_runtime.serve.chat_request import ChatRequest, ResponseFormat, ToolChoice, chat_call
+from dsa_runtime.serve.fields import read_fields, require_neutral
+from dsa_runtime.serve.protocol import Json, new_id
+from dsa_runtime.serve.refusal import Refusal
+from dsa_runtime.serve.replies import Reply
+from dsa_runtime.serve.validation import JsonObject, Model, TokenCount, validate
 from dsa_runtime.text.chat.conversation import Conversation, ReasoningEffort, read_messages, read_tools
-from dsa_runtime.text.chat.events import (
-    Arguments,
-    CallEnd,
-    CallStart,
-    Content,
-    Event,
-    Reasoning,
-    without_incomplete_call,
-)
-from dsa_runtime.text.tokenizer import Tokenizer
+from dsa_runtime.text.chat.events import Arguments, CallStart, Content, Event, Reasoning
 
-CHAT = (
-    "messages",
-    "max_completion_tokens",
-    "top_logprobs",
-    "tools",
-    "tool_choice",
-    "chat_template_kwargs",
-    "reasoning_effort",
-    "continue_final_message",
-    "add_generation_prompt",
-)
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-def _conversation(given: Mapping[str, Any]) -> Conversation:
-    messages = read_messages(given.get("messages"))
-    if not messages:
-        raise Refusal(400, "messages is empty. Give at least one.", "messages")
-    for number, message in enumerate(messages):
-        check(f"messages[{number}].role", message["role"], Role)
-
-    tool_choice = check("tool_choice", given.get("tool_choice", "auto"), Literal["auto", "none"])
-    tools = read_tools(given.get("tools", ())) if tool_choice == "auto" else ()
-    continues = check("continue_final_message", given.get("continue_final_message", False), bool)
-    require_neutral("add_generation_prompt", given.get("add_generation_prompt"), [not continues])
-    effort = given.get("reasoning_effort")
-    if effort is not None:
-        check("reasoning_effort", effort, ReasoningEffort)
-    return Conversation(
-        messages,
-        tools,
-        variables=check("chat_template_kwargs", given.get("chat_template_kwargs", {}), dict),
-        reasoning_effort=effort,
-        continue_final_message=continues,
-    )
+class NamedFunction(Model):
+    name: str
 
 
-def _chat_max_tokens(given: Mapping[str, Any], default: int) -> int:
-    for key in ("max_completion_tokens", "max_tokens"):
-        if key in given:
-            return check(key, given[key], Count)
-    return default
+class ForcedFunction(Model):
+    type: Literal["function"]
+    function: NamedFunction
+
+
+class NamedSchema(Model):
+    json_schema: JsonObject = Field(alias="schema", default={"type": "object"})
+
+
+class FormatOption(Model):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class ChatBody(Model):
+    """The fields of a chat completion, but for those that all routes share and those that the chat layer checks."""
+
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    tool_choice: Literal["auto", "none", "required"] | ForcedFunction = "auto"
+    parallel_tool_calls: bool = True
+    response_format: FormatOption = FormatOption(type="text")
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+FIELDS = *COMMON, *ChatBody.model_fields, "messages", "tools", "reasoning_effort"
 
 
 def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
     """A call to /v1/chat/completions."""
-    given = read_fields(body, (*COMMON, *CHAT), model)
-    conversation = _conversation(given)
-    tokenizer = inputs.tokenizer
-    assert tokenizer is not None
-    prompt = tokenizer.chat.render(conversation)
-    tokens = tokenizer.encode(prompt.text, special_tokens=False, context=inputs.shapes.max_positions)
-
-    room = max(inputs.max_context - len(tokens), 1)
-    logprobs = {key: given[key] for key in ("logprobs", "top_logprobs") if key in given}
-    params = sampling_params(sampling_defaults(inputs) | given, max_tokens=_chat_max_tokens(given, room), **logprobs)
-    if params.top_logprobs and not params.logprobs:
+    fields = read_fields(body, FIELDS, model)
+    given = validate(ChatBody, fields)
+    require_neutral("add_generation_prompt", given.add_generation_prompt, [not given.continue_final_message])
+    if given.top_logprobs and not given.logprobs:
         raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs")
-    call = make_call(given, [inputs.process(tokens, params)])
-    return replace(call, thinking=prompt.in_reasoning, tools=conversation.tool_schemas)
+
+    conversation = Conversation(
+        _messages(fields.get("messages")),
+        () if given.tool_choice == "none" else read_tools(fields.get("tools", ())),
+        variables=given.chat_template_kwargs,
+        reasoning_effort=_effort(fields.get("reasoning_effort")),
+        continue_final_message=given.continue_final_message,
+    )
+    request = ChatRequest(
+        conversation,
+        fields,
+        _tool_choice(given),
+        _response_format(given.response_format),
+        max_tokens=given.max_completion_tokens or given.max_tokens,
+        logprobs=given.logprobs,
+        top_logprobs=given.top_logprobs,
+    )
+    return chat_call(request, inputs)
+
+
+def _messages(given: object) -> list[Json]:
+    messages = read_messages(given)
+    if not messages:
+        raise Refusal(400, "messages is empty. Give at least one.", "messages")
+    for number, message in enumerate(messages):
+        check(f"messages[{number}].role", message["role"], Role)
+    return messages
+
+
+def _effort(given: object) -> ReasoningEffort | None:
+    return None if given is None else check("reasoning_effort", given, ReasoningEffort)
+
+
+def _tool_choice(given: ChatBody) -> ToolChoice:
+    if isinstance(given.tool_choice, ForcedFunction):
+        return ToolChoice("required", given.tool_choice.function.name, given.parallel_tool_calls)
+    return ToolChoice(given.tool_choice, None, given.parallel_tool_calls)
+
+
+def _response_format(option: FormatOption) -> ResponseFormat | None:
+    if option.type == "text":
+        return None
+    named_schema = option.json_schema or NamedSchema()
+    return ResponseFormat("response_format", named_schema.json_schema)
 
 
 class ChatChoice:
     """A choice of /v1/chat/completions."""
 
-    NAMES = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, call: Call, number: int, results: OutputCollector, tokenizer: Tokenizer) -> None:
+    def __init__(self, call: Call, number: int, results: OutputCollector) -> None:
         self.results = results
         self.number = number
         self.stream = call.stream
-        self.tokenizer = tokenizer
-        self.parser = tokenizer.chat.parser(call.tools, in_reasoning=call.thinking)
+        self.reply = Reply(call, results)
         self.tool_calls = 0  # that have begun so far
-        self.is_in_call = False
 
     def chunk(self, first: int, deltas: Sequence[Delta]) -> Json:
         """The chunk for the request's deltas from number `first` on."""
-        finish_reason: str | None = deltas[-1].finish_reason
-        events = self.parser.push("".join(delta.text for delta in deltas))
-        if finish_reason:
-            events += self.parser.finish(was_cut=finish_reason != "stop")
-        if not self.stream:
-            events = without_incomplete_call(events)
-        message = self._message(events, is_first=first == 0)
-        if finish_reason == "stop" and self.tool_calls and not self.is_in_call:
-            finish_reason = "tool_calls"
+        message = self._message(self.reply.read(deltas), is_first=first == 0)
         return {
             "index": self.number,
             "delta" if self.stream else "message": message,
             "logprobs": self._logprobs(first, deltas) if self.results.request.params.logprobs else None,
-            "finish_reason": finish_reason,
+            "finish_reason": self.reply.ending,
         }
 
     def _message(self, events: Sequence[Event], is_first: bool) -> Json:
@@ -142,20 +156,13 @@ class ChatChoice:
                 if not items:  # the call began in an earlier chunk
                     items.append({"index": self.tool_calls - 1, "function": {"arguments": ""}})
                 items[-1]["function"]["arguments"] += event.text
-            elif isinstance(event, CallEnd) and event.is_complete:
-                self.is_in_call = False
         return items
 
     def _begin_call(self, name: str) -> Json:
-        call: Json = {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": {"name": name, "arguments": ""},
-        }
+        call: Json = {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
         if self.stream:
             call["index"] = self.tool_calls
         self.tool_calls += 1
-        self.is_in_call = True
         return call
 
     def _logprobs(self, first: int, deltas: Sequence[Delta]) -> Json:
@@ -166,5 +173,24 @@ class ChatChoice:
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        data = self.tokenizer.bytes_of(token)
+        tokenizer = self.results.request.tokenizer
+        assert tokenizer is not None
+        data = tokenizer.bytes_of(token)
         return {"token": token_text(data), "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(data)}
+
+
+class ChatAnswer(ChoicesAnswer):
+    ID_PREFIX = "chatcmpl-"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def __init__(self, call: Call, collectors: Sequence[OutputCollector], model: str) -> None:
+        super().__init__(call, collectors, model)
+        self.choices = [ChatChoice(call, number, results) for number, results in enumerate(collectors)]
+
+    def choice(self, number: int, first: int, deltas: Sequence[Delta]) -> Json:
+        return self.choices[number].chunk(first, deltas)
+
+    def usage(self) -> Json:
+        reasoning_tokens = sum(choice.reply.reasoning_tokens for choice in self.choices)
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}

@@ -23,6 +23,7 @@ MAX_LENGTHS = {
     "cache_salt": 1024,
     "chat_template_kwargs": 256,
     "messages": 65_536,
+    "metadata": 256,
     "stop_token_ids": 1024,
     "stream_options": 256,
     "tools": 4096,
@@ -34,6 +35,7 @@ LABELS = "user", "safety_identifier", "prompt_cache_key", "metadata"  # they cha
 UNSUPPORTED: dict[str, list[object]] = {
     # OpenAI's
     "audio": [],
+    "background": [False],
     "best_of": [1],
     "echo": [False],
     "frequency_penalty": [0],
@@ -42,8 +44,8 @@ UNSUPPORTED: dict[str, list[object]] = {
     "logit_bias": [{}],
     "max_completion_tokens": [],
     "modalities": [["text"]],
+    "moderation": [],
     "n": [1],
-    "parallel_tool_calls": [True],
     "presence_penalty": [0],
     "reasoning_effort": [],
     "response_format": [{"type": "text"}],
@@ -54,6 +56,9 @@ UNSUPPORTED: dict[str, list[object]] = {
     "top_logprobs": [0],
     "verbosity": ["medium"],
     "web_search_options": [],
+    # Anthropic's
+    "container": [],
+    "mcp_servers": [[]],
     # vLLM's and SGLang's
     "add_generation_prompt": [True],
     "add_special_tokens": [False],
@@ -111,9 +116,6 @@ class IgnoredFieldLog:
 def read_fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, Any]:
     """The `known` fields of a body that are not null, and under IGNORED the names of the unknown ones."""
     given = {name: value for name, value in _parse(body).items() if value is not None}
-    if not given.get("tools"):
-        given.pop("parallel_tool_calls", None)
-
     fields: dict[str, Any] = {IGNORED: []}
     for name, value in given.items():
         if name in known:

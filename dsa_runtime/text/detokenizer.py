@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
 
+from dsa_runtime.text.chat.reasoning import ReplyPhase, StopStringsAfterReasoning
 from dsa_runtime.text.stop_strings import StopStrings
 from dsa_runtime.text.tokenizer import Tokenizer
 
@@ -19,7 +20,8 @@ class Detokenizer:
     Special tokens add no text. One that a stop string spells out is searched as a marker, which is then removed.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], phase: ReplyPhase = ReplyPhase.CONTENT) -> None:
+        """`phase` is where the text begins. Stop strings do not apply to a reply's reasoning."""
         self._backend = tokenizer.backend
         self._special_tokens = tokenizer.special_tokens
         self._stream = DecodeStream()
@@ -32,7 +34,15 @@ class Detokenizer:
         marked_stops = list(stops)
         for token, marker in self._markers.items():
             marked_stops = [stop.replace(self._special_tokens[token], marker) for stop in marked_stops]
-        self._stops = StopStrings({*stops, *marked_stops}) if stops else None
+        self._stop_spellings = dict(zip(marked_stops, stops, strict=True)) | {stop: stop for stop in stops}
+        self._stops = _stop_strings(list(self._stop_spellings), phase)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that has ended the text, if one has."""
+        if self._stops is None or not self._stops.found:
+            return None
+        return self._stop_spellings[self._stops.match]
 
     def push(self, token: int) -> str:
         """The text that this token makes certain."""
@@ -54,7 +64,7 @@ class Detokenizer:
             return ""
         text = self._pass_on(self._undecoded_text())
         if self._stops is not None:
-            text += self._stops.held.translate(self._without_markers)
+            text += self._stops.finish().translate(self._without_markers)
         return text
 
     def _pass_on(self, text: str) -> str:
@@ -87,6 +97,14 @@ class Detokenizer:
 
     def _undecoded_text(self) -> str:
         return self._backend.decode(self._undecoded)[self._given_early :]
+
+
+def _stop_strings(stops: Sequence[str], phase: ReplyPhase) -> StopStrings | None:
+    if not stops:
+        return None
+    if phase is ReplyPhase.CONTENT:
+        return StopStrings(stops)
+    return StopStringsAfterReasoning(stops, phase)
 
 
 def _markers(tokenizer: Tokenizer, stops: Sequence[str]) -> dict[int, str]:

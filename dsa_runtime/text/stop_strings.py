@@ -12,6 +12,7 @@ class StopStrings:
         self._first_characters = frozenset(stop[0] for stop in self._stops)
         self.held = ""
         self.found = False
+        self.match = ""  # the stop string that was found
 
     def push(self, piece: str) -> str:
         """The text that is now known to lie before any stop string."""
@@ -19,14 +20,19 @@ class StopStrings:
             return piece
 
         text = self.held + piece
-        starts = [text.index(stop) for stop in self._stops if stop in text]
-        if starts:
+        present = [stop for stop in self._stops if stop in text]
+        if present:
             self.found = True
+            self.match = min(present, key=text.index)
             self.held = ""
-            return text[: min(starts)]
+            return text[: text.index(self.match)]
         cut = self._start_of_open_end(text)
         self.held = text[cut:]
         return text[:cut]
+
+    def finish(self) -> str:
+        """What is still held back when the text ends."""
+        return self.held
 
     def would_find(self, piece: str) -> bool:
         text = self.held + piece

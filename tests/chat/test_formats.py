@@ -114,6 +114,14 @@ def test_v32s_tools_paragraph_is_read_as_data(tmp_path):
             render(chat, messages)
 
 
+def test_v32_keeps_a_later_system_message_out_of_the_assistants_turn(tmp_path):
+    chat = chat_without_a_template(tmp_path, "deepseek_v32")
+    system = {"role": "system", "content": "Note."}
+    prompt = render(chat, [USER, system, ANSWER, RESULT, system], reasoning_effort="low")
+    assert "<｜User｜>Hi\n\nNote.<｜Assistant｜><think>Why." in prompt.text
+    assert prompt.text.endswith("ok\n\nNote.</result>\n</function_results>\n\n<think>") and prompt.in_reasoning
+
+
 @pytest.mark.parametrize(("encoder", "words"), [(None, "cannot be read"), ("(", "not valid Python"), ("", "has no")])
 def test_v32_without_its_encoder_chats_without_tools(tmp_path, encoder, words):
     chat = chat_without_a_template(tmp_path, "deepseek_v32", encoder)

@@ -10,6 +10,7 @@ from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.serve.async_engine import AsyncEngine
 from dsa_runtime.serve.server import Server
+from tests.serve.agents import TEMPLATE
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +35,12 @@ def serving():
                 thread.join()
 
     return start
+
+
+@pytest.fixture(scope="module")
+def agent_server(serving, tmp_path_factory):
+    """A server with a key, a small context, and a template that takes tools."""
+    template = tmp_path_factory.mktemp("template") / "chat.jinja"
+    template.write_text(TEMPLATE)
+    with serving(f"serve.chat_template='{template}'", "cache.tokens=512", "spec=none", key="secret") as server:
+        yield server

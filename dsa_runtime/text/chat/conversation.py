@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 from dsa_runtime.config.schema import check
@@ -53,7 +54,7 @@ def read_messages(given: object) -> list[Json]:
     for number, message in enumerate(_objects("messages", given, MAX_MESSAGES)):
         with blame(f"messages[{number}]"):
             messages.append(_message(message))
-    return messages
+    return _with_results_in_call_order(messages)
 
 
 def read_tools(given: object) -> tuple[Json, ...]:
@@ -65,6 +66,25 @@ def read_tools(given: object) -> tuple[Json, ...]:
     return tools
 
 
+def _with_results_in_call_order(messages: list[Json]) -> list[Json]:
+    """Clients match a result to its call by id, but the model sees only their order."""
+    ordered: list[Json] = []
+    for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
+        neighbours = list(group)
+        if is_result and ordered:
+            places = {str(call.get("id")): place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            if places.keys() == {str(result.get("tool_call_id")) for result in neighbours}:
+                neighbours = _sorted_results(neighbours, places)
+        ordered += neighbours
+    return ordered
+
+
+def _sorted_results(results: list[Json], places: Mapping[str, int]) -> list[Json]:
+    if len(places) < len(results):  # the ids do not tell the calls apart
+        return results
+    return sorted(results, key=lambda result: places[str(result.get("tool_call_id"))])
+
+
 def _objects(name: str, given: object, limit: int) -> tuple[Json, ...]:
     if isinstance(given, list | tuple) and len(given) > limit:
         raise DsaError(f"{name} takes at most {limit:,} items, and has {len(given):,}.")
@@ -74,8 +94,6 @@ def _objects(name: str, given: object, limit: int) -> tuple[Json, ...]:
 def _check_tool(tool: Json) -> None:
     check("type", tool.get("type"), Literal["function"])
     function = check("function", tool.get("function"), dict)
-    if function.get("strict"):
-        raise DsaError("strict is not supported, since nothing constrains decoding. Leave it out.")
     parameters = check("parameters", function.get("parameters") or {}, dict)
     check("properties", parameters.get("properties") or {}, dict)
     name = check("function.name", function.get("name"), str)

@@ -61,7 +61,7 @@ class DeepseekV32Format(ChatFormat):
     def _render(self, conversation: Conversation) -> ChatPrompt:
         variables = conversation.all_variables
         thinks = bool(variables.get("thinking") or variables.get("enable_thinking"))
-        messages = conversation.messages
+        messages = _without_interrupting_system_messages(conversation.messages)
         users = [number for number, message in enumerate(messages) if message["role"] == "user"]
         last_user = max(users, default=-1)
 
@@ -71,7 +71,7 @@ class DeepseekV32Format(ChatFormat):
         turns = _Turns()
         for number, message in enumerate(messages):
             with_reasoning = thinks and number >= last_user  # earlier turns lose theirs
-            with blame(f"messages[{number}]"):
+            with blame(f"messages[{message['number']}]"):
                 parts.append(turns.render(message, with_reasoning))
         if turns.results_due:
             raise DsaError(f"The last tool calls lack {turns.results_due} of their results. Give each a tool message.")
@@ -137,6 +137,20 @@ class _Turns:
         if not self.results_due:
             text += "\n</function_results>\n\n" + _reply_start(with_reasoning)
         return text
+
+
+def _without_interrupting_system_messages(messages: Sequence[Json]) -> list[Json]:
+    """The messages, each with its `number`. A system message after a user's or a tool's joins that one.
+
+    Those two open the assistant's turn, so the system's text would stand as the assistant's own words.
+    """
+    groups: list[tuple[Json, list[str]]] = []
+    for number, message in enumerate(messages):
+        if message["role"] == "system" and groups and groups[-1][0]["role"] in ("user", "tool"):
+            groups[-1][1].append(message["content"])
+        else:
+            groups.append((message | {"number": number}, [message["content"]]))
+    return [message | {"content": "\n\n".join(texts)} for message, texts in groups]
 
 
 def _reply_start(with_reasoning: bool) -> str:

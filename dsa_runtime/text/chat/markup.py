@@ -12,6 +12,7 @@ DSML = "｜DSML｜"
 MAX_SPACE = 64
 MAX_NAME = 256  # characters in the name of a tool or of an argument
 SPACE = rf"\s{{0,{MAX_SPACE}}}"
+REASONING_START = regex.compile(SPACE + THINK)
 
 
 @dataclass(frozen=True)

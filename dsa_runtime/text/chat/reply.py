@@ -1,13 +1,9 @@
 """Splits a reply into reasoning, content and tool calls. The result does not depend on where the text is cut."""
 
-import regex
-
 from dsa_runtime.text.chat.calls import CallReader, ToolSchemas
 from dsa_runtime.text.chat.events import CallEnd, Content, Event, Reasoning
-from dsa_runtime.text.chat.markup import END_THINK, MAX_SPACE, SPACE, THINK, CallMarkup
+from dsa_runtime.text.chat.markup import END_THINK, MAX_SPACE, REASONING_START, CallMarkup
 from dsa_runtime.text.chat.scanner import Scanner, Waits
-
-REASONING_START = regex.compile(SPACE + THINK)
 
 
 class ReplyParser:

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state: /v1/responses."""
