@@ -47,7 +47,7 @@ def chat_without_a_template(folder, model_type, encoder=None):
     return Tokenizer(folder).chat
 
 
-@pytest.mark.parametrize("name", ["glm5_2", "glm5_3_flash"])
+@pytest.mark.parametrize("name", ["glm5_2", "glm5_3_flash", "glm5_3_flash_v2", "glm5_3_flash_v3"])
 def test_what_glms_templates_write_parses_back(name):
     chat = Tokenizer(DEMO, str(file_of("trl", f"chat_templates/{name}.jinja"))).chat
     prompt = render(chat, [USER], TOOLS, reasoning_effort="high")

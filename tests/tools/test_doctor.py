@@ -13,6 +13,7 @@ from dsa_runtime.ops import rowwise, selection
 from dsa_runtime.tools.doctor import kernels, writers
 from dsa_runtime.tools.doctor.check import run_check
 from dsa_runtime.weights.files import DEMO
+from tests.checkpoints import edit_json
 from tests.tensors import tuned_backend
 
 CPU = torch.device("cpu")
@@ -38,6 +39,15 @@ def test_what_cannot_run_is_no_pass(run_command, monkeypatch):
     assert (code, out.splitlines()[-1]) == (3, "verdict: hold (not run: slot 0, kernels; stream bound; kernels)")
     assert out.count(" pass ") == 9
     assert "the checkpoint's template" in out
+
+
+def test_a_model_that_cannot_chat_is_sound_but_says_so(run_json, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    folder = shutil.copytree(DEMO, tmp_path / "model")
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    code, found = run_json("doctor", f"model.path={folder}", "device=cpu", "spec=none")
+    assert code == 3
+    assert "cannot chat" in found["config"]["chat"]
 
 
 def test_sound_models_fail_nothing(examine, checkpoint):
