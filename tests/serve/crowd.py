@@ -13,13 +13,18 @@ SAMPLING = {"temperature": 0.8, "top_p": 0.9, "seed": 1, "stop": ["~~"], "max_to
 BODIES = {
     "/v1/completions": {"prompt": ["import os", [50, 60]], "logprobs": 1, "echo": True, **SAMPLING},
     "/v1/chat/completions": {"messages": PARTS, "stream_options": {"include_usage": True}, **SAMPLING},
+    "/v1/responses": {"input": MESSAGES, "instructions": "Be brief.", "top_p": 0.9, "max_output_tokens": 2},
+    "/v1/messages": {"messages": PARTS, "system": "Be brief.", "stop_sequences": ["~~"], "max_tokens": 2},
+    "/v1/messages/count_tokens": {"messages": PARTS, "system": [{"type": "text", "text": "Be brief."}]},
     "/tokenize": {"messages": MESSAGES, "return_token_strs": True},
     "/detokenize": {"tokens": [[50, 60]], "skip_special_tokens": False},
 }
-# Calls that go on for far longer than any caller waits.
-ENDLESS = {
+# Calls that may go on for far longer than any caller waits.
+LONG_CALLS = {
     "/v1/completions": {"prompt": "import os", "max_tokens": 2000, "ignore_eos": True},
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 2000, "ignore_eos": True, "n": 2},
+    "/v1/responses": {"input": "import os", "max_output_tokens": 2000},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 2000},
 }
 ODD_VALUES = None, True, -1, 10**30, 1e308, float("nan"), "", "\ud800", "\0", [], [[]], [None], {}, {"type": {}}
 NOT_OBJECTS = b"", b"{", b"[]", b"null", b"\xff\xfe", b"[" * 10_000, b'{"max_tokens": ' + b"9" * 5000 + b"}"
@@ -98,19 +103,19 @@ async def status_of(port, data):
 
 
 async def leave(port, chance):
-    """Make an endless call, and hang up at a random moment."""
-    route = chance.choice(list(ENDLESS))
+    """Make a long call, and hang up at a random moment."""
+    route = chance.choice(list(LONG_CALLS))
     moment = chance.choice(MOMENTS)
     is_streamed = moment != "after the body" or chance.random() < 0.5
-    data = http_request(route, encoded(ENDLESS[route] | {"stream": is_streamed}))
+    data = http_request(route, encoded(LONG_CALLS[route] | {"stream": is_streamed}))
     async with connection(port) as (reader, writer):
         sent_bytes = {"in the headers": 30, "in the body": len(data) - 5}.get(moment, len(data))
         await send(writer, data[:sent_bytes])
         if moment in ("after the status", "in the stream"):
             assert await read_status(reader) == 200
         if moment == "in the stream":
-            for _ in range(chance.randint(1, 3)):
-                assert b'"error"' not in await reader.readuntil(b"\n\n")
+            for _ in range(chance.randint(1, 3)):  # even the shortest answer has three events
+                await reader.readuntil(b"\n\n")
         else:
             await asyncio.sleep(chance.random() / 10)
 

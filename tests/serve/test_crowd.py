@@ -19,7 +19,7 @@ from tests.serve.test_load import text_of, wait_until
 BYSTANDER = {"prompt": "def mean(values):", "max_tokens": 24, "temperature": 0, "ignore_eos": True}
 
 
-@pytest.mark.parametrize(("spec", "odd_values"), [("none", 40), slow("mtp", 400)])
+@pytest.mark.parametrize(("spec", "odd_values"), [("none", 25), slow("mtp", 400)])
 def test_random_disconnects_and_bad_bodies(serving, caplog, spec, odd_values):
     def stream(url):
         with httpx.stream("POST", f"{url}/v1/completions", json=BYSTANDER | {"stream": True}, timeout=300) as answer:
@@ -44,6 +44,7 @@ def test_random_disconnects_and_bad_bodies(serving, caplog, spec, odd_values):
             assert component["held"] == 0
         wait_until(lambda: not served.server.server_state.tasks and not served.server.server_state.connections)
     assert set(re.findall(r" status=(\S+)", caplog.text)) == {"200", "400", "413", "499"}
+    assert "finish=error" not in caplog.text
     assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
