@@ -69,6 +69,14 @@ sampling:
   ignore_eos: false
   logprobs: false
   prompt_logprobs: false
+  logit_bias: null
+  repetition_penalty: 1.0
+  frequency_penalty: 0.0
+  presence_penalty: 0.0
+  min_tokens: 0
+  json_schema: null
+  regex: null
+  grammar: null
 
 parallel:
   tp: 1

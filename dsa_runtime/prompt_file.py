@@ -12,13 +12,16 @@ from dsa_runtime.config.schema import check
 from dsa_runtime.errors import DsaError, blame
 
 KINDS: dict[str, Any] = {"prompt": str, "token_ids": tuple[int, ...], "messages": tuple[dict, ...]}
-OTHER_SPELLINGS = {
-    "sampling": "*",
+# Keys that look as if they would take effect, with the setting that does. They are refused.
+MISPLACED = {
+    **{key: key for key in ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids")},
+    **{key: key for key in ("top_logprobs", "ignore_eos", "logprobs", "prompt_logprobs")},
     "sampling_params": "*",
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
 }
-SAMPLING_KEYS = {field.name for field in fields(SamplingParams)} | OTHER_SPELLINGS.keys()
+# Data sets have columns with such names as "regex", so these are only warned of.
+PERHAPS_MISPLACED = {field.name for field in fields(SamplingParams)} - MISPLACED.keys()
 
 
 class PromptLine(NamedTuple):
@@ -27,6 +30,8 @@ class PromptLine(NamedTuple):
     place: str  # where it was given, for use in errors
     prompt: Any
     namespace: str | None = None
+    sampling: dict[str, Any] | None = None  # the line's own settings, over the command's
+    ignored_settings: tuple[str, ...] = ()  # keys beside the prompt that have a setting's name
 
 
 def read_text(path: str) -> str:
@@ -70,10 +75,13 @@ def _parse(line: str, place: str) -> PromptLine:
         raise DsaError(f"expected an object with exactly one of {', '.join(KINDS)}.")
     # Other keys are the user's own notes, except those that look as if they would take effect.
     for key in record:
-        if key in SAMPLING_KEYS:
-            setting = OTHER_SPELLINGS.get(key, key)
-            raise DsaError(f"{key} cannot be set for one line. Use sampling.{setting} for all of them.")
+        if key in MISPLACED:
+            raise DsaError(
+                f'{key} cannot stand beside the prompt. Use sampling.{MISPLACED[key]} for all lines, or a "sampling" '
+                "object for one."
+            )
     [kind] = given
     prompt = check(kind, record[kind], KINDS[kind])
     namespace = check("namespace", record.get("namespace"), str | None)
-    return PromptLine(place, prompt, namespace)
+    sampling = check("sampling", record.get("sampling"), dict | None)
+    return PromptLine(place, prompt, namespace, sampling, tuple(key for key in record if key in PERHAPS_MISPLACED))

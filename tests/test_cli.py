@@ -66,7 +66,7 @@ def test_lines_share_a_prefix_only_within_their_namespace(command):
         (b'{"messages": [{"role": "user"}]}', "content must be text"),
         (b'{"prompt": "a", "namespace": 1}', "namespace must be text"),
         (b'{"prompt": "a", "temperature": 1}', "sampling.temperature"),
-        (b'{"prompt": "a", "sampling_params": {}}', "sampling_params cannot be set"),
+        (b'{"prompt": "a", "sampling_params": {}}', "sampling_params cannot stand beside"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work(command, tmp_path, line, cause):

@@ -66,6 +66,9 @@ class Command:
 
         args = self.args
         prompts = self._file_prompts
+        for line in prompts:
+            if line.sampling is not None:
+                raise DsaError(f"{line.place}: ab chooses its own sampling settings. Remove the line's.")
         arm_overrides = {"a": args.a, "b": args.b}
         if args.a_url is None and args.b_url is None:
             arm_settings = arms.compose_arms(job.overrides, arm_overrides, args.config_dir)

@@ -20,6 +20,7 @@ from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
+from dsa_runtime.scheduler.output import SchedulerOutput
 from dsa_runtime.scheduler.scheduler import Scheduler
 from dsa_runtime.scheduler.stats import SchedulerStats
 from dsa_runtime.speculation.methods import METHODS
@@ -113,6 +114,7 @@ class EngineCore:
             previous = self._in_flight
             self._in_flight = None
             if step.entries:
+                self._admit_constraints(step)
                 self._in_flight = self._executor.launch(step)
                 self._stats.graph_launches += self._in_flight.graph_launches
             if previous is not None:
@@ -187,6 +189,13 @@ class EngineCore:
             self._arrivals.popleft()  # only now, so that an interrupt loses no request
         for request_id in aborts:
             self.scheduler.abort_request(request_id)
+
+    def _admit_constraints(self, step: SchedulerOutput) -> None:
+        """Grammars are no part of a step, since they cannot travel and only rank 0 runs them."""
+        masks = self.runner.processed.masks
+        assert masks is not None
+        for new in step.new_requests:
+            masks.admit(new.entry, self.scheduler.running[new.entry].new_constraint())
 
     def _read(self, pending: PendingStep) -> None:
         step = pending.step

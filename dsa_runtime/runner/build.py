@@ -31,9 +31,14 @@ from dsa_runtime.runner.context_parallel import context_parallel_forward
 from dsa_runtime.runner.layer_split import LayerSplit
 from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.runner.prefill import Prefill
-from dsa_runtime.runner.row_by_row import RowSampler, forward_by_row
+from dsa_runtime.runner.processed_path import ProcessedPath
+from dsa_runtime.runner.row_by_row import forward_by_row, sampler_ops_by_row
+from dsa_runtime.sampling.logits_processor import LogitsProcessor
+from dsa_runtime.sampling.mask_mailbox import MaskMailbox
+from dsa_runtime.sampling.mask_maker import MaskMaker
+from dsa_runtime.sampling.processing_sampler import ProcessingSampler
 from dsa_runtime.sampling.request_table import RequestTable
-from dsa_runtime.sampling.sampler import RESULT_WORDS, Sampler
+from dsa_runtime.sampling.sampler import RESULT_WORDS, Sampler, SamplerOps
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts
 from dsa_runtime.speculation.methods import METHODS
 from dsa_runtime.speculation.round import Round
@@ -55,6 +60,7 @@ class StepParts:
     forward_for: ForwardBySize
     prefill: Prefill
     round: Region
+    processed: ProcessedPath
     transfer: Transfer
 
 
@@ -94,34 +100,62 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
         ledger, max_requests, capacity.max_context, config.shapes.vocab, backend, sliding=capacity.sliding_pages > 0
     )
 
-    if _runs_row_by_row(config):
-        sampler: Sampler = RowSampler(model.logits, table)
-    else:
-        sampler = Sampler(model.logits, table, backend, build.variant.invariant)
+    sampler = Sampler(_sampler_ops(config, model, build.variant.invariant), table)
     drafter_type = METHODS[config.speculative.method].drafter
     drafter = drafter_type(DrafterParts(build, model, kv_cache, sampler, config.speculative))
     forward_for = _build_forward(config, groups, model, placement)
 
     mover = Mover(ledger, kv_cache, config.shapes.layers, backend)
     replay = Replay(build, model.recurrences, kv_cache) if model.recurrences else None
-    run_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
 
-    def round_function(entries: Tensor, size: int, width: int = 0) -> Tensor:
-        return run_round(forward_for(size), entries, min(size, capacity.max_context), width)
+    def build_round(name: str, sampler: Sampler, drafter: Drafter) -> Region:
+        run_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
 
-    round_region = Region(
-        "round",
-        round_function,
-        inputs=ledger.zeros("region buffers", (max_requests,), torch.int32),
-        outputs=ledger.zeros("region buffers", (max_requests, run_round.depth + 1, RESULT_WORDS), torch.int32),
-        rows=request_buckets(max_requests, capacity.pages),
-        contexts=placement.round_sizes,
-        widths=config.speculative.widths,
+        def function(entries: Tensor, size: int, width: int = 0) -> Tensor:
+            return run_round(forward_for(size), entries, min(size, capacity.max_context), width)
+
+        return Region(
+            name,
+            function,
+            inputs=ledger.zeros("region buffers", (max_requests,), torch.int32),
+            outputs=ledger.zeros("region buffers", (max_requests, run_round.depth + 1, RESULT_WORDS), torch.int32),
+            rows=request_buckets(max_requests, capacity.pages),
+            contexts=placement.round_sizes,
+            widths=config.speculative.widths,
+        )
+
+    round_region = build_round("round", sampler, drafter)
+    processing = _build_processing_sampler(config, groups, ledger, model, table)
+    processed = ProcessedPath(
+        processor=processing.processor,
+        masks=None if processing.mailbox is None else MaskMaker(processing.mailbox, max_requests),
+        round=build_round("processed round", processing, drafter.with_sampler(processing)),
+        prefill=Prefill(processing, drafter),
     )
     transfer = Transfer(
         ledger, table.page_tables, backend, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
     )
-    return StepParts(placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, transfer)
+    return StepParts(
+        placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, processed, transfer
+    )
+
+
+def _sampler_ops(config: RunnerConfig, model: Decoder, invariant: bool) -> SamplerOps:
+    ops = SamplerOps.pick(model.logits, config.execution.variant.backend, invariant)
+    return sampler_ops_by_row(ops) if _runs_row_by_row(config) else ops
+
+
+def _build_processing_sampler(
+    config: RunnerConfig, groups: Groups, ledger: Ledger, model: Decoder, table: RequestTable
+) -> ProcessingSampler:
+    backend = config.execution.variant.backend
+    max_requests = config.settings.scheduler.max_requests
+    processor = LogitsProcessor(ledger, 1 + max_requests, table.vocab, config.speculative.depth, backend)
+    mailbox = None
+    if config.layout.rank == 0:
+        mailbox = MaskMailbox(ledger, max_requests, table.vocab, config.speculative, backend)
+    ops = _sampler_ops(config, model, invariant=True)  # whose logprobs have the same bits as a plain round's
+    return ProcessingSampler(ops, table, processor, mailbox, list(groups))
 
 
 def _build_forward(config: RunnerConfig, groups: Groups, model: Decoder, placement: CachePlacement) -> ForwardBySize:

@@ -94,7 +94,8 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     ledger = Ledger(torch.device("meta"))
     groups = Groups.skipped(config.layout)
     build, model = build_model(config, wanted, groups, ledger, RandomTensors(config.shapes, ledger.device), adapter)
-    graphs = len(build_step(config, wanted, groups, build, model).round.buckets())
+    parts = build_step(config, wanted, groups, build, model)
+    graphs = len(parts.round.buckets()) + len(parts.processed.round.buckets())
 
     per_token = _bytes_per_token(config, wanted)
     return MemoryPlan(
@@ -148,6 +149,7 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
 
     estimated = {
         "graphs": working_bytes(round_rows(config), round_rows(config)),
+        "processed graphs": working_bytes(round_rows(config), round_rows(config) * 3 // 2),  # a copy of the logits
         "prefill": working_bytes(prefill_rows(config, capacity.pages), sizing.LOGIT_ROWS),
     }
     if tuned:  # KDA's chunked kernels read one copy of a layer's states, and write another

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import torch
 
-from dsa_runtime.graphs.region import download
+from dsa_runtime.graphs.region import Region, download
 from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.ledger import Ledger
@@ -15,6 +15,7 @@ from dsa_runtime.runner.build import build_model, build_step
 from dsa_runtime.runner.capacity import Capacity
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.pending import PendingStep
+from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.rehearsal import Rehearsal
 from dsa_runtime.scheduler.output import SchedulerOutput
 from dsa_runtime.weights.checkpoint import joined, open_folders, shard_paths
@@ -63,6 +64,7 @@ class ModelRunner:
         self.table = parts.table
         self.drafter = parts.drafter
         self.round = parts.round
+        self.processed = parts.processed
         self.transfer = parts.transfer
         self.regions = [parts.round, parts.transfer.region]
         self._prefill = parts.prefill
@@ -87,9 +89,11 @@ class ModelRunner:
         """Queue a step on the device, without waiting for any of it."""
         pending = PendingStep(step)
         with self._launching():
+            self._capture_on_first_use(step)
             self.placement.begin_step(step)
             for request in step.new_requests:
                 self.table.admit(request)
+                self.processed.processor.admit(request)
             self.transfer(step.moves, step.mappings)
             if step.decode:
                 self._launch_round(step, pending)
@@ -111,7 +115,7 @@ class ModelRunner:
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
         """Run the regions' functions themselves meanwhile, so that their ranges and hooks fire."""
-        with self.round.uncaptured(), self.transfer.region.uncaptured():
+        with self.round.uncaptured(), self.processed.round.uncaptured(), self.transfer.region.uncaptured():
             yield
 
     def synchronize(self) -> None:
@@ -122,6 +126,7 @@ class ModelRunner:
         self.synchronize()
         for region in self.regions:
             region.release()
+        self.processed.close()
 
     @contextmanager
     def _launching(self) -> Iterator[None]:
@@ -129,17 +134,34 @@ class ModelRunner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             yield
 
+    def _capture_on_first_use(self, step: SchedulerOutput) -> None:
+        """The processed round has graphs of its own, which an engine with only plain requests never makes."""
+        if self.round.graphs and not self.processed.round.graphs and self.processed.processor.applies_to(step.decode):
+            self.ledger.record("graphs", self.processed.capture())
+
+    @contextmanager
+    def _path_for(self, entries: list[int], pending: PendingStep) -> Iterator[tuple[Region, Prefill]]:
+        """A context for the launch of one pass that samples for these requests. It gives the round and the prefill."""
+        if not self.processed.processor.applies_to(entries):
+            yield self.round, self._prefill
+            return
+        with self.processed.answering(entries) as failures:
+            pending.failures.append(failures)
+            yield self.processed.round, self.processed.prefill
+
     def _launch_round(self, step: SchedulerOutput, pending: PendingStep) -> None:
         size = self.placement.prepare_round(step)
-        launches = self.round.launches
-        launch = partial(self.round, step.decode, size, step.width)
-        results, pending.forecast = self.drafter.run_round(launch, len(step.decode))
+        with self._path_for(step.decode, pending) as (region, _):
+            launches = region.launches
+            launch = partial(region, step.decode, size, step.width)
+            results, pending.forecast = self.drafter.run_round(launch, len(step.decode))
         pending.decoded = download(results)
-        pending.graph_launches = self.round.launches - launches
+        pending.graph_launches = region.launches - launches
 
     def _launch_prefill(self, step: SchedulerOutput, pending: PendingStep) -> None:
         size = self.placement.prepare_prefill(step)
-        first_tokens, prompt_scores = self._prefill(self._forward_for(size), step.prefill)
+        with self._path_for([chunk.entry for chunk in step.prefill if chunk.is_last], pending) as (_, prefill):
+            first_tokens, prompt_scores = prefill(self._forward_for(size), step.prefill)
         self.transfer(step.snapshots)
         if first_tokens is not None:
             pending.first_tokens = download(first_tokens)

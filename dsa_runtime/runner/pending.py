@@ -1,10 +1,11 @@
 """A step between its launch and the host's reading of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from dsa_runtime.sampling.mask_maker import PendingFailures
 from dsa_runtime.sampling.sampler import unpack
 from dsa_runtime.scheduler.output import Sample, SchedulerOutput, StepOutput
 from dsa_runtime.speculation.drafter import PendingForecast
@@ -21,6 +22,7 @@ class PendingStep:
     prompt_logprobs: Tensor | None = None
     prompt_top_tokens: Tensor | None = None
     prompt_top_logprobs: Tensor | None = None
+    failures: list[PendingFailures] = field(default_factory=list)  # for each pass that had masks made
     graph_launches: int = 0  # of the round
     done: torch.cuda.Event | None = None  # a CPU has finished the step when its launch returns
 
@@ -37,6 +39,7 @@ class PendingStep:
             prompt_logprobs=self._logprobs_by_chunk(),
             forecast=None if self.forecast is None else self.forecast(),
             prompt_top_logprobs=self._top_logprobs_by_entry(),
+            failures={entry: cause for failures in self.failures for entry, cause in failures().items()},
         )
 
     def _samples(self, results: Tensor | None) -> list[list[Sample]]:

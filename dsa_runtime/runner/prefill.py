@@ -35,11 +35,14 @@ class Prefill:
             last_rows = self._upload([end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last])
             next_tokens = self._upload([token for chunk in chunks for token in _next_tokens(chunk)])
             batch = self._batch(chunks, starts)
+            prompt_ends = batch.take(last_rows) if len(last_rows) else None
+            if prompt_ends is not None:
+                self.sampler.announce(prompt_ends)
             states = forward(batch)
 
-            if len(last_rows):
+            if prompt_ends is not None:
                 with stage("accept"):
-                    verdict = self.sampler.accept(states[last_rows], batch.take(last_rows), depth=0)
+                    verdict = self.sampler.accept(states[last_rows], prompt_ends, depth=0)
                     first_tokens = verdict.results
                     next_tokens[last_rows] = verdict.tokens
             with stage("commit"):

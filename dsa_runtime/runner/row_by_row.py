@@ -9,9 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from dsa_runtime.batch import Batch, Forward
-from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.sampling.request_table import RequestTable
-from dsa_runtime.sampling.sampler import Sampler
+from dsa_runtime.sampling.sampler import SamplerOps
 
 
 def _by_row(function: Callable[..., Any], row_arguments: int) -> Callable[..., Any]:
@@ -43,10 +41,6 @@ def forward_by_row(forward: Forward, batch: Batch) -> Tensor:
     return states.new_zeros(len(batch.tokens), states.shape[1]).index_copy_(0, live_rows, states)
 
 
-class RowSampler(Sampler):
-    """A sampler on the references, which computes and samples one row's logits at a time."""
-
-    def __init__(self, logits: Callable[[Tensor], Tensor], table: RequestTable) -> None:
-        super().__init__(_by_row(logits, 1), table, Backend.REFERENCE, invariant=True)
-        self._sample = _by_row(self._sample, 3)
-        self._logprob = _by_row(self._logprob, 2)
+def sampler_ops_by_row(ops: SamplerOps) -> SamplerOps:
+    """The same ops, computing and sampling one row's logits at a time."""
+    return ops._replace(logits=_by_row(ops.logits, 1), sample=_by_row(ops.sample, 3), logprob=_by_row(ops.logprob, 2))

@@ -14,6 +14,7 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.sizing import LOGIT_ROWS
 from dsa_runtime.ops.sample import logprob, propose, sample
 from dsa_runtime.ops.verify import accept
+from dsa_runtime.sampling.drafts import Drafts
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.scheduler.output import Sample
 
@@ -57,28 +58,38 @@ def _top_logprobs(tokens: list[int], logprobs: list[float]) -> dict[int, float]:
     return {token: logprob for token, logprob in zip(tokens, logprobs, strict=True) if token >= 0}
 
 
+class SamplerOps(NamedTuple):
+    """The model's head, and the ops that follow it."""
+
+    logits: Callable[[Tensor], Tensor]
+    sample: Callable[..., tuple[Tensor, Tensor]]
+    propose: Callable[..., tuple[Tensor, Tensor]]
+    logprob: Callable[[Tensor, Tensor], Tensor]
+    accept: Callable[..., tuple[Tensor, Tensor, Tensor]]
+
+    @classmethod
+    def pick(cls, logits: Callable[[Tensor], Tensor], backend: Backend, invariant: bool) -> "SamplerOps":
+        return cls(
+            logits, sample.pick(backend), propose.pick(backend), logprob.pick(backend, invariant), accept.pick(backend)
+        )
+
+
 class Sampler:
     """Samples for the model and for its drafter, with the same noise."""
 
-    def __init__(
-        self, logits: Callable[[Tensor], Tensor], table: RequestTable, backend: Backend, invariant: bool
-    ) -> None:
-        """`logits` is the model's head."""
-        self.logits = logits
+    def __init__(self, ops: SamplerOps, table: RequestTable) -> None:
+        self.ops = ops
+        self.logits = ops.logits
         self.table = table
-        self._sample = sample.pick(backend)
-        self._propose = propose.pick(backend)
-        self._accept = accept.pick(backend)
-        self._logprob = logprob.pick(backend, invariant)
-        self._settings = SamplingSettings(table.temperature, table.top_k, table.top_p, table.min_p, table.seeds)
+        self.settings = SamplingSettings(table.temperature, table.top_k, table.top_p, table.min_p, table.seeds)
         self._progress = RequestProgress(table.lengths, table.last_tokens, table.running, table.limits, table.stops)
+
+    def announce(self, batch: Batch) -> None:
+        """Hear of the rows that `accept` will get, before the model runs them. Only token masks need that."""
 
     def accept(self, states: Tensor, batch: Batch, depth: int) -> Verdict:
         """Sample after every row, keep the drafts that agree with the samples, and advance the requests."""
-        table = self.table
-        samples, logprobs = self._sample(
-            self.logits(states), batch.requests, batch.positions + 1, self._settings, table.top_logprobs, CANDIDATES
-        )
+        samples, logprobs = self._sample(self.logits(states), batch)
         rows = VerifiedRows(
             row_starts=batch.row_starts,
             tokens=batch.tokens,
@@ -88,16 +99,20 @@ class Sampler:
             ancestors=batch.ancestors,
             max_query_len=batch.max_query_len,
         )
-        verdict = self._accept(samples, logprobs, depth, rows, self._progress)
+        verdict = self.ops.accept(samples, logprobs, depth, rows, self._progress)
         return Verdict(*verdict, samples[:, 0])
 
-    def propose(self, states: Tensor, requests: Tensor, positions: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """A drafter's `count` best guesses at the samples for `positions`, with their log chances."""
-        return self._propose(self.logits(states), requests, positions, self._settings, count)
+    def propose(
+        self, states: Tensor, requests: Tensor, positions: Tensor, drafts: Drafts, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """A drafter's `count` best guesses at the samples for `positions`, after `drafts`, with their log chances."""
+        logits = self._for_drafting(self.logits(states), requests, positions, drafts)
+        return self.ops.propose(logits, requests, positions, self.settings, count)
 
-    def guess(self, logits: Tensor, requests: Tensor, positions: Tensor) -> Tensor:
+    def guess(self, logits: Tensor, requests: Tensor, positions: Tensor, drafts: Drafts) -> Tensor:
         """The best guess alone, from a drafter's own logits."""
-        return self._propose(logits, requests, positions, self._settings, 1)[0][:, 0]
+        logits = self._for_drafting(logits, requests, positions, drafts)
+        return self.ops.propose(logits, requests, positions, self.settings, 1)[0][:, 0]
 
     def score(self, states: Tensor, targets: Tensor, top_count: int) -> Scores:
         """The logprob of each row's target, and the row's `top_count` likeliest tokens."""
@@ -106,14 +121,23 @@ class Sampler:
         top_logprobs = []
         for part, wanted in zip(states.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
             logits = self.logits(part)
-            logprobs.append(self._logprob(logits, wanted))
+            logprobs.append(self.ops.logprob(logits, wanted))
             if top_count:
                 top_logits, tokens = logits.topk(min(top_count, logits.shape[1]))
                 # From the same op as the target's, so that the two are equal where the target is the likeliest.
-                best_logprob = self._logprob(logits, tokens[:, 0].int().contiguous())
+                best_logprob = self.ops.logprob(logits, tokens[:, 0].int().contiguous())
                 top_tokens.append(tokens)
                 top_logprobs.append(best_logprob[:, None] + (top_logits - top_logits[:, :1]))
             del logits  # the memory plan has no room for two parts' logits
         if not top_count:
             return Scores(torch.cat(logprobs))
         return Scores(torch.cat(logprobs), torch.cat(top_tokens), torch.cat(top_logprobs))
+
+    def _sample(self, logits: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each row's sample and its likeliest tokens, with their logprobs."""
+        alternatives = self.table.top_logprobs
+        return self.ops.sample(logits, batch.requests, batch.positions + 1, self.settings, alternatives, CANDIDATES)
+
+    def _for_drafting(self, logits: Tensor, requests: Tensor, positions: Tensor, drafts: Drafts) -> Tensor:
+        """The logits from which a drafter guesses."""
+        return logits

@@ -11,6 +11,7 @@ from msgspec import Struct
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.scheduler.output import Sample
 from dsa_runtime.text.chat.reasoning import ReplyPhase
+from dsa_runtime.text.grammar import Grammar
 from dsa_runtime.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -29,6 +30,7 @@ class EngineCoreRequest:
     namespace: str | None = None  # requests in different ones share no cached prefix
     prompt_top_logprobs: int = 0  # with `params.prompt_logprobs`: how many of the likeliest tokens come with each
     reply_phase: ReplyPhase = ReplyPhase.CONTENT  # where the output begins; stop strings skip a reply's reasoning
+    grammar: Grammar | None = None  # compiled from `params`
     id: int = field(init=False, default_factory=lambda: next(_request_ids))
 
     def __post_init__(self) -> None:

@@ -10,6 +10,20 @@ from msgspec import Struct, field
 from dsa_runtime.memory.paging import MoveKind
 
 
+class LogitsSettings(Struct, frozen=True):
+    """How a request's logits are processed before sampling, and the history that this depends on."""
+
+    logit_bias: dict[int, float]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    min_length: int  # the first position that may hold a stop token
+    stop_tokens: list[int]  # all of them
+    prompt_tokens: list[int]  # each once, and only if there is a repetition penalty
+    output_tokens: list[int]  # of a request that was preempted
+    is_constrained: bool  # by a grammar
+
+
 class NewRequest(Struct, frozen=True):
     """What the device must know of a request that has been admitted."""
 
@@ -22,6 +36,7 @@ class NewRequest(Struct, frozen=True):
     min_p: float
     seed: int  # from 0 to 2**64 - 1
     top_logprobs: int
+    logits: LogitsSettings | None = None  # None for a plain request
 
 
 class PrefillChunk(Struct, frozen=True):
@@ -99,3 +114,4 @@ class StepOutput(Struct, frozen=True):
     prompt_logprobs: list[list[float]]  # for each chunk
     forecast: DraftForecast | None = None
     prompt_top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # by entry, if its chunk asks
+    failures: dict[int, str] = field(default_factory=dict)  # by entry, why its tokens are void; only rank 0 knows

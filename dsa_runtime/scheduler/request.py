@@ -9,7 +9,8 @@ from dsa_runtime.cache.radix import keys_of
 from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.errors import DsaError
 from dsa_runtime.scheduler.messages import EngineCoreRequest, FinishReason, RequestUpdate
-from dsa_runtime.scheduler.output import NewRequest, Sample
+from dsa_runtime.scheduler.output import LogitsSettings, NewRequest, Sample
+from dsa_runtime.text.constraint import Constraint
 from dsa_runtime.text.detokenizer import Detokenizer
 
 MAX_TOP_K = 2**31 - 1
@@ -57,6 +58,7 @@ class Request:
         self.params = given.params
         self.namespace = given.namespace
         self.stop_tokens = given.stop_tokens
+        self.grammar = given.grammar
         self.prompt_length = len(given.prompt)
         self.max_length = len(given.prompt) + given.params.max_tokens
         self.seed = secrets.randbits(64) if given.params.seed is None else given.params.seed % 2**64
@@ -78,7 +80,9 @@ class Request:
         self._stop_string: str | None = None
         self._detokenizer = None
         if given.tokenizer is not None:
-            self._detokenizer = Detokenizer(given.tokenizer, given.params.stop or (), given.reply_phase)
+            self._detokenizer = Detokenizer(
+                given.tokenizer, self.params.stop or (), given.reply_phase, self.params.min_tokens
+            )
         self._new_samples: list[Sample] = []
         self._new_texts: list[str] = []
 
@@ -109,7 +113,12 @@ class Request:
             min_p=self.params.min_p,
             seed=self.seed,
             top_logprobs=self.params.top_logprobs,
+            logits=self._logits_settings() if self.params.processes_logits else None,
         )
+
+    def new_constraint(self) -> Constraint | None:
+        """The request's place in its grammar, for one admission."""
+        return None if self.grammar is None else Constraint(self.grammar, self.tokens[self.prompt_length :])
 
     def append(self, sample: Sample) -> None:
         """Add a token, and end the request if that token does."""
@@ -157,6 +166,21 @@ class Request:
         self._new_samples = []
         self._new_texts = []
         return update
+
+    def _logits_settings(self) -> LogitsSettings:
+        params = self.params
+        prompt = self.tokens[: self.prompt_length]
+        return LogitsSettings(
+            logit_bias=dict(params.logit_bias or {}),
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            min_length=self.prompt_length + params.min_tokens,
+            stop_tokens=list(self.stop_tokens),
+            prompt_tokens=[] if params.repetition_penalty == 1 else list(set(prompt)),
+            output_tokens=self.tokens[self.prompt_length :].tolist(),
+            is_constrained=self.grammar is not None,
+        )
 
     def _device_stop_tokens(self) -> list[int]:
         return list(self.stop_tokens)[:STOP_TOKENS]

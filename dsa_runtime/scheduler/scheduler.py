@@ -7,6 +7,7 @@ from enum import Enum, auto
 from itertools import islice
 
 from dsa_runtime.config.speculative import SpeculativeConfig
+from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
 from dsa_runtime.scheduler.fairness import overtaking
@@ -97,6 +98,11 @@ class Scheduler:
 
     def update_from_output(self, step: SchedulerOutput, output: StepOutput) -> None:
         """Give a step's tokens to its requests, and free what those that have ended hold."""
+        for entry, cause in output.failures.items():
+            request = self.running[entry]
+            request.abort(DsaError(cause))
+            self._changed[request.id] = request
+
         for chunk, logprobs in zip(step.prefill, output.prompt_logprobs, strict=True):
             request = self.running[chunk.entry]
             if logprobs and not request.is_finished:

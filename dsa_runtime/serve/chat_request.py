@@ -62,7 +62,7 @@ def chat_call(request: ChatRequest, inputs: InputProcessor) -> Call:
         top_logprobs=request.top_logprobs,
     )
     phase = ReplyPhase.REASONING if prompt.in_reasoning else ReplyPhase.START
-    engine_request = replace(inputs.process(tokens, params), reply_phase=phase)
+    engine_request = inputs.process(tokens, params, reply_phase=phase)
     return replace(
         make_call(request.fields, [engine_request]),
         tools=_as_the_model_sees_it(request).tool_schemas,

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor
 
@@ -35,6 +37,12 @@ class Drafter(ABC):
         self.sampler = parts.sampler
         self.table = parts.sampler.table
         self.speculative = parts.speculative
+
+    def with_sampler(self, sampler: Sampler) -> Self:
+        """The same drafter, with the same state on the device, guessing through another sampler."""
+        twin = copy(self)
+        twin.sampler = sampler
+        return twin
 
     @abstractmethod
     def draft(self, entries: Tensor, max_seq_len: int) -> Batch:

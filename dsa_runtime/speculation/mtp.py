@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.ops.exact_topk import exact_topk
+from dsa_runtime.sampling.drafts import Drafts
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts
 
 
@@ -56,22 +57,17 @@ class MtpDrafter(Drafter):
         """The guesses after the row that `observe` has already run."""
         states = self.states[entries]
         positions = self.table.lengths[entries] + 1
-        return Proposals(states, *self.sampler.propose(states, entries, positions, self.speculative.branching))
+        guesses = self.sampler.propose(states, entries, positions, Drafts(), self.speculative.branching)
+        return Proposals(states, *guesses)
 
-    def _expand(
-        self,
-        entries: Tensor,
-        tokens: Tensor,
-        states: Tensor,
-        max_seq_len: int,
-        first: int,
-        ancestors: Tensor | None = None,
-    ) -> Proposals:
-        """The guesses after drafts [requests, count], which take the layer's slots from `first` past the length on."""
-        batch = self.table.new_rows(entries, tokens, max_seq_len, first, ancestors)
+    def _expand(self, entries: Tensor, drafts: Drafts, states: Tensor, max_seq_len: int) -> Proposals:
+        """The guesses after the latest step's drafts, which take the layer's slots after those of the earlier ones."""
+        *earlier, latest = drafts.tokens
+        first = sum(tokens.shape[1] for tokens in earlier)
+        batch = self.table.new_rows(entries, latest, max_seq_len, first, drafts.lineages)
         selection = None if self.selections is None else self.selections[batch.requests]
         states, _ = self.layer(self.layer.merge(batch.tokens, states), batch, self.kv_cache, selection)
-        guesses = self.sampler.propose(states, batch.requests, batch.positions + 2, self.speculative.branching)
+        guesses = self.sampler.propose(states, batch.requests, batch.positions + 2, drafts, self.speculative.branching)
         return Proposals(states, *guesses)
 
 
@@ -81,8 +77,8 @@ class ChainDrafter(MtpDrafter):
     def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
         states, draft, _ = self._start(entries)
         tokens = [self.table.last_tokens[entries, None], draft]
-        for step in range(self.speculative.depth - 1):
-            states, draft, _ = self._expand(entries, draft, states, max_seq_len, step)
+        for _ in range(self.speculative.depth - 1):
+            states, draft, _ = self._expand(entries, Drafts(tokens[1:]), states, max_seq_len)
             tokens.append(draft)
         return self.table.new_rows(entries, torch.cat(tokens, dim=1), max_seq_len)
 
@@ -128,6 +124,7 @@ class TreeDrafter(MtpDrafter):
         level = _Nodes(tokens, scores, torch.zeros_like(tokens, dtype=torch.int64))
         levels = [level]
         expanded = []
+        expanded_tokens = []
         earlier_nodes = 0
 
         for first in range(0, (self.speculative.depth - 1) * branching, branching):
@@ -137,9 +134,9 @@ class TreeDrafter(MtpDrafter):
 
             parent_states = states.view(requests, -1, states.shape[1]).take_along_dim(best[..., None] // branching, 1)
             lineages = level.lineages.gather(1, best) | bits[first : first + branching]
-            states, tokens, log_chances = self._expand(
-                entries, level.tokens.gather(1, best), parent_states.flatten(0, 1), max_seq_len, first, lineages
-            )
+            expanded_tokens.append(level.tokens.gather(1, best))
+            drafts = Drafts(tuple(expanded_tokens), lineages)
+            states, tokens, log_chances = self._expand(entries, drafts, parent_states.flatten(0, 1), max_seq_len)
             scores = (level.scores.gather(1, best).view(-1, 1) + log_chances).view(requests, -1)
             level = _Nodes(tokens.view(requests, -1), scores, lineages.repeat_interleave(branching, dim=1))
             levels.append(level)

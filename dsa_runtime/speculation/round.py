@@ -30,6 +30,7 @@ class Round:
             batch = self.drafter.draft(entries, max_seq_len)
             if width:
                 batch = self.drafter.shorten(batch, width)
+            self.sampler.announce(batch)
         with stage("verify"):
             states = forward(batch)
         with stage("accept"):

@@ -20,13 +20,16 @@ class Detokenizer:
     Special tokens add no text. One that a stop string spells out is searched as a marker, which is then removed.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], phase: ReplyPhase = ReplyPhase.CONTENT) -> None:
-        """`phase` is where the text begins. Stop strings do not apply to a reply's reasoning."""
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], phase: ReplyPhase = ReplyPhase.CONTENT, min_tokens: int = 0
+    ) -> None:
+        """`phase` is where the text begins. Stop strings apply neither to reasoning nor to the first `min_tokens`."""
         self._backend = tokenizer.backend
         self._special_tokens = tokenizer.special_tokens
         self._stream = DecodeStream()
         self._undecoded: list[int] = []  # those that the stream has given no text for yet
         self._given_early = 0  # the characters of their text that have been passed on all the same
+        self._tokens_until_stops = min_tokens + 1
         self.stopped = False
 
         self._markers = _markers(tokenizer, stops)
@@ -46,6 +49,9 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token makes certain."""
+        if self._tokens_until_stops and self._stops is not None:
+            self._tokens_until_stops -= 1
+            self._stops.may_stop = not self._tokens_until_stops
         if token in self._special_tokens:
             return self._pass_on(self._markers.get(token, ""))
 

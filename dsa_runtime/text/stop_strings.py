@@ -1,6 +1,6 @@
 """Stop strings, found in text that arrives piece by piece."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterable
 
 
@@ -11,6 +11,7 @@ class StopStrings:
         self._stops = sorted(stops)
         self._first_characters = frozenset(stop[0] for stop in self._stops)
         self.held = ""
+        self.may_stop = True  # otherwise a stop string that ends now passes as text
         self.found = False
         self.match = ""  # the stop string that was found
 
@@ -21,7 +22,7 @@ class StopStrings:
 
         text = self.held + piece
         present = [stop for stop in self._stops if stop in text]
-        if present:
+        if present and self.may_stop:
             self.found = True
             self.match = min(present, key=text.index)
             self.held = ""
@@ -36,14 +37,14 @@ class StopStrings:
 
     def would_find(self, piece: str) -> bool:
         text = self.held + piece
-        return any(stop in text for stop in self._stops)
+        return self.may_stop and any(stop in text for stop in self._stops)
 
     def _start_of_open_end(self, text: str) -> int:
         """Where the longest end of a text begins that is also the beginning of a stop string."""
         for start, character in enumerate(text):
             if character in self._first_characters:
                 end = text[start:]
-                place = bisect_left(self._stops, end)  # of the first stop string that could begin so
+                place = bisect_right(self._stops, end)  # of the first longer stop string that could begin so
                 if place < len(self._stops) and self._stops[place].startswith(end):
                     return start
         return len(text)

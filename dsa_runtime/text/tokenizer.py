@@ -11,6 +11,7 @@ from tokenizers.decoders import ByteLevel
 from dsa_runtime.errors import DsaError, TooLong
 from dsa_runtime.text.chat.choice import choose_format
 from dsa_runtime.text.chat.conversation import Conversation, read_messages
+from dsa_runtime.text.chat.format import ChatPrompt
 
 
 class Tokenizer:
@@ -40,10 +41,9 @@ class Tokenizer:
         # Unlike `encode`, this lets go of the GIL, which a running engine needs.
         return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], context: int | None = None) -> list[int]:
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> ChatPrompt:
         """The prompt for a reply to `messages`."""
-        prompt = self.chat.render(Conversation(read_messages(messages)))
-        return self.encode(prompt.text, special_tokens=False, context=context)
+        return self.chat.render(Conversation(read_messages(messages)))
 
     def bytes_of(self, token: int) -> bytes:
         """What a token stands for, which may be a part of a character."""
@@ -51,6 +51,11 @@ class Tokenizer:
         if token in self._added or not piece or any(letter not in alphabet for letter in piece):
             return self.backend.decode([token], skip_special_tokens=False).encode()
         return bytes(alphabet[letter] for letter in piece)
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Whether any bytes can be written as tokens, each of which stands for the same bytes wherever it is."""
+        return isinstance(self.backend.decoder, ByteLevel)
 
     @cached_property
     def special_tokens(self) -> dict[int, str]:
@@ -72,4 +77,4 @@ class Tokenizer:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         by_letter = {letter: byte for byte, letter in bytes_to_unicode().items()}
-        return by_letter if isinstance(self.backend.decoder, ByteLevel) else {}
+        return by_letter if self.is_byte_level else {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from dsa_runtime.config.sampling_params import GRAMMAR_FIELDS, SamplingParams
 from dsa_runtime.engine.engine import Engine, Generation
 from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.engine.workers import RankLost
@@ -17,18 +18,24 @@ from dsa_runtime.prompt_file import PromptLine
 def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequence[str], as_json: bool) -> int:
     """Print each line's output, and return the exit code. A line that fails is named, and the others go on."""
     checked = preflight(config)
-    defaults = checked.inputs.default_params
-    params = replace(defaults, stop=[*(defaults.stop or ()), *stops])
+    params_by_line = []
     for line in lines:
         with blame(line.place):
+            params = _params_of(line, checked.inputs.default_params, stops)
             checked.inputs.process(line.prompt, params, line.namespace)
+        params_by_line.append(params)
+    for key in sorted({key for line in lines for key in line.ignored_settings}):
+        print(f'warning  {key} has no effect beside a prompt. If it should, put it into "sampling".', file=sys.stderr)
     layout = checked.config.layout
     caveat = {"ranks": layout.describe()} if layout.alone else {}
 
     code = 0
     with Engine(checked) as engine:
         started = time.perf_counter()
-        generations = [engine.submit(line.prompt, params, namespace=line.namespace) for line in lines]
+        generations = [
+            engine.submit(line.prompt, params, namespace=line.namespace)
+            for line, params in zip(lines, params_by_line, strict=True)
+        ]
         for line, generation in zip(lines, generations, strict=True):
             try:
                 if as_json:
@@ -43,6 +50,14 @@ def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequ
                 code = 2
         print(_summary(engine.stats(), time.perf_counter() - started), *caveat.values(), sep="; ", file=sys.stderr)
     return code
+
+
+def _params_of(line: PromptLine, defaults: SamplingParams, stops: Sequence[str]) -> SamplingParams:
+    given = line.sampling or {}
+    if any(key in given for key in GRAMMAR_FIELDS):  # a line's grammar replaces the command's, of whatever kind
+        given = dict.fromkeys(GRAMMAR_FIELDS) | given
+    params = SamplingParams(**vars(defaults) | given)
+    return replace(params, stop=[*(params.stop or ()), *stops])
 
 
 def _print_heading(line: PromptLine, is_one_of_several: bool) -> None:

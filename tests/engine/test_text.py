@@ -39,7 +39,10 @@ def test_text_and_chats_encode_as_in_transformers(folder):
     ours, theirs = Tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "system", "content": "{{ 1 + 1 }}"}, {"role": "user", "content": TEXT}]
     assert ours.encode(TEXT) == theirs.encode(TEXT)
-    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert (
+        ours.encode(ours.render_chat(messages).text, special_tokens=False)
+        == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
 
 
 def test_streaming_never_splits_a_character(folder):

@@ -23,6 +23,8 @@ from dsa_runtime.kernels import (
     hyper,
     kda,
     launch,
+    logits,
+    mailbox,
     moe,
     pooled,
     prologue,
@@ -183,11 +185,23 @@ def describe(kernel):
     print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "sass": sass}))
 
 
+def launch_logits_stage(rows=4, entries=3, vocab=154880):
+    by_entry, by_row = torch.empty(entries, dtype=I32), torch.empty(rows, dtype=I32)
+    by_token = (torch.empty(entries, vocab, dtype=dtype) for dtype in (F32, I32, torch.int8))
+    tables = logits.LogitsTables(by_entry, *by_token, *torch.empty(3, entries), by_entry)
+    for masks in (None, torch.empty(rows, vocab // 32, dtype=I32)):
+        logits.process_logits(torch.empty(rows, vocab), by_row, by_row, by_row[:, None], tables, masks)
+    ticket, signals = torch.empty(1, dtype=I64), torch.empty(mailbox.SIGNALS, dtype=I64)
+    mailbox.ask_host(by_row, ticket, by_row, signals)
+    mailbox.await_host(ticket, signals, 10_000)
+
+
 if __name__ == "__main__":
     compile_instead_of_launching(describe)
     launch_everything(rows=1, fp8=True)
     launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)
     launch_flash(rows=6)
+    launch_logits_stage()
     launch_drafter(heads=64, key_heads=8, dim=128, max_seq_len=8192)
     launch_drafter(heads=4, key_heads=2, dim=64, max_seq_len=128)

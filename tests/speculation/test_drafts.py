@@ -85,8 +85,10 @@ def observe(model, spec, monkeypatch, params=PARAMS):
                 note(drafted, self.table, entry, (), logits)
         return result
 
-    def on_expand(self, entries, tokens, states, context, first, ancestors=None):
-        result = expand(self, entries, tokens, states, context, first, ancestors)
+    def on_expand(self, entries, drafts, states, context):
+        result = expand(self, entries, drafts, states, context)
+        tokens, ancestors = drafts.tokens[-1], drafts.lineages
+        first = (len(drafts.tokens) - 1) * tokens.shape[1]
         logits = self.sampler.logits(result[0]).view(*tokens.shape, -1)
         for i, entry in enumerate(entries.tolist()):
             for j, token in enumerate(tokens[i].tolist()):

@@ -12,6 +12,7 @@ from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.kernels.arguments import DraftBlocks, DraftCache, RowFields
 from dsa_runtime.ops.allot import allot
 from dsa_runtime.ops.sample import logprob
+from dsa_runtime.sampling.drafts import Drafts
 from dsa_runtime.scheduler.output import DraftForecast
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts, PendingForecast
 
@@ -52,7 +53,8 @@ class BlockDrafter(Drafter):
         logprobs = []
         for ahead, logits in enumerate(logits_by_draft, start=1):
             corrected = self.model.corrected(logits, tokens[-1])
-            tokens.append(self.sampler.guess(corrected, entries, lengths + ahead))
+            drafts = Drafts([draft[:, None] for draft in tokens[1:]])
+            tokens.append(self.sampler.guess(corrected, entries, lengths + ahead, drafts))
             if self.model.logprob_weight:  # not the sampler's chance, which nears 1 as the temperature falls
                 logprobs.append(self.logprob(corrected, tokens[-1]))
 

@@ -1,0 +1,114 @@
+"""Compiles a request's JSON Schema, regular expression or Lark grammar with llguidance."""
+
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from dsa_runtime.config.sampling_params import SamplingParams
+from dsa_runtime.errors import DsaError
+from dsa_runtime.text.reasoning_gate import ReasoningGate
+from dsa_runtime.text.tokenizer import Tokenizer
+from dsa_runtime.text.vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 2**18
+COMPILE_SECONDS = 10
+COMPILING_THREADS = 4
+CACHED_GRAMMARS = 64
+MAX_CAUSE_CHARACTERS = 400
+# Enough for deep indentation. Without a bound, a model can fill all of max_tokens with blanks.
+JSON_WHITESPACE = r"[\x20\x09\x0A\x0D]{1,40}"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled grammar. Requests share it, and each advances a copy of its matcher."""
+
+    matcher: LLMatcher  # before any token
+    gate: ReasoningGate | None = None  # if the output begins with reasoning, which the grammar does not bind
+
+
+class GrammarCompiler:
+    """Compiles grammars for one model on threads of its own, and keeps the latest. Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, eos_tokens: Sequence[int]) -> None:
+        self.vocabulary = Vocabulary(tokenizer, vocab, eos_tokens)
+        self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
+        self._compilation = lru_cache(CACHED_GRAMMARS)(self._start_compiling)
+
+    def compile(self, params: SamplingParams, after_reasoning: bool = False) -> Grammar:
+        """The grammar that a request's settings ask for. One that cannot be enforced is refused with its cause."""
+        field, source = _source(params)
+        try:
+            compiled = self._compilation(source).result(COMPILE_SECONDS)
+        except TimeoutError:
+            raise DsaError(f"{field} takes more than {COMPILE_SECONDS} s to compile. Simplify it.") from None
+        if isinstance(compiled, str):
+            raise DsaError(f"{field} cannot be enforced: {compiled}")
+        return Grammar(compiled, self._gate if after_reasoning else None)
+
+    @cached_property
+    def _gate(self) -> ReasoningGate:
+        return ReasoningGate(self.vocabulary)
+
+    def _start_compiling(self, source: str) -> Future[LLMatcher | str]:
+        return self._threads.submit(_compile, self.vocabulary, source)
+
+
+def json_schema_text(schema: Mapping[str, Any]) -> str:
+    """A schema as JSON with our options for llguidance, which can also follow `%json` in a Lark grammar.
+
+    It keeps no options of the caller's, since some of them would let invalid output pass.
+    """
+    try:
+        return json.dumps({**schema, "x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DsaError(f"json_schema cannot be written as JSON: {error}.") from error
+
+
+def matcher_error(matcher: LLMatcher) -> str:
+    """Why a matcher has failed, on one line."""
+    cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    if cause.startswith("NoExtension"):
+        return "no text can satisfy it."
+    return textwrap.shorten(cause, MAX_CAUSE_CHARACTERS, placeholder=" ...").rstrip(".") + "."
+
+
+def _source(params: SamplingParams) -> tuple[str, str]:
+    """The field that holds a request's grammar, and that grammar as llguidance reads it."""
+    if params.json_schema is not None:
+        text = _checked("json_schema", json_schema_text(params.json_schema))
+        return "json_schema", LLMatcher.grammar_from_lark(f"start: %json {text}")
+    if params.regex is not None:
+        return "regex", LLMatcher.grammar_from_regex(_checked("regex", params.regex))
+    assert params.grammar is not None
+    return "grammar", LLMatcher.grammar_from_lark(_checked("grammar", params.grammar))
+
+
+def _checked(field: str, text: str) -> str:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError as error:
+        raise DsaError(f"{field} is not valid Unicode at character {error.start + 1}.") from error
+    if size > MAX_GRAMMAR_BYTES:
+        raise DsaError(f"{field} has {size:,} bytes, and may have at most {MAX_GRAMMAR_BYTES:,}. Shorten it.")
+    return text
+
+
+def _compile(vocabulary: Vocabulary, source: str) -> LLMatcher | str:
+    """A matcher, or why there can be none."""
+    matcher = LLMatcher(vocabulary.trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    if matcher.is_error():
+        return matcher_error(matcher)
+
+    # Some faults show only in use: a grammar that admits nothing, and one that cannot take back a rejected draft.
+    trial = matcher.deep_copy()
+    allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
+    trial.rollback(trial.try_consume_tokens([int(np.flatnonzero(allowed)[-1])]))
+    return matcher_error(trial) if trial.is_error() else matcher
