@@ -15,6 +15,7 @@ from dsa_runtime.serve.refusal import Refusal
 log = logging.getLogger(__name__)
 
 MAX_PUNCTUATION = 3_000_000  # commas and opening brackets; they bound the parser's time, during which it holds the GIL
+MAX_BRACKETS = 500_000  # opening ones; a list or an object costs the parser far more than a number does
 MAX_FIELDS = 256
 MAX_NAME_LENGTH = 100  # of a caller's name for something, where an error or the log quotes it
 MAX_LOGGED_NAMES = 256
@@ -144,8 +145,11 @@ def require_neutral(name: str, value: object, neutral_values: list[object]) -> N
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    if sum(body.count(mark) for mark in (b",", b"[", b"{")) > MAX_PUNCTUATION:
+    brackets = body.count(b"[") + body.count(b"{")
+    if brackets + body.count(b",") > MAX_PUNCTUATION:
         raise Refusal(400, f"The body may hold at most {MAX_PUNCTUATION:,} commas and opening brackets. Send less.")
+    if brackets > MAX_BRACKETS:
+        raise Refusal(400, f"The body may hold at most {MAX_BRACKETS:,} opening brackets. Send less.")
     try:
         parsed = json.loads(body, parse_float=_parse_float)
     except (ValueError, RecursionError) as error:

@@ -24,8 +24,8 @@ def costly_requests():
         {"messages": [message] * 30_000},  # just small enough to be parsed beside others
         {"messages": [message] * 60_000},
         {"input": [message] * 60_000},
-        {"messages": [message] * 500_000},
-        {"messages": [[]] * 1_400_000, "prompt": None},
+        {"messages": [message] * 490_000},
+        {"messages": [[]] * 490_000, "prompt": None},
         {"messages": [[]] * 5_000_000, "prompt": None},
         {"unknown": [1.5] * 2_900_000, "model": 1},
         {"tokens": [[1] * 1_000_000] * 7},
@@ -100,5 +100,6 @@ def test_a_crowd_delays_no_stream_by_a_second(tabulate):
             longest_pauses.append(figures["Longest pause of a stream"])
             row = {"Crowd": name, "Bad requests": len(requests)}
             row |= {column: f"{seconds:.2f}" for column, seconds in figures.items()}
+            print(row, flush=True)  # the benchmark takes minutes
             tabulate(f"Seconds, while {BYSTANDERS} streams of the embedded model run in a crowd", row)
     assert max(longest_pauses) <= TARGET_SECONDS

@@ -59,6 +59,8 @@ def with_an_odd_value(body, chance):
     body = deepcopy(body)
     container, key = chance.choice(list(places(body)))
     container[key] = chance.choice(ODD_VALUES)
+    if key in ("max_tokens", "max_output_tokens") and container[key] is None:  # it would fill the whole context
+        container[key] = -1
     return body
 
 

@@ -82,6 +82,7 @@ def test_a_result_that_we_cannot_give_is_refused_by_name(url, route, name, value
         (lambda: {"stop": ["a"] * 10**6}, "at most 16"),
         (lambda: {"cache_salt": "a" * 15 * 10**6}, "cache_salt takes at most 1,024 characters"),
         (lambda: {"prompt": [1] * 7 * 10**6}, "at most 3,000,000 commas"),
+        (lambda: {"unknown": [[]] * 500_000}, "at most 500,000 opening brackets"),
         (lambda: {"prompt": [None] * 10**6}, "1,000,000 ids exceed"),
         (lambda: dict.fromkeys(map(str, range(300))), "at most 256 fields"),
         (lambda: {"n": 129}, "n must be between 1 and 128"),
