@@ -44,12 +44,12 @@ class MaskMailbox:
         self._ticket = ledger.zeros("logits tables", (1,), torch.int64)
 
         def on_host(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=ledger.device.type == "cuda")
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=ledger.device.type == "cuda")
 
         rows = max_requests * speculative.rows
         self._inbox = on_host(rows * self._line_words)
         self._masks = on_host(rows, mask_words(vocab))
-        self._signals = on_host(SIGNALS, dtype=torch.int64)
+        self._signals = on_host(SIGNALS, dtype=torch.int64).zero_()
         # The host's side keeps to NumPy: a call into CUDA could wait for the very kernel that waits for the host.
         self._inbox_array = self._inbox.numpy()
         self._masks_array = self._masks.numpy()

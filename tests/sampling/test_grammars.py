@@ -35,10 +35,8 @@ def test_sampled_output_satisfies_200_schemas(engine):
     biases = {token: -8 for token in range(2048) if tokenizer.bytes_of(token).isspace()}
     biases |= {token: 5 for end in ("<|endoftext|>", ",", "]", "}") for token in tokenizer.encode(end)}
     schemas = varied_schemas(200)
-    params = [
-        SamplingParams(json_schema=schema, temperature=1, seed=seed, logit_bias=biases, frequency_penalty=1)
-        for seed, schema in enumerate(schemas)
-    ]
+    common = SamplingParams(max_tokens=400, temperature=1, logit_bias=biases, frequency_penalty=1)
+    params = [replace(common, json_schema=schema, seed=seed) for seed, schema in enumerate(schemas)]
     with Engine.from_overrides(["model.dtype=float32", "spec=none"]) as without_drafts:  # few would be accepted
         outputs = without_drafts.generate([PROMPT] * len(schemas), params)
     checker = jsonschema.Draft202012Validator.FORMAT_CHECKER

@@ -88,6 +88,14 @@ def test_reasoning_is_free_until_its_tag_is_complete(tokenizer, compiler, valid_
     assert allowed(constraint.masks(tag, [[]])[0]) == valid_tokens([])
 
 
+def test_a_drafted_end_token_is_taken_back_too(tokenizer, compiler):
+    letter = tokenizer.encode("a", special_tokens=False)
+    constraint = Constraint(compiler.compile(SamplingParams(regex="a+")), letter)
+    *_, mask = constraint.masks([], [[EOS], [EOS, *letter], [*letter, EOS], []])
+    assert {EOS, *letter} <= allowed(mask)
+    assert {EOS, *letter} <= allowed(constraint.masks(letter, [[]])[0])
+
+
 def test_a_grammar_is_compiled_once_and_within_a_time(compiler, monkeypatch):
     assert compiler.compile(PARAMS).matcher is compiler.compile(SamplingParams(regex=PARAMS.regex)).matcher
     monkeypatch.setattr("dsa_runtime.text.grammar.COMPILE_SECONDS", 0)
