@@ -28,6 +28,7 @@ from dsa_runtime.serve.protocol import Answer
 from dsa_runtime.serve.refusal import Refusal, openai_error
 from dsa_runtime.serve.responses.answer import ResponsesAnswer
 from dsa_runtime.serve.responses.request import responses_call
+from dsa_runtime.serve.writer import AnswerWriter
 
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 AnyCall = TypeVar("AnyCall", bound=Call)
@@ -46,6 +47,7 @@ class Endpoint:
         self.admission = admission
         self.metrics = metrics
         self.ignored_fields = IgnoredFieldLog()
+        self.writer = AnswerWriter()
         self.name = engine.model_name
         self.watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
@@ -88,7 +90,7 @@ class Endpoint:
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         async for _ in chunks:
             pass
-        return _json(answer.whole())
+        return Response(await self.writer.whole(answer, job), media_type="application/json")
 
     async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], AnyCall]) -> AnyCall:
         admission = self.admission
@@ -119,9 +121,9 @@ class Endpoint:
                 if deltas[-1].finish_reason == "abort":  # a caller who has left hears nothing of this
                     raise Refusal(503, "The server shut down before the answer was complete.")
                 if call.stream:
-                    yield answer.add(number, first, deltas)
+                    yield await self.writer.add(answer, job, number, first, deltas)
                 elif deltas[-1].finish_reason:
-                    yield answer.add(number, 0, job.collectors[number].deltas)
+                    yield await self.writer.add(answer, job, number, 0, job.collectors[number].deltas)
             outcome = "200"
             self.metrics.duration.observe(time.perf_counter() - arrived)
         except (DsaError, RuntimeError) as error:

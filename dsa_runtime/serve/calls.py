@@ -18,7 +18,7 @@ MAX_STOP_LENGTH = 256
 MAX_N = 128
 MAX_CHOICES = 256  # `n` for each prompt
 MAX_PROMPT_TOKENS = 2**21  # of all choices together, since each request has a copy of its prompt
-MAX_ECHOED_LOGPROBS = 2**18  # of all choices together, since the event loop writes them out
+MAX_ECHOED_LOGPROBS = 2**18  # of all choices together, since each takes microseconds to write out
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 # The fields that the routes read. Every route passes those in SAMPLING on to `SamplingParams`.

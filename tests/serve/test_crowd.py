@@ -8,7 +8,8 @@ import re
 import httpx
 import pytest
 
-from dsa_runtime.serve import bodies, logs
+from dsa_runtime.serve import bodies, logs, writer
+from dsa_runtime.serve.answers import TextAnswer
 from dsa_runtime.serve.app import make_app
 from tests.engine.test_batching import assert_idle
 from tests.marks import slow
@@ -69,3 +70,25 @@ def test_unfinished_uploads_hold_bounded_memory_and_shut_out_no_small_call(servi
             wait_until(lambda: status(large) == 429)
             assert status(json.dumps(SHORT)) == 200
         wait_until(lambda: status(large) == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_is_the_same_and_is_written_while_others_are_served(serving, monkeypatch, stream):
+    body = {"prompt": "import os", "max_tokens": 1, "echo": True, "logprobs": 3, "temperature": 0, "stream": stream}
+    health_while_writing = []
+    add = TextAnswer.add
+
+    def add_after_a_health_check(answer, *arguments):
+        health_while_writing.append(httpx.get(f"{url}/health", timeout=10).status_code)
+        return add(answer, *arguments)
+
+    def choices():
+        answer = httpx.post(f"{url}/v1/completions", json=body, timeout=60)
+        return json.loads(answer.text.splitlines()[0].removeprefix("data: "))["choices"]
+
+    with serving(*SMALL) as (url, _):
+        small = choices()
+        monkeypatch.setattr(writer, "MAX_TOKENS_ON_LOOP", 4)  # which the prompt's tokens exceed
+        monkeypatch.setattr(TextAnswer, "add", add_after_a_health_check)
+        assert choices() == small
+    assert health_while_writing == [200]
