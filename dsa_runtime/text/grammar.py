@@ -13,11 +13,13 @@ from llguidance import LLMatcher, LLParserLimits
 
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.errors import DsaError
+from dsa_runtime.text.grammar_trial import trial_error
 from dsa_runtime.text.reasoning_gate import ReasoningGate
 from dsa_runtime.text.tokenizer import Tokenizer
 from dsa_runtime.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 2**18
+SAFE_GRAMMAR_BYTES = 2**12  # too few to overflow a stack. A larger grammar is tried in another process first
 COMPILE_SECONDS = 10
 COMPILING_THREADS = 4
 CACHED_GRAMMARS = 64
@@ -48,6 +50,7 @@ class GrammarCompiler:
         try:
             compiled = self._compilation(source).result(COMPILE_SECONDS)
         except TimeoutError:
+            self._compilation.cache_clear()  # a busy machine may be the cause, so the verdict is not kept
             raise DsaError(f"{field} takes more than {COMPILE_SECONDS} s to compile. Simplify it.") from None
         if isinstance(compiled, str):
             raise DsaError(f"{field} cannot be enforced: {compiled}")
@@ -74,7 +77,11 @@ def json_schema_text(schema: Mapping[str, Any]) -> str:
 
 def matcher_error(matcher: LLMatcher) -> str:
     """Why a matcher has failed, on one line."""
-    cause = matcher.get_error().removesuffix("<non-verbose/>").strip()
+    return _in_one_line(matcher.get_error())
+
+
+def _in_one_line(error: str) -> str:
+    cause = error.removesuffix("<non-verbose/>").partition("<backtrace>")[0]
     if cause.startswith("NoExtension"):
         return "no text can satisfy it."
     return textwrap.shorten(cause, MAX_CAUSE_CHARACTERS, placeholder=" ...").rstrip(".") + "."
@@ -103,6 +110,8 @@ def _checked(field: str, text: str) -> str:
 
 def _compile(vocabulary: Vocabulary, source: str) -> LLMatcher | str:
     """A matcher, or why there can be none."""
+    if len(source) > SAFE_GRAMMAR_BYTES and (error := trial_error(source, COMPILE_SECONDS)):
+        return _in_one_line(error)
     matcher = LLMatcher(vocabulary.trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if matcher.is_error():
         return matcher_error(matcher)

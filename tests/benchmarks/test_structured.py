@@ -36,7 +36,7 @@ TARGET = 0.05
 def test_tokens_a_round(tabulate, spec):
     """Each prompt is held-out Python that ends in two such records, so the model has some idea of what is wanted."""
     examples = [
-        {"name": "parse_args", "line": 12, "is_public": True},
+        {"name": "parse", "line": 12, "is_public": True},
         {"name": "_read", "line": 40, "is_public": False},
     ]
     row = {"Drafter": spec}

@@ -29,6 +29,11 @@ def text_of(engine, prompt=PROMPT, **params):
     return output.text
 
 
+def chain_of_references(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
 def test_sampled_output_satisfies_200_schemas(engine):
     # Left to itself, the model would spend most of its time on indentation and on decimals.
     tokenizer = engine._core.inputs.tokenizer
@@ -53,6 +58,11 @@ def test_output_that_is_cut_short_says_so(engine):
     [cut] = engine.generate([PROMPT], replace(DIGITS, max_tokens=3))
     assert re.fullmatch(DIGITS.regex, whole.text) and whole.finish_reason == "stop"
     assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[:3], "length")
+
+
+def test_a_large_schema_passes_its_trial(engine):
+    names = [f"name {number}" for number in range(2000)]
+    assert json.loads(text_of(engine, json_schema={"enum": names})) in names
 
 
 def test_a_lark_grammar_nests(engine):
@@ -83,6 +93,8 @@ def test_nothing_follows_a_grammars_end(engine, params):
         ({"regex": "\ud800"}, "regex"),
         ({"grammar": "start: missing"}, 'unknown name: "missing"'),
         ({"grammar": 'start: word "x"\nword[stop="."]: /[a-z]+/'}, "stop="),
+        ({"json_schema": chain_of_references(7000)}, "too deeply nested"),
+        ({"grammar": "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(16_000))}, "too deeply nested"),
         ({"regex": "a", "grammar": 'start: "a"'}, "regex and grammar cannot be used together"),
     ],
 )
