@@ -94,6 +94,23 @@ SHAPES = {
             "index_share_for_mtp_iteration": True,
         },
     ),
+    # Every format's groups divide it, also on two ranks.
+    "grouped": (
+        "glm_moe_dsa",
+        {
+            "num_hidden_layers": 3,
+            "indexer_types": ["full", "shared", "full"],
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "moe_intermediate_size": 256,
+            "num_attention_heads": 4,
+            "q_lora_rank": 128,
+            "kv_lora_rank": 128,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 64,
+            "n_routed_experts": 4,
+        },
+    ),
     # The widths that the kernels take.
     "tuned": (
         "glm_moe_dsa",

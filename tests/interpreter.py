@@ -1,9 +1,12 @@
 """Mends Triton's interpreter, which misrounds BF16 and FP8 and multiplies BF16 bit patterns as integers.
 
+It also gets the inline assembly that our kernels use.
+
 It reaches into private names. tests/kernels/test_interpreter.py shows whether they still do what is assumed here.
 """
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -33,6 +36,15 @@ def enable():
         product = left.astype(np.float64) @ right  # in float32, BLAS would round by the tile's shape
         return interpreter.TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
+    def inline_asm(self, text, constraints, operands, *_):
+        """The two instructions on pairs of BF16 values that kernels/unpack.py has. Each rounds once."""
+        pairs = np.broadcast_arrays(*(operand.data for operand in operands))
+        a, b, *addend = (torch.from_numpy(np.array(pair, order="C")).view(torch.bfloat16).double() for pair in pairs)
+        assert text.split()[0] == ("fma.rn.bf16x2" if addend else "mul.rn.bf16x2")
+        result = a * b + addend[0] if addend else a * b
+        handle = interpreter.TensorHandle(result.bfloat16().view(torch.int32).numpy(), tl.int32)
+        return SimpleNamespace(get_result=lambda index: handle)
+
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_index(tensor, scope):
@@ -41,6 +53,7 @@ def enable():
 
     interpreter._convert_float = convert
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpreterBuilder.create_inline_asm = inline_asm
     interpreter._patch_lang_tensor = patch_index
     # Its checks for overflow take a third of the time, and are acted on only when debugging.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

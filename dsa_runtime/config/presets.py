@@ -19,6 +19,7 @@ _COMMON = {
 
 HUB_IDS = {
     "glm-5.2": "zai-org/GLM-5.2-FP8",
+    "glm-5.2-nvfp4": "nvidia/GLM-5.2-NVFP4",
     "deepseek-v3.2": "deepseek-ai/DeepSeek-V3.2",
     "glm-5.3-flash": "zai-org/GLM-5.3-Flash",
 }
@@ -109,4 +110,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "hc_eps": 1e-6,
         },
     },
+}
+
+# NVIDIA quantizes only the routed experts, and not those of the MTP layer.
+CONFIGS["glm-5.2-nvfp4"] = CONFIGS["glm-5.2"] | {
+    "quantization_config": {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "ignore": ["model.layers.[012].*", "model.layers.78.*", "*.self_attn.*", "*.shared_experts.*"],
+    }
 }

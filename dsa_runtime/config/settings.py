@@ -15,7 +15,7 @@ Allowance = Annotated[float, Between(0)]  # how much worse than the control a ca
 
 @dataclass(frozen=True)
 class ModelSettings:
-    name: Literal["demo", "glm-5.2", "deepseek-v3.2", "glm-5.3-flash"]
+    name: Literal["demo", "glm-5.2", "glm-5.2-nvfp4", "deepseek-v3.2", "glm-5.3-flash"]
     path: str | None
     revision: str | None
     weights: Literal["checkpoint", "random"]

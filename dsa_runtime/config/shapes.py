@@ -14,15 +14,8 @@ from dsa_runtime.config.layers import (
     MoeSpec,
     ResidualSpec,
 )
+from dsa_runtime.config.quantization import ALIGNMENT, Quantization
 from dsa_runtime.errors import DsaError
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """The weight format that a config.json declares."""
-
-    name: str  # its key in weights/formats
-    alignment: int  # a rank's slice of a matrix keeps the format only if it is a multiple of this
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,8 @@ class Storage:
 
     @property
     def alignment(self) -> int:
-        return 1 if self.quantization is None else self.quantization.alignment
+        """A rank's slice of a matrix takes no more than its share of the memory if it is a multiple of this."""
+        return 1 if self.quantization is None else ALIGNMENT
 
 
 @dataclass(frozen=True)

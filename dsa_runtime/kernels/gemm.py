@@ -55,7 +55,7 @@ def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
 
 
 @triton.jit
-def _expert_tile(
+def expert_tile(
     tile: tl.tensor, counts: tl.tensor, EXPERTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The expert that a tile belongs to, the tile's number within it, and its row count: 0 past the last tile."""
@@ -93,7 +93,7 @@ def _gemm_kernel(
         row = row_tile + tl.arange(0, BLOCK_ROWS)
         live = row == row_tile
     else:
-        owner, row_tile, count = _expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
+        owner, row_tile, count = expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
         if count == 0:
             return
         expert = owner.to(tl.int64)

@@ -145,7 +145,7 @@ def _mix_kernel(
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def _group(chosen: Tensor, count: int) -> tuple[Tensor | None, Tensor]:
+def group_by_expert(chosen: Tensor, count: int) -> tuple[Tensor | None, Tensor]:
     """The `counts` and `members` that `grouped_linear` takes, for `count` experts."""
     if len(chosen) <= UNGROUPED_ROWS:
         return None, chosen.view(-1)
@@ -155,7 +155,7 @@ def _group(chosen: Tensor, count: int) -> tuple[Tensor | None, Tensor]:
     return counts, members
 
 
-def _mix(outputs: Tensor, routes: Routes, count: int, dtype: torch.dtype) -> Tensor:
+def mix(outputs: Tensor, routes: Routes, count: int, dtype: torch.dtype) -> Tensor:
     """Each row's weighted sum of the outputs of those of its choices that are among the `count` experts."""
     rows, k = routes.chosen.shape
     width = outputs.shape[1]
@@ -177,27 +177,29 @@ def grouped_experts(
 ) -> Tensor:
     """`experts` as two grouped GEMMs, for any number of rows."""
     count = len(stacks.down)
-    groups = _group(routes.chosen, count)
+    groups = group_by_expert(routes.chosen, count)
     gate_up = grouped_linear(*operand, stacks.gate_up, stacks.gate_up_scale, *groups)
     hidden = _activate(gate_up, limit, quantized=stacks.down_scale is not None)
     outputs = grouped_linear(*hidden, stacks.down, stacks.down_scale, *groups)
-    return _mix(outputs, routes, count, dtype)
+    return mix(outputs, routes, count, dtype)
+
+
+def low_rank_update(inputs: Tensor, factors: list[Tensor], counts: Tensor | None, members: Tensor) -> Tensor:
+    """Each expert's product with its two factors."""
+    a, b = factors
+    reduced = grouped_linear(inputs, None, a, None, counts, members)
+    return grouped_linear(reduced, None, b, None, counts, members)
 
 
 def adapted_experts(
     plain: Tensor, factors: list[Tensor], operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float
 ) -> Tensor:
     count = len(stacks.down)
-    groups = _group(routes.chosen, count)
-
-    def low_rank_update(inputs: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        reduced = grouped_linear(inputs, None, a, None, *groups)
-        return grouped_linear(reduced, None, b, None, *groups)
-
-    update = low_rank_update(plain, *factors[:2])
+    groups = group_by_expert(routes.chosen, count)
+    update = low_rank_update(plain, factors[:2], *groups)
     gate_up = grouped_linear(*operand, stacks.gate_up, stacks.gate_up_scale, *groups, onto=update)
     hidden = swiglu(gate_up, limit)
     values, scales = (hidden, None) if stacks.down_scale is None else quantize(hidden, False)
-    update = low_rank_update(hidden, *factors[2:])
+    update = low_rank_update(hidden, factors[2:], *groups)
     outputs = grouped_linear(values, scales, stacks.down, stacks.down_scale, *groups, onto=update)
-    return _mix(outputs, routes, count, plain.dtype)
+    return mix(outputs, routes, count, plain.dtype)

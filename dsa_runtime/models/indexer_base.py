@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
+from dsa_runtime.config import quantization
 from dsa_runtime.config.layers import IndexerSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.selection import select_all
 from dsa_runtime.weights.formats import QUANTIZED
 
-INDEXER_FORMAT = QUANTIZED["fp8"]  # the one quantized format that the indexers' ops take
+INDEXER_FORMAT = QUANTIZED[quantization.FP8]  # the one quantized format that the indexers' ops take
 
 
 def visible_keys(batch: Batch) -> arguments.VisibleKeys:

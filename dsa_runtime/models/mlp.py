@@ -10,6 +10,8 @@ from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
 from dsa_runtime.weights.loader import Parts
 
+MATRICES = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
+
 
 class Mlp(nn.Module):
     """A SwiGLU MLP, or this rank's slice of its width."""
@@ -57,13 +59,9 @@ class Moe(nn.Module):
         if _is_adapted(build, stacked):
             self.factors += weights.adapter.take_factors(gate_ups, hidden)
             self.factors += weights.adapter.take_factors(downs, spec.expert_width)
-        self.gate_up = weights.stack(gate_ups, hidden)
-        self.down = weights.stack(downs, spec.expert_width)
-
-        weight_format = self.gate_up.format
-        assert weight_format.experts is self.down.format.experts, "one op must take both stacks"
+        weight_format, self.gate_up, self.down = weights.experts(gate_ups, hidden, downs, spec.expert_width)
         self.stacks = weight_format.expert_arguments(self.gate_up, self.down)
-        self.operand = InputQuantizer(build, weight_format)
+        self.operand = InputQuantizer(build, self.gate_up.format)
         self.router = build.pick(route)
         self.experts = build.pick(weight_format.experts)
         self.adapted_experts = build.pick(weight_format.adapted_experts)
@@ -89,7 +87,7 @@ class Moe(nn.Module):
             routed = self.experts(operand, routes, self.stacks, self.limit, x.dtype)
         if self.shared is None:
             return routed
-        quantized = None if scales is None else (values, scales)
+        quantized = rows.operand if scales is None else (values, scales)
         return routed + self.shared(x, quantized)
 
 
@@ -102,7 +100,7 @@ def _down_parts(name: str, hidden: int) -> Parts:
 
 
 def _is_adapted(build: Build, experts: list[str]) -> bool:
-    names = (f"{expert}.{part}_proj.weight" for expert in experts for part in ("gate", "up", "down"))
+    names = (f"{expert}.{matrix}" for expert in experts for matrix in MATRICES)
     return build.weights.adapter.changes_any(names)
 
 
@@ -112,6 +110,6 @@ def _can_stack_shared(build: Build, spec: MoeSpec, shared: str, routed: str) -> 
     return (
         spec.shared_width == spec.expert_width
         and len(spec.held_experts) == spec.experts
-        and format_of(f"{shared}.up_proj.weight") is format_of(f"{routed}.up_proj.weight")
+        and all(format_of(f"{shared}.{matrix}") is format_of(f"{routed}.{matrix}") for matrix in MATRICES)
         and not _is_adapted(build, [shared])
     )

@@ -75,11 +75,12 @@ class Build:
 
     @property
     def input_format(self) -> InputFormat:
-        """What the model's norms produce: the input of the weight format that config.json declares.
+        """What the model's norms produce: the input of the weight format that config.json declares for attention.
 
         A matrix in another format ignores it, and makes its own input if it must.
         """
-        weight_format = declared_format(self.shapes.storage)
+        last_layer = self.layer_name(self.shapes.stored_layers[-1].number)  # the first ones are often left unquantized
+        weight_format = declared_format(self.shapes.storage, f"{last_layer}.self_attn.q_b_proj")
         return weight_format.input_format if weight_format.runs_in(self.weights.dtype) else InputFormat.PLAIN
 
 

@@ -1,6 +1,8 @@
 """Mixture of experts."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,14 @@ from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, Routin
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import quantize, swiglu
+
+
+class ExpertProducts(NamedTuple):
+    """How a reference multiplies by one expert's two matrices. Both results are float32."""
+
+    experts: int
+    gate_up: Callable[[int, Tensor], Tensor]  # of the expert, and the numbers of its rows
+    down: Callable[[int, Tensor], Tensor]  # of the expert, and its activations
 
 
 def _fake_route(
@@ -86,15 +96,27 @@ def _experts(
     limit: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    x, x_scale = operand
+    def gate_up(expert: int, rows: Tensor) -> Tensor:
+        inputs = operand.x[rows], _take(operand.x_scale, rows)
+        return linear.reference(*inputs, stacks.gate_up[expert], _take(stacks.gate_up_scale, expert), torch.float32)
+
+    def down(expert: int, hidden: Tensor) -> Tensor:
+        values, scales = (hidden, None) if stacks.down_scale is None else quantize.reference(hidden, False)
+        return linear.reference(values, scales, stacks.down[expert], _take(stacks.down_scale, expert), torch.float32)
+
+    return mixture(plain, factors, routes, ExpertProducts(len(stacks.down), gate_up, down), limit, dtype)
+
+
+def mixture(
+    plain: Tensor, factors: list[Tensor], routes: Routes, products: ExpertProducts, limit: float, dtype: torch.dtype
+) -> Tensor:
+    """The reference of the experts of every weight format."""
     chosen, weights = routes
-    gate_up, gate_up_scale, down, down_scale = stacks
-    out = x.new_zeros(x.shape, dtype=torch.float32)
-    for expert in chosen[(chosen >= 0) & (chosen < len(down))].unique().tolist():
+    out = plain.new_zeros(plain.shape, dtype=torch.float32)
+    for expert in chosen[(chosen >= 0) & (chosen < products.experts)].unique().tolist():
         rows, choice = (chosen == expert).nonzero(as_tuple=True)
-        raw = linear.reference(x[rows], _take(x_scale, rows), gate_up[expert], _take(gate_up_scale, expert), out.dtype)
+        raw = products.gate_up(expert, rows)
         hidden = swiglu.reference(_with_update(raw, plain[rows], factors[:2], expert, dtype), limit)
-        values, scales = (hidden, None) if down_scale is None else quantize.reference(hidden, False)
-        raw = linear.reference(values, scales, down[expert], _take(down_scale, expert), out.dtype)
+        raw = products.down(expert, hidden)
         out[rows] += _with_update(raw, hidden, factors[2:], expert, dtype) * weights[rows, choice, None]
     return out.to(dtype)

@@ -1,6 +1,6 @@
 """What a rank's memory goes to. It decides the cache's size, and refuses what cannot fit before a weight is read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,7 @@ from dsa_runtime.weights.checkpoint import Checkpoint
 from dsa_runtime.weights.loader import Weights
 from dsa_runtime.weights.lora import Update, read_adapter, refuse_unfit
 from dsa_runtime.weights.random_tensors import RandomTensors
+from dsa_runtime.weights.shards import tensor_names
 
 MAX_PAGES = 2**31 // PAGE - 1  # slots are int32
 
@@ -88,12 +89,13 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     wanted = wanted_capacity(config)
     adapter = read_adapter(config.settings.lora.path, config.shapes)
     if adapter:
-        refuse_unfit(adapter, inventory(config.shapes, config.execution.variant).required)
+        refuse_unfit(adapter, inventory(config.shapes, config.execution.variant).weights)
 
     config = replace(config, layout=replace(config.layout, rank=0), execution=replace(config.execution, compiled=False))
     ledger = Ledger(torch.device("meta"))
     groups = Groups.skipped(config.layout)
-    build, model = build_model(config, wanted, groups, ledger, RandomTensors(config.shapes, ledger.device), adapter)
+    stand_in = RandomTensors(config.shapes, ledger.device, checkpoint_names(config))
+    build, model = build_model(config, wanted, groups, ledger, stand_in, adapter)
     parts = build_step(config, wanted, groups, build, model)
     graphs = len(parts.round.buckets()) + len(parts.processed.round.buckets())
 
@@ -121,9 +123,14 @@ def dry_run(
     Decoder(Build(shapes, Weights(checkpoint, ledger, dtype, updates), variant), positions)
 
 
-def inventory(shapes: Shapes, variant: Variant) -> RandomTensors:
+def checkpoint_names(config: RunnerConfig) -> Set[str]:
+    """The names of the tensors that will be loaded, as far as they are known. They show what is quantized."""
+    return frozenset() if config.settings.model.weights == "random" else tensor_names(config.source)
+
+
+def inventory(shapes: Shapes, variant: Variant, names: Set[str] = frozenset()) -> RandomTensors:
     """A stand-in for the checkpoint, whose `required` holds every tensor that the whole model asks for."""
-    tensors = RandomTensors(shapes, torch.device("meta"))
+    tensors = RandomTensors(shapes, torch.device("meta"), names)
     dry_run(shapes, tensors, torch.bfloat16, variant, 1)
     return tensors
 

@@ -14,7 +14,7 @@ from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.drafter_choice import choose_likely_drafter
 from dsa_runtime.runner.machine import GPU_MEBIBYTES
-from dsa_runtime.runner.memory_plan import MemoryPlan, inventory, plan_memory
+from dsa_runtime.runner.memory_plan import MemoryPlan, checkpoint_names, inventory, plan_memory
 from dsa_runtime.tools.output import Result, table
 from dsa_runtime.weights.files import Source
 from dsa_runtime.weights.source import find_source
@@ -40,14 +40,15 @@ class _Planner:
         unset = dict.fromkeys(("steps", "branching", "rows", "path", "revision", "calibration_s"))
         spec = replace(self.settings.spec, method="auto", windows="auto", **unset)
         source, _ = choose_likely_drafter(replace(self.settings, spec=spec), self.whole)
-        tensors = inventory(source.shapes, self.config.execution.variant)
+        tensors = inventory(source.shapes, self.config.execution.variant, checkpoint_names(self.config))
 
         def value_bytes(name: str) -> int:
             if (stored_type := tensors.stored_types[name]) is not None:
                 return stored_type.itemsize
             return 4 if name.endswith(FLOAT32_ENDING) else source.shapes.storage.float_bytes
 
-        return sum(prod(shape) * value_bytes(name) for name, shape in tensors.required.items())
+        unread = sum(tensors.format_of(name).unread_bytes for name in tensors.weights)
+        return unread + sum(prod(shape) * value_bytes(name) for name, shape in tensors.required.items())
 
     def remedies(self) -> Iterator[str]:
         """Single changes after which it fits, each with the tokens that it then holds."""

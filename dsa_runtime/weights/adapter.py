@@ -70,7 +70,7 @@ class Adapter:
     def take_factors(self, matrices: Sequence[Sequence[tuple[str, int]]], columns: int) -> tuple[Tensor, Tensor]:
         """The updates of a stack as factors [count, rank, columns] and [count, rows, rank], which are not merged.
 
-        The arguments are those of `Weights.stack`, which must be called afterwards.
+        The arguments are those for one stack of `Weights.experts`, which must be called afterwards.
         """
         placements = [placed for index, parts in enumerate(matrices) for placed in self._take(index, parts)]
         rank = max((placement.ranks.stop for placement in placements), default=1)

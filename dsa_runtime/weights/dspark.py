@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from dsa_runtime.parallel.layout import Cut, Layout
 from dsa_runtime.weights.cuts import COLUMNS, ROWS, mlp_cuts
 from dsa_runtime.weights.files import DEMO, Source, locate, read_json, refuse_idle_revision
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
-from dsa_runtime.weights.shards import HEAD, ROPE_FREQUENCIES, Shards
+from dsa_runtime.weights.shards import HEAD, ROPE_FREQUENCIES, UNREAD, Shards
 
 DRAFTER = "dspark."  # before the names of the drafter's weights, to tell them from the model's
 # Copies of the model's weights, and the speculators format's tables between vocabularies, which are equal here.
@@ -43,8 +44,13 @@ def with_dspark(source: Source, path: str | None, revision: str | None, random: 
 class DrafterShards(Shards):
     """The drafter's files. What the model already has is skipped."""
 
+    @cached_property
+    def declared_formats(self) -> list[WeightFormat]:
+        """None, since the model's config.json says nothing of the drafter."""
+        return []
+
     def wants(self, name: str) -> bool:
-        return name not in UNNEEDED and not name.endswith(ROPE_FREQUENCIES)
+        return name not in UNNEEDED and not name.endswith((ROPE_FREQUENCIES, *UNREAD))
 
 
 class WithDrafter:

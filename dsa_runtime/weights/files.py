@@ -12,9 +12,11 @@ from dsa_runtime.errors import DsaError
 DEMO = Path(__file__).parents[1] / "demo"
 INDEX = "model.safetensors.index.json"
 ONLY_SHARD = "model.safetensors"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    MODELOPT_CONFIG,
     INDEX,
     "tokenizer*.json",
     "special_tokens_map.json",

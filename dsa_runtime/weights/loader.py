@@ -15,7 +15,7 @@ from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.weights.adapter import Adapter
 from dsa_runtime.weights.checkpoint import Checkpoint
 from dsa_runtime.weights.formats import UNQUANTIZED
-from dsa_runtime.weights.formats.base import Matrix, Shape, WeightFormat
+from dsa_runtime.weights.formats.base import Matrix, Shape, WeightFormat, take_rows
 from dsa_runtime.weights.lora import Update
 
 Parts = Sequence[tuple[str, int]]  # the names and row counts of matrices that lie one above the other
@@ -30,6 +30,14 @@ class _Destination(NamedTuple):
     shape: Shape
     format: WeightFormat  # on the device
     tensors: list[Tensor]
+
+
+class ExpertStacks(NamedTuple):
+    """A layer's experts on the device."""
+
+    format: WeightFormat  # whose ops take both stacks
+    gate_up: Matrix
+    down: Matrix
 
 
 class Weights:
@@ -65,15 +73,26 @@ class Weights:
     def matrix(self, parts: Parts, columns: int, only: WeightFormat | None = None) -> Matrix:
         """One matrix, in its parts' format if it can keep that. With `only`, any other format is dequantized."""
         weight_format = self._device_format([parts])
-        if only is not None and weight_format is not only:
+        if only is not None and not isinstance(weight_format, type(only)):
             weight_format = UNQUANTIZED
         stacks = self._allocate([parts], columns, weight_format)
         return Matrix(weight_format, weight_format.op_arguments([stack[0] for stack in stacks]))
 
-    def stack(self, matrices: Sequence[Parts], columns: int) -> Matrix:
-        """Equal matrices as [count, rows, columns], in their parts' format if they can keep that."""
-        weight_format = self._device_format(matrices)
-        return Matrix(weight_format, weight_format.op_arguments(self._allocate(matrices, columns, weight_format)))
+    def experts(self, gate_ups: Sequence[Parts], hidden: int, downs: Sequence[Parts], width: int) -> ExpertStacks:
+        """The experts' two stacks [count, rows, columns], each in its parts' format if it can keep that.
+
+        One op takes both. So if their formats have different ops, the one that takes more memory is dequantized.
+        """
+        gate_up_format = self._device_format(gate_ups)
+        down_format = self._device_format(downs)
+        smaller = min(gate_up_format, down_format, key=lambda each: each.value_bytes)
+
+        def stack(matrices: Sequence[Parts], columns: int, weight_format: WeightFormat) -> Matrix:
+            if weight_format.experts is not smaller.experts:
+                weight_format = UNQUANTIZED
+            return Matrix(weight_format, weight_format.op_arguments(self._allocate(matrices, columns, weight_format)))
+
+        return ExpertStacks(smaller, stack(gate_ups, hidden, gate_up_format), stack(downs, width, down_format))
 
     def check(self) -> None:
         """Once the layers are built, refuse whatever would otherwise stop `load` halfway."""
@@ -115,7 +134,7 @@ class Weights:
         shape = sum(rows for _, rows in matrices[0]), columns
         stacks = [
             self.ledger.zeros("weights", (len(matrices), *tensor.shape(shape)), tensor.device_type or self.dtype)
-            for tensor in weight_format.stored
+            for tensor in weight_format.on_device
         ]
         for parts in matrices:
             for name, rows in parts:
@@ -126,7 +145,7 @@ class Weights:
             tensors = [stack[index] for stack in stacks]
             start = 0
             for name, rows in parts:
-                views = weight_format.rows(tensors, start, start + rows)
+                views = take_rows(weight_format.on_device, tensors, slice(start, start + rows))
                 self._destinations.append(_Destination(name, (rows, columns), weight_format, views))
                 start += rows
         return stacks
@@ -145,7 +164,9 @@ class Weights:
         step = CONVERTED_ROWS * cdiv(CONVERTED_VALUES, CONVERTED_ROWS * weight[0].numel())
         for start in range(0, len(weight), step):
             rows = slice(start, start + step)
-            values = stored_format.dequantize(stored_format.rows(tensors, rows.start, rows.stop), weight.device)
+            values = stored_format.dequantize(take_rows(stored_format.stored, tensors, rows), weight.device)
+            if stored_format is not UNQUANTIZED:  # a row's last byte or word may be only partly used
+                values = values[:, : weight.shape[1]]
             if merger is not None:
                 values = merger.merged(values, rows)
             weight[rows].copy_(values)

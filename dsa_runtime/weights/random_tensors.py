@@ -1,40 +1,34 @@
 """A checkpoint without files, for `model.weights=random` and for sizing."""
 
-import re
 import zlib
+from collections.abc import Set
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.config.shapes import Shapes
-from dsa_runtime.weights.formats import UNQUANTIZED, declared_format
+from dsa_runtime.weights.expected import ExpectedFormats
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
-
-PROJECTIONS = "_proj.weight", "_mqa.weight", "wq_b.weight", "wk.weight"
 
 
 class RandomTensors:
     """Random weights in the published checkpoint's shapes and formats. A name always gives the same tensor."""
 
-    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, shapes: Shapes, device: torch.device, tensor_names: Set[str] = frozenset()) -> None:
+        """`tensor_names` are those of a real checkpoint that this one stands in for."""
         self.device = device
-        self.required: dict[str, Shape] = {}  # every tensor that was asked for, scales included
+        self.weights: dict[str, Shape] = {}  # every weight that was asked for
+        self.required: dict[str, Shape] = {}  # their tensors, scales included
         self.stored_types: dict[str, torch.dtype | None] = {}  # of those; None for the model's float type
-        self._declared_format = declared_format(shapes.storage)
-        self._layers_prefix = f"{shapes.storage.prefix}.layers."
-        self._unquantized = re.compile("|".join(map(re.escape, shapes.storage.unquantized_modules)))
+        self._formats = ExpectedFormats(shapes, tensor_names)
 
     def format_of(self, name: str) -> WeightFormat:
-        """Only the projections in the model's layers are quantized."""
-        if not name.startswith(self._layers_prefix) or not name.endswith(PROJECTIONS):
-            return UNQUANTIZED
-        if ".experts." not in name and self._unquantized.search(name):  # most names are spared the search
-            return UNQUANTIZED
-        return self._declared_format
+        return self._formats.of(name)
 
     def require(self, name: str, shape: Shape) -> None:
         """Every weight exists."""
+        self.weights[name] = shape
         for tensor in self.format_of(name).stored:
             self.required[name + tensor.suffix] = tensor.shape(shape)
             self.stored_types[name + tensor.suffix] = tensor.device_type

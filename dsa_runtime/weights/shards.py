@@ -1,8 +1,9 @@
 """A checkpoint in safetensors files."""
 
 import re
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Set
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,16 +12,29 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dsa_runtime.config.layers import MlaSpec
+from dsa_runtime.config.quantization import ADVICE
 from dsa_runtime.errors import DsaError, blame
-from dsa_runtime.weights.files import Source
-from dsa_runtime.weights.formats import ADVICE, detect_format
-from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
+from dsa_runtime.weights.files import ONLY_SHARD, Source
+from dsa_runtime.weights.formats import declared_formats, detect_format
+from dsa_runtime.weights.formats.base import Region, Shape, StoredTensor, WeightFormat
 from dsa_runtime.weights.formats.fp8 import BLOCK
+from dsa_runtime.weights.formats.packed import PackedFormat
 from dsa_runtime.weights.spelling import Part, published_parts
 
 HEAD = "lm_head.weight"
 ROPE_FREQUENCIES = "rotary_emb.inv_freq"  # which we derive
 SHARED_WITH_MTP = "embed_tokens.weight", "shared_head.head.weight"  # DeepSeek-V3.2 stores copies in that layer
+# Scales for quantizing activations and the KV cache, which we do otherwise or not at all, and a shape that we know.
+UNREAD = (
+    ".input_scale",
+    ".input_global_scale",
+    ".input_zero_point",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".weight_shape",
+)
 MTP_PLACE = "In the MTP layer, which spec=none does without"
 
 
@@ -48,6 +62,8 @@ class Shards:
         self.stored: dict[str, Header] = {}  # the wanted tensors
         self.skipped: set[str] = set()
         self._file_types: dict[str, str] = {}
+        self._file_shapes: dict[str, Shape] = {}
+        self._formats: dict[str, WeightFormat] = {}
         self._mapped: tuple[Path, Any] | None = None
         self._in_layer = re.compile(rf"{re.escape(source.shapes.storage.prefix)}\.layers\.(\d+)\.(.*)")
         self._idle_indexers = _idle_indexers(source)
@@ -59,7 +75,7 @@ class Shards:
     def wants(self, name: str) -> bool:
         """False for what is knowingly skipped: vision, parts that do not run, and what we derive or share."""
         shapes = self.source.shapes
-        if name.startswith(self._idle_indexers):
+        if name.startswith(self._idle_indexers) or name.endswith(UNREAD):
             return False
         if match := self._in_layer.match(name):
             number = int(match[1])
@@ -70,14 +86,22 @@ class Shards:
         return not name.endswith(ROPE_FREQUENCIES) and not name.startswith(shapes.storage.skipped_prefixes)
 
     def notices(self) -> list[str]:
-        """What a user should know was skipped, since it may mean that config.json is wrong."""
-        names = [name for name in self.skipped if name.startswith(self._idle_indexers)]
-        if not names:
-            return []
-        return [f"Skipped {_name_some(names)}: by config.json, such a layer reuses an earlier indexer's selection."]
+        """Lines for the start-up report, once the model has asked for its weights."""
+        notices = []
+        if packed := sorted({each.name for each in self._formats.values() if isinstance(each, PackedFormat)}):
+            notices.append(f"{' and '.join(packed)}, with unquantized activations")
+        if idle := [name for name in self.skipped if name.startswith(self._idle_indexers)]:
+            notices.append(f"Skipped {_name_some(idle)}: by config.json, such a layer reuses an earlier selection.")
+        return notices
 
     def format_of(self, name: str) -> WeightFormat:
-        return detect_format(name, self._file_types)
+        if name not in self._formats:
+            self._formats[name] = detect_format(name, self._file_types, self._file_shapes, self.declared_formats)
+        return self._formats[name]
+
+    @cached_property
+    def declared_formats(self) -> list[WeightFormat]:
+        return declared_formats(self.source.shapes.storage)
 
     def require(self, name: str, shape: Shape) -> None:
         weight_format = self.format_of(name)
@@ -95,7 +119,7 @@ class Shards:
             if (file_type := self._file_types[full_name]) not in tensor.file_types:
                 with_scales = " with scales" if tensor is values and scales else ""
                 raise DsaError(f"Unsupported quantization: {full_name} is {file_type}{with_scales}. {ADVICE}")
-            self._require_shape(full_name, tensor.shape(shape))
+            self._require_shape(full_name, tensor, shape)
             self._unused.discard(full_name)
 
     def refuse_unused(self) -> None:
@@ -120,8 +144,10 @@ class Shards:
         if self._mapped is None or self._mapped[0] != path:
             self._mapped = path, _open(path)
         file = self._mapped[1]
-        if saved_name == name:
-            return file.get_slice(name)[region] if region else file.get_tensor(name)
+        if len(shape) > len(part.shape):  # a small scale, whose file leaves out an axis
+            return self.read(name, part.shape).reshape(shape)[region]
+        if not part.shape or (saved_name == name and not region):
+            return file.get_tensor(saved_name)
         rows, *columns = region or [slice(0, part.shape[0])]
         saved_region = slice(part.first_row + rows.start, part.first_row + rows.stop), *columns
         if part.expert is None:
@@ -152,6 +178,7 @@ class Shards:
                 raise DsaError(f"The parts of the tensor {saved_name} meet within an FP8 block. Save them apart.")
             self.stored[part.name] = Header(path, saved_name, part)
             self._file_types[part.name] = view.get_dtype()
+            self._file_shapes[part.name] = part.shape
 
     def _skip_tied_head(self) -> None:
         """A checkpoint may store a tied head a second time."""
@@ -162,9 +189,11 @@ class Shards:
         if not torch.equal(self.read(HEAD, ()), self.read(embedding, ())):
             raise DsaError(f"config.json sets tie_word_embeddings, but {HEAD} differs from {embedding}. Unset it.")
 
-    def _require_shape(self, name: str, shape: Shape) -> None:
-        if (found := self.stored[name].shape) != shape:
-            raise DsaError(f"The tensor {name} has shape {list(found)}, but config.json implies {list(shape)}.")
+    def _require_shape(self, name: str, tensor: StoredTensor, weight_shape: Shape) -> None:
+        found = self.stored[name].shape
+        if not tensor.accepts(found, weight_shape):
+            expected = tensor.shape(weight_shape)
+            raise DsaError(f"The tensor {name} has shape {list(found)}, but config.json implies {list(expected)}.")
 
 
 def stores_mtp(source: Source) -> bool:
@@ -177,6 +206,16 @@ def stores_mtp(source: Source) -> bool:
         if any(name.startswith(prefix) for name in names):
             return True
     return False
+
+
+def tensor_names(source: Source) -> Set[str]:
+    """Those in the index, or in a local checkpoint's only file. No download changes them, so all ranks agree."""
+    if weight_map := source.weight_map():
+        return weight_map.keys()
+    if source.folder is not None and source.hub_id is None:
+        with suppress(BadShard):  # which is reported when the checkpoint is opened
+            return set(_open(source.folder / ONLY_SHARD).keys())
+    return frozenset()
 
 
 def _open(path: Path) -> Any:

@@ -13,10 +13,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
     "model",
     [
         ["model=glm-5.2", "model.layers=7", "cache.dtype=fp8"],
+        ["model=glm-5.2-nvfp4", "model.layers=7", "cache.dtype=fp8"],
         ["model=deepseek-v3.2", "model.layers=4"],
         ["model=glm-5.3-flash", "model.layers=5", "spec=none"],
     ],
-    ids=["glm-5.2", "deepseek-v3.2", "glm-5.3-flash"],
+    ids=["glm-5.2", "glm-5.2-nvfp4", "deepseek-v3.2", "glm-5.3-flash"],
 )
 def test_every_layer_matches_the_references(model):
     common = [*model, "model.weights=random", "cache.tokens=8192", "scheduler.max_requests=2"]

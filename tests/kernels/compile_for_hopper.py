@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from dsa_runtime.config import quantization
 from dsa_runtime.kernels import (
     allot,
     attend,
@@ -26,6 +27,8 @@ from dsa_runtime.kernels import (
     logits,
     mailbox,
     moe,
+    packed_gemm,
+    packed_moe,
     pooled,
     prologue,
     rowwise,
@@ -37,6 +40,8 @@ from dsa_runtime.kernels import (
 )
 from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.packed_weights import PackedExperts
+from dsa_runtime.weights.formats import QUANTIZED
 
 BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
 TRITON = Backend.TRITON
@@ -174,6 +179,23 @@ def launch_drafter(heads, key_heads, dim, max_seq_len):
     allot.allot(empty(F32, 4, 7), 12, 0, parts.RowFields(each, each, each, each, each))
 
 
+def launch_packed(key, rows):
+    """A rank of eight's experts, and a dense matrix."""
+    weight_format = QUANTIZED[key]
+
+    def weight(*stack, shape):
+        fields = [empty(field.device_type or BF16, *stack, *field.shape(shape)) for field in weight_format.on_device]
+        return weight_format.op_arguments(fields)[0]
+
+    x = empty(BF16, rows, 6144)
+    if rows > 1024:
+        packed_gemm.packed_linear(x, None, weight(shape=(3072, 6144)), BF16)
+        return
+    stacks = PackedExperts(*weight(8, shape=(512, 6144)), *weight(8, shape=(6144, 256)))
+    routes = parts.Routes(empty(I32, rows, 8), empty(F32, rows, 8))
+    packed_moe.packed_experts(parts.Operand(x, None), routes, stacks, torch.inf, BF16)
+
+
 @cache
 def describe(kernel):
     sass = ""
@@ -203,5 +225,10 @@ if __name__ == "__main__":
     launch_everything(rows=600, fp8=False)
     launch_flash(rows=6)
     launch_logits_stage()
+    launch_packed(quantization.MODELOPT_NVFP4, rows=1)
+    launch_packed(quantization.MODELOPT_NVFP4, rows=4096)
+    launch_packed(quantization.QUARK_MXFP4, rows=4096)
+    launch_packed(quantization.compressed_int4(128, symmetric=False), rows=64)
+    launch_packed(quantization.CHANNEL_FP8, rows=4096)
     launch_drafter(heads=64, key_heads=8, dim=128, max_seq_len=8192)
     launch_drafter(heads=4, key_heads=2, dim=64, max_seq_len=128)

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.config import quantization
 from dsa_runtime.config.architectures import parse_shapes
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.parallel.layout import Layout
@@ -54,6 +55,8 @@ class Int4(WeightFormat):
 
 @pytest.fixture
 def int4(monkeypatch):
+    for key in (quantization.MODELOPT_NVFP4, quantization.QUARK_MXFP4):  # whose values have the same name and type
+        monkeypatch.delitem(formats.QUANTIZED, key)
     monkeypatch.setitem(formats.QUANTIZED, "int4", Int4())
     return formats.QUANTIZED["int4"]
 

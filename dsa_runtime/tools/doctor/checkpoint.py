@@ -46,7 +46,7 @@ def _is_finite(values: torch.Tensor) -> bool:
 
 
 def adapter(updates: Mapping[str, Update], source: Source, variant: Variant) -> str:
-    refuse_unfit(updates, inventory(source.shapes, variant).required)
+    refuse_unfit(updates, inventory(source.shapes, variant).weights)
     for a, b, _, module in updates.values():
         if not (a.isfinite().all() and b.isfinite().all()):
             raise Failed(f"NaN or infinity in {module}")

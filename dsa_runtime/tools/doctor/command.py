@@ -68,7 +68,7 @@ def _understood(shapes: Shapes) -> dict[str, str]:
     moe_layers = sum(isinstance(layer.mlp, MoeSpec) for layer in shapes.layer_specs)
     lines["experts"] = f"{moe.experts_per_token} of {moe.experts} and {shared_experts} shared, in {moe_layers} layers"
     quantization = shapes.storage.quantization
-    stored_as = "not quantized" if quantization is None else quantization.name.upper()
+    stored_as = "not quantized" if quantization is None else quantization.describe()
     lines["weights"] = f"{stored_as}, hidden {shapes.hidden}, vocabulary {shapes.vocab:,}"
     return lines
 

@@ -1,6 +1,6 @@
 """Weights in a plain floating-point type. Every other format can fall back to this one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,18 +18,15 @@ class Unquantized(WeightFormat):
     experts = experts
     adapted_experts = adapted_experts
 
-    def recognizes(self, name: str, file_types: Mapping[str, str]) -> bool:
-        return file_types.get(name) in FLOAT_TYPES
-
     def runs_in(self, dtype: torch.dtype) -> bool:
         return True
 
     def dequantize(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         return tensors[0]
 
-    def op_arguments(self, tensors: Sequence[Tensor]) -> tuple[Tensor, None]:
+    def op_arguments(self, device_tensors: Sequence[Tensor]) -> tuple[Tensor, None]:
         """The ops take None for the scales."""
-        return tensors[0], None
+        return device_tensors[0], None
 
     def from_noise(self, name: str, shape: Shape, noise: Sequence[Tensor]) -> list[Tensor]:
         [values] = noise

@@ -1,0 +1,1 @@
+name: glm-5.2-nvfp4
