@@ -33,6 +33,7 @@ indexer:
 cache:
   dtype: auto
   tokens: null
+  host_tokens: 0
   prefix: true
   checkpoints: null
   checkpoint_dtype: auto

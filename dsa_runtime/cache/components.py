@@ -30,7 +30,7 @@ class Component(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Full:
-    """Rows for every token: latent, index and the drafter's, which share slots. They go only with their node."""
+    """Rows for every token: latent, index and the drafter's, which share slots."""
 
     allocator: PageAllocator
 
@@ -41,6 +41,12 @@ class Full:
         return self.span(0, point)
 
     def deepest(self, path: Sequence[tuple[int, Units]], limit: int) -> int:
+        covered = 0
+        for end, units in path:
+            pages_end = (covered // PAGE + len(units)) * PAGE
+            if pages_end < end:  # the rest of the path is in another tier
+                return min(max(covered, pages_end), limit)
+            covered = end
         return limit
 
 

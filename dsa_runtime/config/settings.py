@@ -36,6 +36,7 @@ class IndexerSettings:
 class CacheSettings:
     dtype: Literal["auto", "fp8"]
     tokens: Count | None
+    host_tokens: Annotated[int, Between(0, 2**31 - 1)]
     prefix: bool
     checkpoints: Count | None
     checkpoint_dtype: Literal["auto", "int8"]
@@ -162,6 +163,8 @@ def check_combinations(settings: Settings) -> None:
         raise DsaError(
             "deterministic=true cannot resume from the rounded states of cache.checkpoint_dtype=int8. Leave one out."
         )
+    if settings.cache.host_tokens and not settings.cache.prefix:
+        raise DsaError("cache.host_tokens is a tier of the prefix cache, so it needs cache.prefix=true.")
     parallel = settings.parallel
     if parallel.layer_split and parallel.cp == 1:
         raise DsaError("parallel.layer_split shares the caches among context ranks. Set parallel.cp.")

@@ -1,6 +1,7 @@
 """The engine's core: a scheduler and an executor, one step apart. Every front end holds one."""
 
 import sys
+import time
 from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
@@ -10,12 +11,15 @@ from typing import Any, Self
 import torch
 
 from dsa_runtime.engine.executor import Executor, UniProcExecutor
+from dsa_runtime.engine.host_copies import GLANCE_SECONDS, CopyWatcher
 from dsa_runtime.engine.multiproc_executor import MultiprocExecutor
 from dsa_runtime.engine.preflight import Preflight
 from dsa_runtime.engine.workers import RankLost
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.parallel.nccl import excess_streams_warning
+from dsa_runtime.runner.capacity import has_host_tier, host_units
+from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
@@ -40,6 +44,7 @@ class EngineCore:
         self._executor: Executor | None = executor
         self.capacity = executor.capacity
         self.all_reduce = executor.all_reduce
+        self.host_layout = HostLayout.of(config, self.capacity) if has_host_tier(config.settings) else None
         self.inputs = replace(checked.inputs, cache_tokens=self.capacity.tokens)
 
         # The buffers and graphs outlive whatever mode the caller is in.
@@ -65,6 +70,7 @@ class EngineCore:
         self._stats = SchedulerStats(max_drafts=config.speculative.depth)
         self.scheduler = self._new_scheduler()
         self._in_flight: PendingStep | None = None
+        self._copies = CopyWatcher()
         self._arrivals: deque[EngineCoreRequest] = deque()
         self._aborts: deque[int] = deque()
         self.admitted: list[int] = []  # the ids of the requests that the latest step took from the queue
@@ -82,7 +88,8 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._arrivals or self.scheduler.waiting or self.scheduler.running)
+        scheduler = self.scheduler
+        return bool(self._arrivals or scheduler.waiting or scheduler.running or scheduler.cache.is_copying)
 
     def require_open(self) -> None:
         if self._executor is None:
@@ -105,6 +112,7 @@ class EngineCore:
         if self._executor is None:  # a request has arrived just as the engine closed
             return self.reset()
         self._take_arrivals()
+        self._note_copies()
         step = self.scheduler.schedule(decode)
         self.admitted = [self.scheduler.running[new.entry].id for new in step.new_requests]
         if step.decode:
@@ -113,16 +121,20 @@ class EngineCore:
         with self._executor.watching():
             previous = self._in_flight
             self._in_flight = None
-            if step.entries:
+            if step.entries or step.copies:
                 self._admit_constraints(step)
                 self._in_flight = self._executor.launch(step)
+                self._copies.add(self._in_flight)
                 self._stats.graph_launches += self._in_flight.graph_launches
             if previous is not None:
                 self._read(previous)
             # If all requests have ended, no caller may come back for the step that has just been launched.
-            if self._in_flight is not None and all(request.is_finished for request in self.scheduler.running.values()):
+            if self._in_flight is not None and self.scheduler.have_all_ended:
                 self._read(self._in_flight)
                 self._in_flight = None
+            if self.scheduler.cache.is_copying and not step.entries:
+                time.sleep(GLANCE_SECONDS)
+            self._finish_last_copies()
         return self.scheduler.take_updates()
 
     def reset(self, cause: BaseException | None = None) -> list[RequestUpdate]:
@@ -131,6 +143,9 @@ class EngineCore:
         self.scheduler = self._new_scheduler()
         self.scheduler.cache.continue_counts(previous.cache)
         self._in_flight = None
+        self._copies.forget()
+        if self._executor is not None and self.runner.host_copier is not None:
+            self.runner.host_copier.wait()  # or they could write to pages that are given out anew
         while self._arrivals:
             previous.add_request(self._arrivals.popleft())
         return previous.abandon(None if cause is None else request_error(cause))
@@ -197,6 +212,24 @@ class EngineCore:
         for new in step.new_requests:
             masks.admit(new.entry, self.scheduler.running[new.entry].new_constraint())
 
+    def _note_copies(self) -> None:
+        if (host := self.scheduler.cache.host) is not None:
+            self._copies.report_finished(self.executor, host)
+
+    def _finish_last_copies(self) -> None:
+        """Once all requests have ended, no caller may come back for the host tier's copies, which hold pages."""
+        scheduler = self.scheduler
+        if not scheduler.cache.is_copying:
+            return
+        while not self._arrivals and not scheduler.waiting and scheduler.have_all_ended:
+            self._note_copies()
+            step = scheduler.schedule()
+            if step.copies:
+                self._copies.add(self.executor.launch(step))
+            if not scheduler.cache.is_copying:
+                return
+            time.sleep(GLANCE_SECONDS)
+
     def _read(self, pending: PendingStep) -> None:
         step = pending.step
         output = self.executor.wait(pending)
@@ -209,9 +242,10 @@ class EngineCore:
     def _new_scheduler(self) -> Scheduler:
         settings = self.config.settings
         capacity = self.capacity
+        on_host = host_units(self.config, capacity)
         return Scheduler(
             KvCacheManager.for_model(
-                self.config.shapes, capacity.pages, capacity.snapshots, capacity.sliding_pages, settings
+                self.config.shapes, capacity.pages, capacity.snapshots, capacity.sliding_pages, on_host, settings
             ),
             self.config.speculative,
             self._stats,
@@ -224,6 +258,8 @@ class EngineCore:
     def _path(self) -> dict[str, str]:
         path = self.config.describe()
         path["capacity"] = self.capacity.describe(self.config.settings.cache.prefix)
+        if self.host_layout is not None:
+            path["host"] = self.host_layout.describe()
         if self.all_reduce is not None:
             path["reduce"] = self.all_reduce.description
         return path

@@ -32,6 +32,10 @@ class Executor(ABC):
         """Rank 0's output of a step, once it has ended."""
 
     @abstractmethod
+    def have_others_copied(self, steps: int) -> bool:
+        """Whether all ranks but this one have finished the host tier's copies of so many steps. It does not wait."""
+
+    @abstractmethod
     def time_round(self, requests: int, max_seq_len: int, width: int) -> float:
         """The seconds of a round of made-up requests."""
 
@@ -70,6 +74,9 @@ class UniProcExecutor(Executor):
 
     def wait(self, pending: PendingStep) -> StepOutput:
         return pending.output()
+
+    def have_others_copied(self, steps: int) -> bool:
+        return True
 
     def time_round(self, requests: int, max_seq_len: int, width: int) -> float:
         stopwatch = self.runner.rehearse_round(requests, max_seq_len, width)

@@ -80,6 +80,10 @@ class MultiprocExecutor(Executor):
         self._require_sound_collectives()
         return pending.output()
 
+    def have_others_copied(self, steps: int) -> bool:
+        self.workers.check()
+        return min(self.workers.finished_copy_steps.values()) >= steps
+
     def worker_outputs(self) -> list[StepOutput]:
         """The other ranks' outputs of the latest step."""
         self.workers.tell(protocol.SendOutput())

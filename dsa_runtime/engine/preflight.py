@@ -11,9 +11,10 @@ from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.parallel.all_reduce_choice import cannot_fuse
 from dsa_runtime.parallel.rendezvous import launched_rank
-from dsa_runtime.runner.capacity import Capacity
+from dsa_runtime.runner.capacity import Capacity, has_host_tier
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.drafter_choice import choose_drafter
+from dsa_runtime.runner.host_memory import HostLayout, require_host_room
 from dsa_runtime.runner.memory_plan import MemoryPlan, plan_memory
 from dsa_runtime.text.tokenizer import Tokenizer
 from dsa_runtime.weights.source import find_source
@@ -40,6 +41,8 @@ def preflight(settings_tree: Mapping[Any, Any]) -> Preflight:
 
     memory = plan_memory(config).once_connected(config.machine.free_bytes)
     capacity = memory.require_capacity(config)
+    if has_host_tier(settings):
+        require_host_room(HostLayout.of(config, capacity))
     folder = config.source.folder
     tokenizer = None
     if folder is not None and (folder / "tokenizer.json").exists():

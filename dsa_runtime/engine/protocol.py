@@ -90,13 +90,17 @@ class RankOutput(Message, frozen=True):
     output: StepOutput
 
 
+class Copied(Message, frozen=True):
+    """One more step's copies to and from the host tier have ended. It comes unasked, at any time."""
+
+
 class Failed(Message, frozen=True):
     """In place of any answer."""
 
     cause: str
 
 
-Answer = Done | FreeMemory | Streams | RankOutput | Failed
+Answer = Done | FreeMemory | Streams | RankOutput | Copied | Failed
 
 _commands = msgspec.msgpack.Decoder(Command)
 _answers = msgspec.msgpack.Decoder(Answer)

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from datetime import timedelta
 from functools import partial
@@ -44,6 +45,7 @@ class Worker:
         self.channel = channel
         self.gpu = gpu
         self._commands = SimpleQueue[protocol.Command]()
+        self._answering = threading.Lock()  # copies are reported by a thread of their own
 
     def serve(self, open_store: Callable[[], dist.Store]) -> None:
         """The channel is watched before the store is opened, which would wait minutes for a dead rank 0."""
@@ -94,6 +96,8 @@ class Worker:
                 match command:
                     case protocol.Launch():
                         latest = runner.launch(command.step)
+                        if latest.copies is not None:
+                            latest.copies.add_done_callback(self._report_copies)
                     case protocol.SendOutput():
                         self._answer(protocol.RankOutput(latest.output()))
                     case protocol.Rehearse():
@@ -119,9 +123,16 @@ class Worker:
         return command
 
     def _answer(self, answer: protocol.Answer) -> None:
-        self.channel.send(protocol.encode(answer))
+        with self._answering:
+            self.channel.send(protocol.encode(answer))
 
-    def _report(self, error: Exception) -> None:
+    def _report_copies(self, copies: Future[None]) -> None:
+        if (error := copies.exception()) is not None:
+            self._report(error)
+        else:
+            self._answer(protocol.Copied())
+
+    def _report(self, error: BaseException) -> None:
         cause = str(error)
         if not isinstance(error, DsaError):
             cause = f"{type(error).__name__}: {error}"

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from dsa_runtime.engine.protocol import Answer, Command, Dismiss, Failed, Lost, encode, receive_answer, sendable
+from dsa_runtime.engine.protocol import Answer, Command, Copied, Dismiss, Failed, Lost, encode, receive_answer, sendable
 from dsa_runtime.errors import DsaError
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.parallel.rendezvous import Gathered
@@ -40,6 +40,7 @@ class Workers:
         self.store = gathered.store
         self.processes = gathered.processes
         self.timeout = timeout
+        self.finished_copy_steps = dict.fromkeys(gathered.channels, 0)  # by rank
         self._channels = gathered.channels
         self._groups = groups
         self._exchange: object | None = None  # stands for the one that is under way
@@ -193,7 +194,10 @@ class Workers:
             if isinstance(answer, Failed):
                 self.end(f"Rank {rank}: {answer.cause}")
                 return
-            self._answers[rank].put(answer)
+            if isinstance(answer, Copied):
+                self.finished_copy_steps[rank] += 1
+            else:
+                self._answers[rank].put(answer)
         self.end(f"Rank {rank} died{self._fate(rank)}")
 
     def _watch_progress(self) -> None:

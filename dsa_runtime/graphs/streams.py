@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
@@ -67,6 +68,46 @@ def overlap(main: Callable[[], Main], side: Callable[[], Side], enabled: bool = 
         second = side()
     current.wait_stream(other)
     return first, second
+
+
+class CopyStream:
+    """A stream for copies that run beside the steps, with a thread that feeds it. No graph uses it.
+
+    A long copy has thousands of launches, which would fill the driver's queue and hold up the thread that launches the
+    steps. On a CPU there is only the thread.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        # Its few short kernels go ahead of a step's, or the copy engine would stand idle. torch keeps a separate pool
+        # of streams for each priority, so this is also none of those that graphs are captured on.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "copies")
+
+    def submit(self, work: Callable[[], None]) -> Future[None]:
+        """Run `work` after all that the current stream has been given so far. Works end in the order of their calls."""
+        if self._stream is None:
+            return self._thread.submit(work)
+        earlier_work = torch.cuda.current_stream(self._stream.device).record_event()
+        return self._thread.submit(_run_on_stream, self._stream, earlier_work, work)
+
+    def wait(self) -> None:
+        """Wait for all work so far. It raises none of their errors."""
+        self._thread.submit(lambda: None).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def _run_on_stream(stream: torch.cuda.Stream, earlier_work: torch.cuda.Event, work: Callable[[], None]) -> None:
+    torch.cuda.set_device(stream.device)  # or this thread would open a context on the first GPU
+    stream.wait_event(earlier_work)
+    try:
+        with torch.cuda.stream(stream):
+            work()
+    finally:
+        done = torch.cuda.Event(blocking=True)  # the thread sleeps while it waits
+        done.record(stream)
+        done.synchronize()
 
 
 def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]]:

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 
 from dsa_runtime.cache.allocation import CacheSizes
+from dsa_runtime.config.settings import Settings
 from dsa_runtime.errors import DsaError
 from dsa_runtime.kernels.select import scratch_words
 from dsa_runtime.memory import sizing
 from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.runner.config import RunnerConfig
-from dsa_runtime.scheduler.sliding_window import sliding_window_tokens
+from dsa_runtime.scheduler.sliding_window import pages_in_transit, sliding_window_tokens, stored_window_pages
 
 CPU_TOKENS = 32768  # the default on a CPU
 LEAST_SNAPSHOTS = 16
+HOST_TOKENS_PER_END = 16384  # for so many, the host tier has room for one more snapshot or sliding window
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,25 @@ def wanted_capacity(config: RunnerConfig) -> Capacity:
     )
 
 
+def has_host_tier(settings: Settings) -> bool:
+    return settings.cache.host_tokens > 0
+
+
+def host_units(config: RunnerConfig, capacity: Capacity) -> dict[str, int]:
+    """The size of each of the host tier's components, or nothing if there is no host tier."""
+    settings = config.settings
+    if not has_host_tier(settings):
+        return {}
+    pages = cdiv(settings.cache.host_tokens, PAGE)
+    text_ends = max(2 * settings.scheduler.max_requests, LEAST_SNAPSHOTS) + pages * PAGE // HOST_TOKENS_PER_END
+    units = {"full": pages}
+    if sliding_tokens := sliding_window_tokens(config.shapes):
+        units["window"] = min(text_ends * stored_window_pages(sliding_tokens), pages + text_ends)
+    if config.shapes.has_state:
+        units["state"] = text_ends
+    return units
+
+
 def prefill_rows(config: RunnerConfig, pages: int) -> int:
     """The most rows in a step's prefill."""
     return min(config.settings.scheduler.chunk_tokens, pages * PAGE)
@@ -112,4 +133,7 @@ def _sliding_pages(config: RunnerConfig, max_context: int, chunk: int) -> int:
         return 0
     cached_tokens = settings.cache.window_tokens if settings.cache.prefix else 0
     requests = settings.scheduler.max_requests
-    return sizing.sliding_pages(sliding_tokens, requests, config.speculative.rows, chunk, cached_tokens)
+    pages = sizing.sliding_pages(sliding_tokens, requests, config.speculative.rows, chunk, cached_tokens)
+    if has_host_tier(settings):
+        pages += pages_in_transit(sliding_window_tokens(config.shapes))
+    return pages

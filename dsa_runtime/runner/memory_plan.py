@@ -15,8 +15,10 @@ from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_caches, build_model, build_step
-from dsa_runtime.runner.capacity import Capacity, fixed_tokens, prefill_rows, round_rows, wanted_capacity
+from dsa_runtime.runner.capacity import Capacity, fixed_tokens, has_host_tier, prefill_rows, round_rows, wanted_capacity
 from dsa_runtime.runner.config import RunnerConfig
+from dsa_runtime.runner.host_copier import allocate_staging
+from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.weights.checkpoint import Checkpoint
 from dsa_runtime.weights.loader import Weights
 from dsa_runtime.weights.lora import Update, read_adapter, refuse_unfit
@@ -98,6 +100,8 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     build, model = build_model(config, wanted, groups, ledger, stand_in, adapter)
     parts = build_step(config, wanted, groups, build, model)
     graphs = len(parts.round.buckets()) + len(parts.processed.round.buckets())
+    if has_host_tier(config.settings):
+        allocate_staging(ledger, HostLayout.of(config, wanted))
 
     per_token = _bytes_per_token(config, wanted)
     return MemoryPlan(

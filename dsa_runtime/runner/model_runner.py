@@ -12,8 +12,10 @@ from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_model, build_step
-from dsa_runtime.runner.capacity import Capacity
+from dsa_runtime.runner.capacity import Capacity, has_host_tier
 from dsa_runtime.runner.config import RunnerConfig
+from dsa_runtime.runner.host_copier import HostCopier
+from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.rehearsal import Rehearsal
@@ -25,7 +27,7 @@ from dsa_runtime.weights.read_ahead import read_ahead
 
 
 class ModelRunner:
-    """Runs steps on one rank. Making it involves no other rank, but all ranks must call its methods together.
+    """Runs steps on one rank. All ranks must make theirs, and call its methods, together.
 
     The graphs are captured over weights that are still zeros, so nothing refuses a start after minutes of loading.
     """
@@ -69,6 +71,10 @@ class ModelRunner:
         self.regions = [parts.round, parts.transfer.region]
         self._prefill = parts.prefill
         self._forward_for = parts.forward_for
+        self.host_copier = None
+        if has_host_tier(config.settings):
+            layout = HostLayout.of(config, capacity)
+            self.host_copier = HostCopier(config, layout, self.kv_cache, self.ledger, groups.host)
 
     def capture(self) -> dict[str, int | None]:
         """Capture the regions, if they are to be. Returns the streams of each one's replay, if they were counted."""
@@ -95,6 +101,8 @@ class ModelRunner:
                 self.table.admit(request)
                 self.processed.processor.admit(request)
             self.transfer(step.moves, step.mappings)
+            if self.host_copier is not None and step.copies:
+                pending.copies = self.host_copier.launch(step.copies)
             if step.decode:
                 self._launch_round(step, pending)
             if step.prefill:
@@ -127,6 +135,8 @@ class ModelRunner:
         for region in self.regions:
             region.release()
         self.processed.close()
+        if self.host_copier is not None:
+            self.host_copier.close()
 
     @contextmanager
     def _launching(self) -> Iterator[None]:
@@ -137,6 +147,8 @@ class ModelRunner:
     def _capture_on_first_use(self, step: SchedulerOutput) -> None:
         """The processed round has graphs of its own, which an engine with only plain requests never makes."""
         if self.round.graphs and not self.processed.round.graphs and self.processed.processor.applies_to(step.decode):
+            if self.host_copier is not None:
+                self.host_copier.wait()  # a capture frees memory and synchronizes the device
             self.ledger.record("graphs", self.processed.capture())
 
     @contextmanager

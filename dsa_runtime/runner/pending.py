@@ -1,5 +1,6 @@
 """A step between its launch and the host's reading of it."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
@@ -23,6 +24,7 @@ class PendingStep:
     prompt_top_tokens: Tensor | None = None
     prompt_top_logprobs: Tensor | None = None
     failures: list[PendingFailures] = field(default_factory=list)  # for each pass that had masks made
+    copies: Future[None] | None = None  # to and from the host tier; the step does not wait for them
     graph_launches: int = 0  # of the round
     done: torch.cuda.Event | None = None  # a CPU has finished the step when its launch returns
 

@@ -1,6 +1,7 @@
 """Where requests get their pages, and leave them for later requests with the same prefix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 from dsa_runtime.cache.allocator import PageAllocator
@@ -9,9 +10,11 @@ from dsa_runtime.cache.radix import Hit, Keys, RadixTree, common_length, keys_of
 from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.paging import PAGE, MoveKind
-from dsa_runtime.scheduler.output import Move, PageMapping
-from dsa_runtime.scheduler.request import Holdings, Request
-from dsa_runtime.scheduler.sliding_window import SlidingWindowPages, sliding_window_tokens
+from dsa_runtime.scheduler.host_hits import HostHit, find_host_hit
+from dsa_runtime.scheduler.host_tier import HostTier, host_components
+from dsa_runtime.scheduler.output import HostCopy, Move, PageMapping
+from dsa_runtime.scheduler.request import Holdings, Request, RequestStatus
+from dsa_runtime.scheduler.sliding_window import SlidingWindowPages, pages_in_transit, sliding_window_tokens
 from dsa_runtime.scheduler.snapshots import Snapshots
 
 
@@ -25,8 +28,12 @@ class KvCacheManager:
         looks_ahead: bool,
         snapshots: Snapshots | None = None,
         sliding_window: SlidingWindowPages | None = None,
+        host_units: Mapping[str, int] | None = None,
     ) -> None:
-        """`reuse` turns the prefix cache on. In a cache that `looks_ahead`, a row also depends on its next token."""
+        """`reuse` turns the prefix cache on. In a cache that `looks_ahead`, a row also depends on its next token.
+
+        With `host_units`, which has a size for each component, there is a host tier.
+        """
         self.reuse = reuse
         self.looks_ahead = looks_ahead
         self.allocator = PageAllocator(pages)
@@ -39,7 +46,9 @@ class KvCacheManager:
             self.components["window"] = sliding_window.component
         if snapshots is not None:
             self.components["state"] = snapshots.component
-        self.tree = RadixTree(list(self.components.values()))
+        on_host = host_components(self.components, host_units) if host_units else {}
+        self.tree = RadixTree(list(self.components.values()), list(on_host.values()))
+        self.host = HostTier(self.tree, self.components, on_host) if on_host else None
 
         self.hits = 0
         self.hit_tokens = 0
@@ -47,7 +56,15 @@ class KvCacheManager:
         self._moves: list[Move] = []
 
     @classmethod
-    def for_model(cls, shapes: Shapes, pages: int, snapshots: int, sliding_pages: int, settings: Settings) -> Self:
+    def for_model(
+        cls,
+        shapes: Shapes,
+        pages: int,
+        snapshots: int,
+        sliding_pages: int,
+        host_units: Mapping[str, int],
+        settings: Settings,
+    ) -> Self:
         """A manager whose prefix tree has a component for each kind of cache that the model has."""
         sliding_window = None
         if sliding_tokens := sliding_window_tokens(shapes):
@@ -58,22 +75,42 @@ class KvCacheManager:
             looks_ahead=shapes.uses_mtp,
             snapshots=Snapshots(snapshots) if shapes.has_state else None,
             sliding_window=sliding_window,
+            host_units=host_units,
         )
 
     @property
     def available_pages(self) -> int:
         return self.allocator.free + self.allocator.cached
 
+    @property
+    def is_copying(self) -> bool:
+        return self.host is not None and self.host.is_copying
+
+    @property
+    def must_wait_for_copies(self) -> bool:
+        """Whether stores hold so many sliding pages that the requests might not get theirs."""
+        if self.host is None or self.sliding_window is None:
+            return False
+        return self.host.units_being_stored("window") > pages_in_transit(self.sliding_window.component.size)
+
     def match(self, request: Request, prefilling: Iterable[Request]) -> Hit | None:
-        """What a request can reuse. None if it should wait, because another is computing more of its prefix."""
+        """What a request can reuse. None if it should wait, because more of its prefix is being computed or copied."""
         reusable = self._reusable_tokens(request)
-        hit = self.tree.match(request.namespace, self._keys(request, reusable))
+        keys = self._keys(request, reusable)
+        hit = self.tree.match(request.namespace, keys)
         request.expected_hit = hit.length
         if reusable < hit.length + PAGE:
             return hit
         if any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
             return None
+        if self.host is not None and (host_hit := find_host_hit(self.host, request.namespace, keys, hit)):
+            request.expected_hit = host_hit.length
+            return host_hit if self.host.are_written(host_hit.host_units) else None
         return hit
+
+    def take_copies(self) -> list[HostCopy]:
+        """The copies to and from the host tier that the next step must start, after its moves."""
+        return [] if self.host is None else self.host.take_copies()
 
     def tokens_to_compute(self, request: Request) -> int:
         """About how many tokens a waiting request's prefill will take. The prefix tree is asked only once for that."""
@@ -87,6 +124,8 @@ class KvCacheManager:
         whole_pages = hit_pages[: hit.length // PAGE]
         partial_pages = hit_pages[hit.length // PAGE :]  # at most one, of which the request gets a copy
 
+        if isinstance(hit, HostHit) and not hit.has_room():
+            return None
         held = Holdings(entry, hit.length, len(request.tokens), self._flushes)
         self.allocator.hold(whole_pages)
         if self.sliding_window is not None:
@@ -110,7 +149,10 @@ class KvCacheManager:
             self._moves += self.sliding_window.start(self.tree, held, hit)
         if self.snapshots is not None:
             self._moves.append(self.snapshots.start(held, hit))
-        return _add_pages(held, whole_pages + new_pages)
+        mappings = _add_pages(held, whole_pages + new_pages)
+        if isinstance(hit, HostHit):
+            hit.load(held, when_done=partial(self._finish_loading, request))
+        return mappings
 
     def grow(self, request: Request, pages: int) -> list[PageMapping]:
         """Give a request more pages, which must be available."""
@@ -154,7 +196,10 @@ class KvCacheManager:
 
         is_whole = all(units.values())  # pages that no snapshot ends could never be hit
         if self.reuse and is_whole and request.error is None and held.flushes == self._flushes:
-            self.tree.insert(request.namespace, self._keys(request, tokens), units)
+            keys = self._keys(request, tokens)
+            self.tree.insert(request.namespace, keys, units)
+            if self.host is not None:
+                self.host.store(request.namespace, keys, units, with_end=not _is_between_chunks(held, tokens))
             self._demote(request, tokens)
         self.slide(request, tokens)
         if self.snapshots is not None:
@@ -186,20 +231,38 @@ class KvCacheManager:
     def continue_counts(self, previous: "KvCacheManager") -> None:
         self.hits = previous.hits
         self.hit_tokens = previous.hit_tokens
-        for name, component in self.components.items():
-            self.tree.evictions[component] = previous.tree.evictions[previous.components[name]]
+        for component, earlier in zip(self.tree.components, previous.tree.components, strict=True):
+            self.tree.evictions[component] = previous.tree.evictions[earlier]
+        if self.host is not None and previous.host is not None:
+            self.host.counts = previous.host.counts
 
     def report(self) -> dict[str, Any]:
-        components = {
+        report = {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": self._report_units(self.components)}
+        if self.host is not None:
+            report["host"] = {**self.host.counts, "components": self._report_units(self.host.components)}
+        return report
+
+    def _report_units(self, components: Mapping[str, Component]) -> dict[str, dict[str, int]]:
+        return {
             name: {
                 "free": component.allocator.free,
                 "cached": component.allocator.cached,
                 "held": component.allocator.held,
                 "evictions": self.tree.evictions[component],
             }
-            for name, component in self.components.items()
+            for name, component in components.items()
         }
-        return {"hits": self.hits, "hit_tokens": self.hit_tokens, "components": components}
+
+    def _finish_loading(self, request: Request) -> None:
+        """Its hit has arrived from the host tier, so it can run, and others can share those pages."""
+        held = request.held
+        held.is_loading = False
+        held.cuts.add(held.hit_length)
+        if self.snapshots is not None:
+            self._moves.append(Move(MoveKind.LOAD, held.snapshots[held.hit_length], held.entry))
+        self.publish(request, held.hit_length)
+        if not request.is_finished:
+            request.change_status(RequestStatus.RUNNING)
 
     def _reusable_tokens(self, request: Request) -> int:
         """The most tokens that a hit may serve. The last must run for its logits, as must all that need a logprob."""
@@ -226,8 +289,8 @@ class KvCacheManager:
         """Let a long prompt's chunks and a conversation's earlier turns be evicted before another text's end."""
         held = request.held
         keys = self._keys(request, tokens)
-        if tokens < held.prefill_end and tokens not in held.cuts:
-            for component in self.tree.components[1:]:
+        if _is_between_chunks(held, tokens):
+            for component in self.tree.device.others:
                 self.tree.demote(request.namespace, keys, component)
         elif tokens > held.prefill_end and held.hit_length < held.prefill_end - 1:  # a repeat may come again
             self.tree.supersede(request.namespace, keys, held.hit_length)
@@ -250,6 +313,11 @@ def _share_a_page_after(hit: Hit, request: Request, other: Request) -> bool:
     """A quick test that spares comparing two long prompts from their start."""
     end = hit.length + PAGE
     return request.tokens[hit.length : end] == other.tokens[hit.length : end]
+
+
+def _is_between_chunks(held: Holdings, tokens: int) -> bool:
+    """Whether a prompt was cut there only because the step was full, so that no other text is likely to go on there."""
+    return tokens < held.prefill_end and tokens not in held.cuts
 
 
 def _add_pages(held: Holdings, pages: list[int]) -> list[PageMapping]:

@@ -66,6 +66,15 @@ class Move(NamedTuple):
     target: int
 
 
+class HostCopy(Struct, frozen=True):
+    """Units of one component of the prefix cache, to be copied between the device and the host tier."""
+
+    component: str
+    is_load: bool  # to the device; otherwise it is a store
+    device_units: list[int]
+    host_units: list[int]
+
+
 # One new element of the device's page tables: a row, the page's number within the request, and the page. The row is the
 # request's entry, and the sliding window's table has its rows below those. A long hit needs thousands: hence no class.
 PageMapping = tuple[int, int, int]
@@ -77,6 +86,7 @@ class SchedulerOutput(Struct):
     new_requests: list[NewRequest] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
     mappings: list[PageMapping] = field(default_factory=list)
+    copies: list[HostCopy] = field(default_factory=list)  # they only begin here, and run beside this and later steps
     decode: list[int] = field(default_factory=list)  # the entries that take part in the round
     max_seq_len: int = 0  # no row of the round sees further
     width: int = 0  # the round's rows for each request on average, or 0 if all verify windows are full
@@ -86,7 +96,7 @@ class SchedulerOutput(Struct):
 
     @property
     def entries(self) -> list[int]:
-        """Those of all requests in the step. Without any, there is nothing to run."""
+        """Those of all requests in the step. Without any, and without copies, there is nothing to run."""
         return [*self.decode, *(chunk.entry for chunk in self.prefill)]
 
 

@@ -18,6 +18,7 @@ MAX_TOP_K = 2**31 - 1
 
 class RequestStatus(Enum):
     WAITING = auto()
+    LOADING = auto()  # it holds an entry and pages, into which its prefix is being copied from the host tier
     RUNNING = auto()  # it holds an entry and pages
     PREEMPTED = auto()  # it has given those up, and waits again with the tokens that it has
     FINISHING = auto()  # it has ended, but still holds them, since a step in flight may use them
@@ -25,9 +26,10 @@ class RequestStatus(Enum):
 
 
 _NEXT_STATUSES = {
-    RequestStatus.WAITING: {RequestStatus.RUNNING, RequestStatus.FINISHED},
+    RequestStatus.WAITING: {RequestStatus.LOADING, RequestStatus.RUNNING, RequestStatus.FINISHED},
+    RequestStatus.LOADING: {RequestStatus.RUNNING, RequestStatus.FINISHING},
     RequestStatus.RUNNING: {RequestStatus.PREEMPTED, RequestStatus.FINISHING},
-    RequestStatus.PREEMPTED: {RequestStatus.RUNNING, RequestStatus.FINISHED},
+    RequestStatus.PREEMPTED: {RequestStatus.LOADING, RequestStatus.RUNNING, RequestStatus.FINISHED},
     RequestStatus.FINISHING: {RequestStatus.FINISHED},
     RequestStatus.FINISHED: set(),
 }
@@ -50,6 +52,7 @@ class Holdings:
         self.published = hit_length  # to the prefix cache
         self.flushes = flushes  # of the prefix cache, before the request was admitted
         self.steps_in_flight = 0
+        self.is_loading = False  # whether a copy from the host tier is writing to its pages
 
 
 class Request:
@@ -85,6 +88,10 @@ class Request:
             )
         self._new_samples: list[Sample] = []
         self._new_texts: list[str] = []
+
+    @property
+    def is_in_queue(self) -> bool:
+        return self.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
     @property
     def device_stopped_with_it(self) -> bool:
@@ -192,4 +199,4 @@ class Request:
         self._new_texts.append(text)
         self.is_finished = True
         self.finish_reason = reason
-        self.change_status(RequestStatus.FINISHING if self.status is RequestStatus.RUNNING else RequestStatus.FINISHED)
+        self.change_status(RequestStatus.FINISHED if self.is_in_queue else RequestStatus.FINISHING)

@@ -20,7 +20,7 @@ from dsa_runtime.scheduler.stats import SchedulerStats
 
 class Admission(Enum):
     ADMITTED = auto()
-    AWAITS_PREFIX = auto()  # another request is computing it; those behind may go ahead
+    AWAITS_PREFIX = auto()  # it is being computed or copied; those behind may go ahead
     LACKS_PAGES = auto()  # those behind must wait too
 
 
@@ -52,6 +52,11 @@ class Scheduler:
         self._unreported: dict[int, Request] = {}  # by id, until its end is in an update
         self._changed: dict[int, Request] = {}  # by id, those that may have an update
 
+    @property
+    def have_all_ended(self) -> bool:
+        """Whether every request that holds an entry has ended."""
+        return all(request.is_finished for request in self.running.values())
+
     def add_request(self, given: EngineCoreRequest) -> None:
         request = Request(given)
         self._unreported[request.id] = request
@@ -62,7 +67,7 @@ class Scheduler:
         request = self._unreported.get(request_id)
         if request is None or request.is_finished:
             return
-        if request.status is not RequestStatus.RUNNING:
+        if request.is_in_queue:
             self.waiting.remove(request)
         request.abort()
         self._changed[request.id] = request
@@ -75,21 +80,22 @@ class Scheduler:
         return self.take_updates()
 
     def schedule(self, decode: bool = True) -> SchedulerOutput:
-        """The next step. It has no entries if there is no work, or if the step in flight must end first.
+        """The next step. It has no entries if there is no work, or if a step or a copy in flight must end first.
 
         Without `decode`, it has no round.
         """
         self._release_finished()
         step = SchedulerOutput()
-        if decode and not self._schedule_round(step):
-            return step
-        self._schedule_prefill(step)
+        if not self.cache.must_wait_for_copies and (not decode or self._schedule_round(step)):
+            self._schedule_prefill(step)
+        step.copies = self.cache.take_copies()
 
         requests = [self.running[entry] for entry in step.entries]
         for request in requests:
             request.held.steps_in_flight += 1
-        if requests:  # otherwise the step is not launched, and the moves wait for one that is
+        if requests or step.copies:  # otherwise the step is not launched, and the moves wait for one that is
             step.moves = self.cache.take_moves()
+        if requests:
             step.max_top_logprobs = max(request.params.top_logprobs for request in requests)
         self.stats.prefill_tokens += sum(len(chunk.tokens) for chunk in step.prefill)
         if step.decode:
@@ -144,7 +150,7 @@ class Scheduler:
         return updates
 
     def _schedule_round(self, step: SchedulerOutput) -> bool:
-        """Add the decoding requests to a step. False if pages are lacking, and the step in flight must end first."""
+        """Add the decoding requests to a step. False if pages are lacking, and what is in flight must end first."""
         while True:
             requests = [request for request in self.running.values() if _wants_a_round(request)]
             ends = [self._round_end(request, request.held.steps_in_flight) for request in requests]
@@ -153,6 +159,8 @@ class Scheduler:
                 break
             if any(request.held.steps_in_flight for request in self.running.values()):
                 return False  # it may free pages, and a victim's tokens must all be known
+            if self.cache.is_copying:
+                return False  # copies hold pages too
             self._preempt(next(reversed(self.running.values())))
 
         for request, end, count in zip(requests, ends, new_pages, strict=True):
@@ -180,6 +188,8 @@ class Scheduler:
             if not tokens_left:
                 break
             if request in served:
+                continue
+            if request.status is RequestStatus.LOADING:
                 continue
             if request.status is not RequestStatus.RUNNING:
                 admission = self._try_to_admit(request, step)
@@ -224,11 +234,11 @@ class Scheduler:
             return Admission.LACKS_PAGES
         self.running[self._free_entries.pop()] = request
         self.waiting.remove(request)
-        request.change_status(RequestStatus.RUNNING)
+        request.change_status(RequestStatus.LOADING if request.held.is_loading else RequestStatus.RUNNING)
         self.cache.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
         step.mappings += mappings
         step.new_requests.append(request.for_device())
-        return Admission.ADMITTED
+        return Admission.AWAITS_PREFIX if request.held.is_loading else Admission.ADMITTED
 
     def _pages_to_admit(self, request: Request) -> int:
         """With room for its first round, or it might be preempted as soon as its prefill is done."""
@@ -261,7 +271,7 @@ class Scheduler:
 
     def _release_finished(self) -> None:
         for request in [request for request in self.running.values() if request.is_finished]:
-            if not request.held.steps_in_flight:
+            if not request.held.steps_in_flight and not request.held.is_loading:
                 self._release(request)
                 request.change_status(RequestStatus.FINISHED)
 
@@ -281,7 +291,7 @@ def _wants_a_round(request: Request) -> bool:
 
 
 def _wants_a_chunk(request: Request) -> bool:
-    return request.held.prefilled < request.held.prefill_end and not request.is_finished
+    return request.held.prefilled < request.held.prefill_end and request.status is RequestStatus.RUNNING
 
 
 def _is_prefilling(request: Request) -> bool:

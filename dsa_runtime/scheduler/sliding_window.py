@@ -9,11 +9,23 @@ from dsa_runtime.memory.paging import PAGE, MoveKind, cdiv
 from dsa_runtime.scheduler.output import Move, PageMapping
 from dsa_runtime.scheduler.request import Holdings
 
+WINDOWS_IN_TRANSIT = 4
+
 
 def sliding_window_tokens(shapes: Shapes) -> int:
     """The longest sliding window of any of a model's caches, or 0 if all keep every token."""
     windows = (spec.sliding_window or 0 for _, spec in shapes.cache_specs if isinstance(spec, DraftCacheSpec))
     return max(windows, default=0)
+
+
+def stored_window_pages(sliding_tokens: int) -> int:
+    """The most pages that the host tier keeps of one sliding window. It keeps a page more than the next token needs."""
+    return cdiv(sliding_tokens, PAGE) + 2
+
+
+def pages_in_transit(sliding_tokens: int) -> int:
+    """The pages that a device with a host tier has on top, for those that are held while they are stored."""
+    return WINDOWS_IN_TRANSIT * stored_window_pages(sliding_tokens)
 
 
 class SlidingWindowPages:

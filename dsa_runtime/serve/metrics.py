@@ -25,6 +25,22 @@ COUNTERS = {
     "decode_steps": "Rounds, each for all running requests",
     "preemptions": "Times that a request gave up its pages",
 }
+HOST_COUNTERS = {
+    "loads": "Hits that were loaded from the host tier",
+    "loaded_pages": "Pages copied from the host tier to the device",
+    "stored_pages": "Pages copied from the device to the host tier",
+}
+
+
+def _host_tier_metrics(host: dict[str, Any]) -> Iterator[Metric]:
+    for name, meaning in HOST_COUNTERS.items():
+        yield CounterMetricFamily(f"{PREFIX}_host_{name}", meaning, value=host[name])
+    pages = host["components"]["full"]
+    yield CounterMetricFamily(f"{PREFIX}_host_evicted_pages", "Pages that left the host tier", value=pages["evictions"])
+    family = GaugeMetricFamily(f"{PREFIX}_host_pages", "The host tier's pages, by their state", labels=["state"])
+    for state in ("free", "cached", "held"):
+        family.add_metric([state], pages[state])
+    yield family
 
 
 class Metrics(Collector):
@@ -47,6 +63,8 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
         for name, meaning in COUNTERS.items():
             yield CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
+        if "host" in stats:
+            yield from _host_tier_metrics(stats["host"])
         yield from self._scheduler_metrics(stats)
         if self.core.config.speculative.depth:
             yield from self._acceptance_metrics(stats)

@@ -11,8 +11,10 @@ from dsa_runtime.config.settings import Settings
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.memory.paging import PAGE, cdiv
+from dsa_runtime.runner.capacity import has_host_tier
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.drafter_choice import choose_likely_drafter
+from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.machine import GPU_MEBIBYTES
 from dsa_runtime.runner.memory_plan import MemoryPlan, checkpoint_names, inventory, plan_memory
 from dsa_runtime.tools.output import Result, table
@@ -102,6 +104,13 @@ def _bytes_by_owner(memory: MemoryPlan) -> dict[str, int]:
     return memory.exact | {owner: size * slots for owner, size in memory.per_token.items()} | memory.estimated
 
 
+def _host_tier(planner: _Planner) -> dict[str, Any]:
+    if not has_host_tier(planner.settings):
+        return {"host_tokens": 0, "host_bytes": {}}
+    layout = HostLayout.of(planner.config, planner.memory.capacity)
+    return {"host_tokens": layout.tokens, "host_bytes": layout.bytes_by_component}
+
+
 def plan(config: Mapping[Any, Any]) -> Result:
     settings = parse(config, planning=True)
     planner = _Planner(settings, find_source(replace(settings.model, layers=None, weights="random")))
@@ -124,6 +133,7 @@ def plan(config: Mapping[Any, Any]) -> Result:
         "estimates": estimates,
         "bytes_per_token": memory.capacity.bytes_per_token,
         "max_tokens": memory.capacity.tokens,
+        **_host_tier(planner),
         "context": context,
         "concurrent_requests": min(memory.capacity.pages // cdiv(context, PAGE), settings.scheduler.max_requests),
         "fits": not memory.shortfall,
@@ -145,6 +155,9 @@ def _text(data: Mapping[str, Any], config: RunnerConfig) -> str:
 
     lines = [table(head, left=2), "", table(rows, [heading, "Size", ""]), ""]
     lines += [_it_fits(data, config.settings)] if data["fits"] else _it_does_not_fit(data)
+    if data["host_tokens"]:
+        size = format_bytes(sum(data["host_bytes"].values()))
+        lines.append(f"The host tier takes {size} of each host's memory, for {data['host_tokens']:,} tokens.")
     if not config.machine.is_gpu:
         lines.append(f"This is for the CPU. To plan for a GPU, add gpu={'|'.join(GPU_MEBIBYTES)}.")
     return "\n".join(lines)

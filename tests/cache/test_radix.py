@@ -82,7 +82,7 @@ def test_turns_of_a_conversation_leave_no_page_behind(hybrid):
     tree = RadixTree([full, state][: 1 + hybrid])
     for length in range(16, 641, 16):
         publish(tree, list(range(length)), [length])
-    assert (full.allocator.cached, len(tree._order[full])) == (10, 40 if hybrid else 1)
+    assert (full.allocator.cached, len(tree.device.order[full])) == (10, 40 if hybrid else 1)
 
 
 def test_a_path_closes_again_behind_evicted_branches():
@@ -92,7 +92,7 @@ def test_a_path_closes_again_behind_evicted_branches():
         publish(tree, [*text[:length], -1])
     matched(tree, text)
     tree.take(full, 190)
-    assert (matched(tree, text), len(tree._order[full])) == (640, 1)
+    assert (matched(tree, text), len(tree.device.order[full])) == (640, 1)
 
 
 def test_a_window_page_serves_only_as_far_as_its_own_node_filled_it():
@@ -108,6 +108,6 @@ def test_a_chain_of_10000_nodes():
     publish(tree, keys)
     for length in range(9_999, 0, -1):  # each splits the first node
         matched(tree, keys[:length])
-    assert len(tree._order[full]) == matched(tree, keys) == 10_000
+    assert len(tree.device.order[full]) == matched(tree, keys) == 10_000
     assert len(tree.take(full, 157)) == 157
     assert matched(tree, keys) == 0

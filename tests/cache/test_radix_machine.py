@@ -41,9 +41,17 @@ class Machine(RuleBasedStateMachine):
         self.published = []  # (namespace, text, component, number), for each unit that was offered
         self.complete = True  # nothing has been evicted since the last flush
 
+    def held_by_all(self, component):
+        return {unit for request in self.running for unit in request.held.get(component, {}).values()}
+
+    def publish(self, request, text):
+        self.tree.insert(request.namespace, keys_of(text, False), request.held)
+        self.published += [(request.namespace, text, c, n) for c, held in request.held.items() for n in held]
+        assert self.tree.match(request.namespace, keys_of(text, False)).length == len(text)
+
     def take(self, component, count):
         pool, before = component.allocator, self.tree.evictions.total()
-        held = {unit for request in self.running for unit in request.held[component].values()}
+        held = self.held_by_all(component)
         had_room, units = pool.free >= count, self.tree.take(component, count)
         assert (units is None) == (count > pool.capacity - len(held))
         assert held.isdisjoint(units or ())
@@ -68,15 +76,18 @@ class Machine(RuleBasedStateMachine):
             if (not self.states or point in points) and all(rows[c] >= set(range(at, point)) for c, at in starts):
                 return point
 
-    @rule(namespace=namespaces, text=texts)
-    def match(self, namespace, text):
-        hit, best = self.tree.match(namespace, keys_of(text, False)), self.longest_possible(namespace, text)
-        assert hit.length == best if self.complete else hit.length <= best
-        for component, first in zip(self.paged, (0, max(hit.length - WINDOW, 0)), strict=False):
+    def check_hit(self, hit, namespace, text, paged):
+        for component, first in zip(paged, (0, max(hit.length - WINDOW, 0)), strict=False):
             assert set(hit.units[component]) == {row // 64 for row in range(first, hit.length)}
             for number, unit in hit.units[component].items():
                 owner, written = self.memory[component][unit]
                 assert owner == namespace and common(written, text) >= min(64 * number + 64, hit.length)
+
+    @rule(namespace=namespaces, text=texts)
+    def match(self, namespace, text):
+        hit, best = self.tree.match(namespace, keys_of(text, False)), self.longest_possible(namespace, text)
+        assert hit.length == best if self.complete else hit.length <= best
+        self.check_hit(hit, namespace, text, self.paged)
         for component in self.states:
             found = [self.memory[component][unit] for unit in hit.units[component].values()]
             assert found == [(namespace, text[: hit.length])] * (hit.length > 0)
@@ -115,10 +126,7 @@ class Machine(RuleBasedStateMachine):
                 self.memory[component][held[number]] = request.namespace, request.text[:end]
         request.done = end
         if publish:
-            text = request.text[:end]
-            self.tree.insert(request.namespace, keys_of(text, False), request.held)
-            self.published += [(request.namespace, text, c, n) for c, held in request.held.items() for n in held]
-            assert self.tree.match(request.namespace, keys_of(text, False)).length == end
+            self.publish(request, request.text[:end])
         for component, held in request.held.items():
             component.allocator.release([held.pop(n) for n in list(held) if n not in component.needs(end)])
 
@@ -144,7 +152,7 @@ class Machine(RuleBasedStateMachine):
         for component, held in request.held.items():
             component.allocator.release(held.values())
 
-    @rule(which=st.integers(0, 2), count=st.integers(1, 12))
+    @rule(which=st.integers(0, 5), count=st.integers(1, 12))
     def evict(self, which, count):
         component = self.tree.components[which % len(self.tree.components)]
         component.allocator.release(self.take(component, count) or ())
@@ -163,7 +171,7 @@ class Machine(RuleBasedStateMachine):
             nodes += node.children.values()
         for component in self.tree.components:
             pool = component.allocator
-            held = {unit for request in self.running for unit in request.held[component].values()}
+            held = self.held_by_all(component)
             cached = {unit for node in nodes for unit in node.units[component].values()} - held
             assert sorted([*pool._free, *cached, *held]) == list(range(1, pool.capacity + 1))
             assert (pool.cached, pool.held) == (len(cached), len(held))

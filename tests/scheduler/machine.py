@@ -5,7 +5,8 @@ A request's tokens then follow from its text alone, so any page that is wrongly 
 
 import random
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
+from copy import copy as shallow_copy
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -16,12 +17,13 @@ from dsa_runtime.scheduler.cache_manager import KvCacheManager
 from dsa_runtime.scheduler.messages import EngineCoreRequest
 from dsa_runtime.scheduler.output import Sample, StepOutput
 from dsa_runtime.scheduler.scheduler import Scheduler
-from dsa_runtime.scheduler.sliding_window import SlidingWindowPages
+from dsa_runtime.scheduler.sliding_window import SlidingWindowPages, pages_in_transit
 from dsa_runtime.scheduler.snapshots import Snapshots
 from dsa_runtime.scheduler.stats import SchedulerStats
 
 PAGES, REQUESTS, CHUNK, DEPTH, VOCAB = 8, 4, 96, 3, 40
 SLIDING_TOKENS, SLIDING_PAGES, SNAPSHOTS = 70, 28, 5
+HOST_UNITS = {"full": 24, "window": 20, "state": 8}
 EMPTY = 0  # the digest of no text
 
 
@@ -77,6 +79,8 @@ class Device:
         self.pages = defaultdict(lambda: [None] * PAGE)
         self.sliding_pages = defaultdict(lambda: [None] * PAGE)
         self.snapshots = {}
+        self.host = defaultdict(dict)  # by component, and then by unit
+        self.copies = deque()  # for each step whose copies are under way, what they have yet to write
         # These are by entry.
         self.states = {}
         self.requests = {}
@@ -90,6 +94,8 @@ class Device:
         self.move(step.moves)
         for row, number, page in step.mappings:
             self.tables[row][number] = page
+        if step.copies:
+            self.copies.append([write for copy in step.copies for write in self.begin_copy(copy)])
         decoded = [self.round(entry, step.max_seq_len) for entry in step.decode]
 
         first_tokens = []
@@ -116,6 +122,20 @@ class Device:
                 self.snapshots[target] = self.states[source]
             else:
                 self.states[target] = self.snapshots[source] if kind == MoveKind.LOAD else EMPTY
+
+    def begin_copy(self, copy):
+        """The targets are garbage until the copy ends. It reads either now or then, as a real one may."""
+        on_device = {"full": self.pages, "window": self.sliding_pages, "state": self.snapshots}[copy.component]
+        sides = (on_device, copy.device_units), (self.host[copy.component], copy.host_units)
+        (sources, source_units), (targets, target_units) = reversed(sides) if copy.is_load else sides
+        for source, target in zip(source_units, target_units, strict=True):
+            read_from = self.chance.choice([sources, {source: shallow_copy(sources[source])}])
+            targets[target] = None if copy.component == "state" else [None] * PAGE
+            yield read_from, source, targets, target
+
+    def end_oldest_copies(self):
+        for sources, source, targets, target in self.copies.popleft():
+            targets[target] = shallow_copy(sources[source])
 
     def caches(self, entry):
         """Each with its table and how far back it must reach."""
@@ -180,18 +200,20 @@ class Device:
 class Machine:
     """A scheduler that runs one step ahead of its device, as in the engine's core."""
 
-    def __init__(self, model, seed=0, pages=PAGES, chunk=CHUNK, chunk_while_decoding=None):
+    def __init__(self, model, seed=0, pages=PAGES, chunk=CHUNK, chunk_while_decoding=None, host_units=None):
         self.chance = random.Random(seed)
         self.device = Device(self.chance, model)
         snapshots = Snapshots(SNAPSHOTS) if model.has_state else None
-        sliding_window = SlidingWindowPages(SLIDING_PAGES, SLIDING_TOKENS, 1 + REQUESTS) if model.slides else None
-        self.cache = KvCacheManager(pages, True, model.drafts_trees, snapshots, sliding_window)
+        sliding_pages = SLIDING_PAGES + (pages_in_transit(SLIDING_TOKENS) if host_units else 0)
+        sliding_window = SlidingWindowPages(sliding_pages, SLIDING_TOKENS, 1 + REQUESTS) if model.slides else None
+        self.cache = KvCacheManager(pages, True, model.drafts_trees, snapshots, sliding_window, host_units)
         method, branching = ("tree", 2) if model.drafts_trees else ("mtp", 1)
         speculative = SpeculativeConfig(method, DEPTH, branching, rows=DEPTH + 1)
         stats = SchedulerStats(DEPTH)
         self.scheduler = Scheduler(self.cache, speculative, stats, REQUESTS, chunk, pages * PAGE, chunk_while_decoding)
         self.chunk = chunk
         self.in_flight = None
+        self.copy_speed = 0.3  # the chance that the oldest copies end before a step
         # These are by a request's id.
         self.requests = {}
         self.outputs = defaultdict(list)
@@ -212,12 +234,16 @@ class Machine:
 
     def step(self):
         """Launch a step, and read the one before."""
+        while self.device.copies and self.chance.random() < self.copy_speed:
+            self.device.end_oldest_copies()
+            self.cache.host.finish_oldest_copies()
         step = self.scheduler.schedule()
         previous = self.in_flight
         assert len(set(step.entries)) == len(step.entries) <= REQUESTS
         assert sum(len(chunk.tokens) for chunk in step.prefill) <= self.chunk
-        assert step.entries or previous or not (self.scheduler.waiting or self.scheduler.running), "it is stuck"
-        self.in_flight = (step, self.device.run(step)) if step.entries else None
+        self.in_flight = (step, self.device.run(step)) if step.entries or step.copies else None
+        is_moving = self.in_flight or previous or self.device.copies
+        assert is_moving or not (self.scheduler.waiting or self.scheduler.running), "it is stuck"
         if previous:
             decoded = (self.scheduler.running[entry] for entry in previous[0].decode)
             self.rounds.update(request.id for request in decoded if not request.is_finished)
@@ -231,5 +257,5 @@ class Machine:
     def finish(self):
         """Step until nothing is left to do."""
         self.step()
-        while self.in_flight or self.scheduler.waiting or self.scheduler.running:
+        while self.in_flight or self.scheduler.waiting or self.scheduler.running or self.cache.is_copying:
             self.step()

@@ -7,7 +7,15 @@ import pytest
 
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.scheduler.request import RequestStatus
-from tests.scheduler.machine import SLIDING_TOKENS, VOCAB, Machine, Model, expected_output, expected_prompt_logprobs
+from tests.scheduler.machine import (
+    HOST_UNITS,
+    SLIDING_TOKENS,
+    VOCAB,
+    Machine,
+    Model,
+    expected_output,
+    expected_prompt_logprobs,
+)
 
 MODELS = {
     "pages": Model(),
@@ -46,20 +54,50 @@ class Clients:
     def abort(self):
         machine = self.machine
         if unfinished := [number for number in machine.requests if number not in machine.final_updates]:
-            number = self.chance.choice(unfinished)
-            self.tokens_at_abort[number] = len(machine.outputs[number])
-            machine.scheduler.abort_request(number)
+            self.abort_request(self.chance.choice(unfinished))
+
+    def abort_a_load(self):
+        """Loads are so short that `abort` seldom meets one."""
+        for request in self.machine.scheduler.running.values():
+            if request.status is RequestStatus.LOADING:
+                return self.abort_request(request.id)
+
+    def abort_request(self, number):
+        self.tokens_at_abort[number] = len(self.machine.outputs[number])
+        self.machine.scheduler.abort_request(number)
 
 
 def check_books(machine):
     running = machine.scheduler.running.values()
-    assert machine.cache.allocator.held == len({page for request in running for page in request.held.pages})
+    held = {page for request in running for page in request.held.pages}
+    if machine.cache.host is None:
+        assert machine.cache.allocator.held == len(held)
+    else:
+        check_holders_with_copies(machine)
     for request in machine.scheduler.waiting:
         assert request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
     for request in running:
-        assert request.status in (RequestStatus.RUNNING, RequestStatus.FINISHING)
-        if machine.device.model.slides and not request.is_finished:
+        assert request.status in (RequestStatus.LOADING, RequestStatus.RUNNING, RequestStatus.FINISHING)
+        if machine.device.model.slides and request.status is RequestStatus.RUNNING:
             check_sliding_window(request)
+
+
+def check_holders_with_copies(machine):
+    """In both tiers, what is held is exactly what the running requests and the unfinished copies use."""
+    host = machine.cache.host
+    batches = [host._next, *host._in_flight]
+    copies = [copy for batch in batches for copy in (*batch.loads.values(), *batch.stores.values())]
+    loaded = {page for batch in batches if "full" in batch.loads for page in batch.loads["full"].device_units}
+    by_requests = {"full": set(), "window": set(), "state": set()}
+    for request in machine.scheduler.running.values():
+        by_requests["full"].update(request.held.pages)
+        by_requests["window"].update(request.held.sliding_pages.values())
+        by_requests["state"].update(request.held.snapshots.values())
+    assert loaded <= by_requests["full"]  # a request keeps its entry and pages until its load has ended
+    for name, component in machine.cache.components.items():
+        own = [copy for copy in copies if copy.component == name]
+        assert component.allocator.held == len(by_requests[name].union(*(copy.device_units for copy in own)))
+        assert host.components[name].allocator.held == len(set().union(*(copy.host_units for copy in own)))
 
 
 def check_sliding_window(request):
@@ -70,12 +108,15 @@ def check_sliding_window(request):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("host_units", [None, HOST_UNITS], ids=["device", "both tiers"])
 @pytest.mark.parametrize("model", MODELS)
-def test_every_request_gets_its_own_text_and_nothing_leaks(model, seed):
-    machine = Machine(MODELS[model], seed)
+def test_every_request_gets_its_own_text_and_nothing_leaks(model, host_units, seed):
+    machine = Machine(MODELS[model], seed, host_units=host_units)
     clients = Clients(machine)
     actions = {machine.step: 60, clients.add: 5, clients.abort: 1, machine.cache.flush: 0.2}
-    for action in machine.chance.choices(list(actions), actions.values(), k=2000):
+    if host_units:
+        actions[clients.abort_a_load] = 4
+    for action in machine.chance.choices(list(actions), actions.values(), k=3000 if host_units else 2000):
         action()
         check_books(machine)
     machine.finish()
@@ -93,8 +134,11 @@ def test_every_request_gets_its_own_text_and_nothing_leaks(model, seed):
     assert machine.cache.hits == len(hits) > 10
     assert machine.scheduler.stats.preemptions > 0
     assert not machine.scheduler._unreported
+    if host_units:
+        assert machine.cache.host.counts["loads"] > 10
+        assert machine.cache.tree.evictions[machine.cache.host.components["full"]] > 0
     machine.cache.flush()
-    assert all(part.allocator.free == part.allocator.capacity for part in machine.cache.components.values())
+    assert all(part.allocator.free == part.allocator.capacity for part in machine.cache.tree.components)
 
 
 def test_the_scheduler_imports_no_torch():

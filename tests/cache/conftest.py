@@ -1,0 +1,1 @@
+from tests.cache.families import family  # noqa: F401
