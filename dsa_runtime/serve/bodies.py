@@ -12,6 +12,7 @@ from dsa_runtime.serve.refusal import Refusal
 
 UPLOAD_SECONDS = 60  # for a whole body
 LARGE_BYTES = 1_000_000  # a body of more is large
+LARGE_BRACKETS = 20_000  # and so is one with more opening brackets, since each message takes time to check
 MAX_HELD_BYTES = 1_000_000_000  # of all bodies that are arriving, or waiting to be parsed
 MAX_PAUSE_SECONDS = 0.5  # after a large body
 PARSER_THREADS = 4
@@ -37,7 +38,7 @@ class BodyReader:
         parts: list[bytes] = []
         try:
             await self._receive(request, parts)
-            if sum(map(len, parts)) > LARGE_BYTES:
+            if _is_large(parts):
                 return await self._parse_in_turn(parts, parse)
             return await self._parse(parts, parse)
         finally:
@@ -81,3 +82,9 @@ class BodyReader:
         """Only large bodies are turned away, so that slow uploads cannot shut out everyone else."""
         if size > LARGE_BYTES and self.held_bytes > max(MAX_HELD_BYTES, self.max_bytes):
             raise Refusal(429, "Too many large bodies are arriving at once. Try again later.")
+
+
+def _is_large(parts: list[bytes]) -> bool:
+    if sum(map(len, parts)) > LARGE_BYTES:
+        return True
+    return sum(part.count(b"[") + part.count(b"{") for part in parts) > LARGE_BRACKETS

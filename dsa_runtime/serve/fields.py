@@ -151,7 +151,7 @@ def _parse(body: bytes) -> dict[str, Any]:
     if brackets > MAX_BRACKETS:
         raise Refusal(400, f"The body may hold at most {MAX_BRACKETS:,} opening brackets. Send less.")
     try:
-        parsed = json.loads(body, parse_float=_parse_float)
+        parsed = json.loads(body, parse_float=_parse_float, object_hook=_keep_object)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"The body is not valid JSON: {error}.") from error
     if isinstance(parsed, dict) and len(parsed) > MAX_FIELDS:
@@ -162,6 +162,11 @@ def _parse(body: bytes) -> dict[str, Any]:
 def _parse_float(text: str) -> float:
     """Floats are the slowest values to parse. Between calls of a Python function, other threads get the GIL."""
     return float(text)
+
+
+def _keep_object(value: dict[str, Any]) -> dict[str, Any]:
+    """It does nothing, but like `_parse_float` it lets other threads get the GIL."""
+    return value
 
 
 def _require_length(name: str, value: object) -> None:

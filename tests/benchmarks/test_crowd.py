@@ -21,7 +21,8 @@ def costly_requests():
         {"cache_salt": "a" * 15_000_000},
         {"prompt": [1] * 7_000_000, "tokens": [1] * 500_000},
         {"prompt": "a b " * 3_900_000, "messages": None},
-        {"messages": [message] * 30_000},  # just small enough to be parsed beside others
+        {"messages": [message] * 19_000},  # just small enough to be parsed beside others
+        {"messages": [message] * 30_000},
         {"messages": [message] * 60_000},
         {"input": [message] * 60_000},
         {"messages": [message] * 490_000},

@@ -4,9 +4,11 @@ import asyncio
 import json
 import logging
 import re
+import threading
 
 import httpx
 import pytest
+from starlette.requests import Request
 
 from dsa_runtime.serve import bodies, logs, writer
 from dsa_runtime.serve.answers import TextAnswer
@@ -92,3 +94,32 @@ def test_a_large_answer_is_the_same_and_is_written_while_others_are_served(servi
         monkeypatch.setattr(TextAnswer, "add", add_after_a_health_check)
         assert choices() == small
     assert health_while_writing == [200]
+
+
+@pytest.mark.parametrize("large", [b" " * 1_000_001, b"[" * 20_001], ids=["bytes", "brackets"])
+def test_large_bodies_are_parsed_one_at_a_time_and_small_ones_do_not_wait(large):
+    begun = []
+    may_end = threading.Event()
+
+    def parse(body):
+        begun.append(body)
+        if body == large:
+            may_end.wait(60)
+
+    def request(body):
+        async def receive():
+            return {"type": "http.request", "body": body}
+
+        return Request({"type": "http", "headers": []}, receive)
+
+    async def read_three():
+        reader = bodies.BodyReader(max_bytes=2_000_000)
+        reads = [asyncio.create_task(reader.read(request(body), parse)) for body in (large, large, b"small")]
+        await reads[-1]
+        await asyncio.sleep(0.1)  # in which the second would begin, if it could
+        large_ones_begun = begun.count(large)
+        may_end.set()
+        await asyncio.gather(*reads)
+        return large_ones_begun
+
+    assert (asyncio.run(read_three()), begun.count(large)) == (1, 2)
