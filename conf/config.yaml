@@ -82,6 +82,7 @@ sampling:
 parallel:
   tp: 1
   cp: 1
+  dp: 1
   layer_split: false
   experts: auto
   all_reduce: auto
@@ -100,6 +101,7 @@ serve:
 gpu: null
 plan:
   context: null
+  requests: null
 
 profile:
   phase: decode

@@ -1,7 +1,7 @@
 """The one form that every forward pass takes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class Batch:
     max_seq_len: int  # no row sees further than this many slots
     max_query_len: int  # no request has more rows than this
     committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
+    most_rows: int = 0  # in any data-parallel group's batch of this pass, or 0 if all have as many as this one
 
     def take(self, rows: Tensor) -> "Batch":
         """Some rows, at most one of each request, as they are once their ancestors are committed."""
@@ -44,6 +45,18 @@ class Batch:
             page_table=self.page_table,
             max_seq_len=self.max_seq_len,
             max_query_len=1,
+        )
+
+    def followed_by(self, other: "Batch") -> "Batch":
+        """These rows, and then those of other requests. Neither batch may have `ancestors`."""
+        return replace(
+            self,
+            tokens=torch.cat([self.tokens, other.tokens]),
+            positions=torch.cat([self.positions, other.positions]),
+            requests=torch.cat([self.requests, other.requests]),
+            slots=torch.cat([self.slots, other.slots]),
+            prefix_lens=torch.cat([self.prefix_lens, other.prefix_lens]),
+            row_starts=torch.cat([self.row_starts, other.row_starts[1:] + len(self.tokens)]),
         )
 
 

@@ -26,7 +26,7 @@ while True:
 def count_ranks(layout):
     """Of a layout such as "tp=2 cp=2 layer_split=true"."""
     sizes = dict(word.split("=") for word in layout.split())
-    return int(sizes.get("tp", 1)) * int(sizes.get("cp", 1))
+    return int(sizes.get("dp", 1)) * int(sizes.get("tp", 1)) * int(sizes.get("cp", 1))
 
 
 def overrides_of(layout):

@@ -77,6 +77,7 @@ class LoraSettings:
 class ParallelSettings:
     tp: Count
     cp: Count
+    dp: Count
     layer_split: bool
     experts: Literal["auto", "width", "whole"]
     all_reduce: Literal["auto", "fused", "nccl"]
@@ -84,8 +85,17 @@ class ParallelSettings:
     timeout_s: Annotated[float, Between(1, 10**6)]
 
     @property
+    def ranks(self) -> int:
+        return self.dp * self.tp * self.cp
+
+    @property
     def processes(self) -> int:
-        return 1 if self.alone else self.tp * self.cp
+        return 1 if self.alone else self.ranks
+
+    @property
+    def running_groups(self) -> int:
+        """The data-parallel groups that really run, each with a scheduler."""
+        return 1 if self.alone else self.dp
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,7 @@ class ServeSettings:
 @dataclass(frozen=True)
 class PlanSettings:
     context: Count | None
+    requests: Count | None
 
 
 @dataclass(frozen=True)
@@ -168,13 +179,19 @@ def check_combinations(settings: Settings) -> None:
     parallel = settings.parallel
     if parallel.layer_split and parallel.cp == 1:
         raise DsaError("parallel.layer_split shares the caches among context ranks. Set parallel.cp.")
-    if parallel.alone and parallel.tp * parallel.cp == 1:
-        raise DsaError("parallel.alone runs one of several ranks. Set parallel.tp or parallel.cp.")
+    if parallel.alone and parallel.ranks == 1:
+        raise DsaError("parallel.alone runs one of several ranks. Set parallel.tp, parallel.cp or parallel.dp.")
     if parallel.alone and settings.model.weights != "random":
         raise DsaError("parallel.alone skips collectives, so a checkpoint gives nonsense. Add model.weights=random.")
     if parallel.cp > 1 and settings.deterministic:
         raise DsaError(
             "deterministic=true does not fix the order of the sums that parallel.cp exchanges. Leave one out."
         )
+    if parallel.dp > 1 and parallel.cp > 1:
+        raise DsaError("parallel.dp and parallel.cp both give ranks different rows. Choose one of them.")
+    if parallel.dp > 1 and settings.cache.host_tokens:
+        raise DsaError("cache.host_tokens cannot be shared among the groups of parallel.dp. Leave one out.")
+    if parallel.dp > 1 and settings.compile:
+        raise DsaError("compile=true cannot trace the exchanges of parallel.dp. Leave one out.")
     if parallel.cp > 1 and settings.compile:
         raise DsaError("compile=true cannot trace the exchanges of parallel.cp. Leave one out.")

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -23,11 +23,19 @@ from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.model_runner import ModelRunner
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
+from dsa_runtime.scheduler.data_parallel import Schedulers
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
-from dsa_runtime.scheduler.output import SchedulerOutput
+from dsa_runtime.scheduler.output import Place, SchedulerOutput
 from dsa_runtime.scheduler.scheduler import Scheduler
 from dsa_runtime.scheduler.stats import SchedulerStats
 from dsa_runtime.speculation.methods import METHODS
+
+
+class _Launched(NamedTuple):
+    """A step that has not been read yet."""
+
+    steps: list[SchedulerOutput]  # by data-parallel group
+    pending: PendingStep
 
 
 class EngineCore:
@@ -68,8 +76,8 @@ class EngineCore:
             _report({"memory": warning})
 
         self._stats = SchedulerStats(max_drafts=config.speculative.depth)
-        self.scheduler = self._new_scheduler()
-        self._in_flight: PendingStep | None = None
+        self.schedulers = self._new_schedulers()
+        self._in_flight: _Launched | None = None
         self._copies = CopyWatcher()
         self._arrivals: deque[EngineCoreRequest] = deque()
         self._aborts: deque[int] = deque()
@@ -87,9 +95,14 @@ class EngineCore:
         return self.executor.runner
 
     @property
+    def scheduler(self) -> Scheduler:
+        """That of rank 0's data-parallel group, which without `parallel.dp` is the only one."""
+        return self.schedulers[0]
+
+    @property
     def has_work(self) -> bool:
-        scheduler = self.scheduler
-        return bool(self._arrivals or scheduler.waiting or scheduler.running or scheduler.cache.is_copying)
+        has_requests = any(scheduler.waiting or scheduler.running for scheduler in self.schedulers)
+        return bool(self._arrivals) or has_requests or self.scheduler.cache.is_copying
 
     def require_open(self) -> None:
         if self._executor is None:
@@ -113,59 +126,58 @@ class EngineCore:
             return self.reset()
         self._take_arrivals()
         self._note_copies()
-        step = self.scheduler.schedule(decode)
-        self.admitted = [self.scheduler.running[new.entry].id for new in step.new_requests]
-        if step.decode:
-            step.width = width or self.window_policy.choose_width(len(step.decode), step.max_seq_len)
+        steps = self.schedulers.schedule(decode)
+        self._admit(steps)
+        self._choose_width(steps, width)
+        has_requests = any(step.entries for step in steps)
 
         with self._executor.watching():
             previous = self._in_flight
             self._in_flight = None
-            if step.entries or step.copies:
-                self._admit_constraints(step)
-                self._in_flight = self._executor.launch(step)
-                self._copies.add(self._in_flight)
-                self._stats.graph_launches += self._in_flight.graph_launches
+            if has_requests or steps[0].copies:
+                self._in_flight = self._launch(steps)
             if previous is not None:
                 self._read(previous)
             # If all requests have ended, no caller may come back for the step that has just been launched.
-            if self._in_flight is not None and self.scheduler.have_all_ended:
+            if self._in_flight is not None and all(scheduler.have_all_ended for scheduler in self.schedulers):
                 self._read(self._in_flight)
                 self._in_flight = None
-            if self.scheduler.cache.is_copying and not step.entries:
+            if self.scheduler.cache.is_copying and not has_requests:
                 time.sleep(GLANCE_SECONDS)
             self._finish_last_copies()
-        return self.scheduler.take_updates()
+        return self.schedulers.take_updates()
 
     def reset(self, cause: BaseException | None = None) -> list[RequestUpdate]:
         """Abort every request and start from empty caches. With a `cause`, the requests end in an error."""
-        previous = self.scheduler  # which may have been interrupted anywhere, so it schedules and frees nothing more
-        self.scheduler = self._new_scheduler()
-        self.scheduler.cache.continue_counts(previous.cache)
+        previous = self.schedulers  # which may have been interrupted anywhere, so they schedule and free nothing more
+        self.schedulers = self._new_schedulers()
+        for scheduler, earlier in zip(self.schedulers, previous, strict=True):
+            scheduler.cache.continue_counts(earlier.cache)
         self._in_flight = None
         self._copies.forget()
         if self._executor is not None and self.runner.host_copier is not None:
             self.runner.host_copier.wait()  # or they could write to pages that are given out anew
         while self._arrivals:
-            previous.add_request(self._arrivals.popleft())
-        return previous.abandon(None if cause is None else request_error(cause))
+            previous[0].add_request(self._arrivals.popleft())
+        error = None if cause is None else request_error(cause)
+        return [update for earlier in previous for update in earlier.abandon(error)]
 
     def flush_cache(self) -> None:
         """Forget all cached prefixes. Running requests go on, but leave nothing in the cache."""
-        self.scheduler.cache.flush()
+        for scheduler in self.schedulers:
+            scheduler.cache.flush()
 
     def stats(self) -> dict[str, Any]:
         """docs/interface.md describes each key."""
-        scheduler = self.scheduler
+        groups = [self._group_stats(scheduler) for scheduler in self.schedulers]
+        totals = _summed(groups)
         return {
             "path": self._path(),
-            "capacity_tokens": self.capacity.tokens,
-            "free_tokens": scheduler.cache.available_pages * PAGE,
-            "running": len(scheduler.running),
-            "waiting": len(scheduler.waiting) + len(self._arrivals),
+            **totals,
+            "waiting": totals["waiting"] + len(self._arrivals),
+            "groups": groups,
             **self._stats.report(),
             "windows": self.window_policy.report(),
-            "prefix_cache": scheduler.cache.report(),
             "streams": dict(self._streams),
             **self._memory_stats(),
         }
@@ -200,17 +212,36 @@ class EngineCore:
     def _take_arrivals(self) -> None:
         aborts = [self._aborts.popleft() for _ in range(len(self._aborts))]  # first, as each follows its own arrival
         while self._arrivals:
-            self.scheduler.add_request(self._arrivals[0])
+            self.schedulers.add_request(self._arrivals[0])
             self._arrivals.popleft()  # only now, so that an interrupt loses no request
         for request_id in aborts:
-            self.scheduler.abort_request(request_id)
+            self.schedulers.abort_request(request_id)
 
-    def _admit_constraints(self, step: SchedulerOutput) -> None:
-        """Grammars are no part of a step, since they cannot travel and only rank 0 runs them."""
+    def _admit(self, steps: list[SchedulerOutput]) -> None:
+        """Note a step's new requests. Their grammars are no part of it, since only rank 0 runs those."""
         masks = self.runner.processed.masks
         assert masks is not None
-        for new in step.new_requests:
-            masks.admit(new.entry, self.scheduler.running[new.entry].new_constraint())
+        admitted = []
+        for group, step in enumerate(steps):
+            for new in step.new_requests:
+                request = self.schedulers[group].running[new.entry]
+                masks.admit(Place(group, new.entry), request.new_constraint())
+                admitted.append(request.id)
+        self.admitted = admitted
+
+    def _choose_width(self, steps: list[SchedulerOutput], fixed_width: int | None) -> None:
+        """All groups' rounds must have equally many rows."""
+        if requests := max(len(step.decode) for step in steps):
+            width = fixed_width or self.window_policy.choose_width(requests, max(step.max_seq_len for step in steps))
+            for step in steps:
+                step.width = width
+
+    def _launch(self, steps: list[SchedulerOutput]) -> _Launched:
+        pending = self.executor.launch(steps)
+        self._copies.add(pending)
+        # The statistics count a round once for each group that has requests in it.
+        self._stats.graph_launches += pending.graph_launches * sum(bool(step.decode) for step in steps)
+        return _Launched(steps, pending)
 
     def _note_copies(self) -> None:
         if (host := self.scheduler.cache.host) is not None:
@@ -225,19 +256,24 @@ class EngineCore:
             self._note_copies()
             step = scheduler.schedule()
             if step.copies:
-                self._copies.add(self.executor.launch(step))
+                self._copies.add(self.executor.launch([step]))
             if not scheduler.cache.is_copying:
                 return
             time.sleep(GLANCE_SECONDS)
 
-    def _read(self, pending: PendingStep) -> None:
-        step = pending.step
-        output = self.executor.wait(pending)
-        unfinished = [not self.scheduler.running[entry].is_finished for entry in step.decode]
-        self.window_policy.observe(step, output, unfinished)
-        self.scheduler.update_from_output(step, output)
-        if step.decode:  # a prefill and a round have now run
-            self.runner.ledger.mark("after warm-up")
+    def _read(self, launched: _Launched) -> None:
+        outputs = self.executor.wait(launched.pending)
+        for (group, entry), cause in outputs[0].failures:
+            self.schedulers[group].fail_request(entry, cause)
+        for scheduler, step, output in zip(self.schedulers, launched.steps, outputs, strict=True):
+            if step.decode:
+                unfinished = [not scheduler.running[entry].is_finished for entry in step.decode]
+                self.window_policy.observe(step, output, unfinished)
+                self.runner.ledger.mark("after warm-up")  # a prefill and a round have now run
+            scheduler.update_from_output(step, output)
+
+    def _new_schedulers(self) -> Schedulers:
+        return Schedulers([self._new_scheduler() for _ in range(self.config.settings.parallel.running_groups)])
 
     def _new_scheduler(self) -> Scheduler:
         settings = self.config.settings
@@ -258,6 +294,8 @@ class EngineCore:
     def _path(self) -> dict[str, str]:
         path = self.config.describe()
         path["capacity"] = self.capacity.describe(self.config.settings.cache.prefix)
+        if self.config.layout.dp > 1:
+            path["capacity"] += ", in each group"
         if self.host_layout is not None:
             path["host"] = self.host_layout.describe()
         if self.all_reduce is not None:
@@ -270,6 +308,15 @@ class EngineCore:
             _report({"streams": f"{self._streams['round']} in a round"})
         if in_a_round is not None and in_a_round > bound:
             _report({"warning": excess_streams_warning(bound, self.runner.groups.nccl_left_alone)})
+
+    def _group_stats(self, scheduler: Scheduler) -> dict[str, Any]:
+        return {
+            "capacity_tokens": self.capacity.tokens,
+            "free_tokens": scheduler.cache.available_pages * PAGE,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "prefix_cache": scheduler.cache.report(),
+        }
 
     def _memory_stats(self) -> dict[str, Any]:
         executor = self._executor
@@ -288,6 +335,13 @@ def request_error(cause: BaseException) -> Exception:
     if isinstance(cause, RankLost):
         return cause
     return RuntimeError(f"A step failed while this request was in the engine: {cause!r}")
+
+
+def _summed(reports: list[Any]) -> Any:
+    """The sum of numbers, or of nested dicts of numbers that have the same keys."""
+    if isinstance(reports[0], Mapping):
+        return {key: _summed([report[key] for report in reports]) for key in reports[0]}
+    return sum(reports)
 
 
 def _report(lines: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """What carries out the core's steps: one rank here, and several in `multiproc_executor.py`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from dsa_runtime.engine.preflight import Preflight
@@ -24,12 +25,12 @@ class Executor(ABC):
         """Build the runners, capture their graphs and load the weights. Returns the streams of each region."""
 
     @abstractmethod
-    def launch(self, step: SchedulerOutput) -> PendingStep:
-        """Queue a step, without waiting for it."""
+    def launch(self, steps: Sequence[SchedulerOutput]) -> PendingStep:
+        """Queue each data-parallel group's part of a step, without waiting for it. Returns rank 0's."""
 
     @abstractmethod
-    def wait(self, pending: PendingStep) -> StepOutput:
-        """Rank 0's output of a step, once it has ended."""
+    def wait(self, pending: PendingStep) -> list[StepOutput]:
+        """Each group's output of one of the last two steps, once it has ended."""
 
     @abstractmethod
     def have_others_copied(self, steps: int) -> bool:
@@ -69,11 +70,12 @@ class UniProcExecutor(Executor):
         self.runner.load_weights()
         return streams
 
-    def launch(self, step: SchedulerOutput) -> PendingStep:
+    def launch(self, steps: Sequence[SchedulerOutput]) -> PendingStep:
+        [step] = steps
         return self.runner.launch(step)
 
-    def wait(self, pending: PendingStep) -> StepOutput:
-        return pending.output()
+    def wait(self, pending: PendingStep) -> list[StepOutput]:
+        return [pending.output()]
 
     def have_others_copied(self, steps: int) -> bool:
         return True

@@ -4,7 +4,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -67,18 +67,24 @@ class MultiprocExecutor(Executor):
         self.workers.hear(protocol.Done)
         return {region: _most_streams(region, by_rank) for region in streams}
 
-    def launch(self, step: SchedulerOutput) -> PendingStep:
+    def launch(self, steps: Sequence[SchedulerOutput]) -> PendingStep:
         with self.workers.exchanging():
-            self.workers.tell(protocol.Launch(step))
-            return self.runner.launch(step)
+            for group, step in enumerate(steps):
+                self.workers.tell(protocol.Launch(step), self.config.layout.group_ranks(group))
+            self._latest = self.runner.launch(steps[0])
+        return self._latest
 
-    def wait(self, pending: PendingStep) -> StepOutput:
+    def wait(self, pending: PendingStep) -> list[StepOutput]:
+        layout = self.config.layout
+        first_ranks = [layout.group_ranks(group).start for group in range(1, layout.dp)]
+        self.workers.tell(protocol.SendOutput(is_latest=pending is self._latest), first_ranks)
         with self.workers.exchanging():
             while not pending.is_done():
                 self.workers.check()
                 time.sleep(0)
+        answers = self.workers.hear(protocol.RankOutput, ranks=first_ranks)
         self._require_sound_collectives()
-        return pending.output()
+        return [pending.output(), *(answer.output for answer in answers)]
 
     def have_others_copied(self, steps: int) -> bool:
         self.workers.check()

@@ -10,7 +10,7 @@ class Message(msgspec.Struct, tag=True, frozen=True):
     """Its class's name travels with it."""
 
 
-# From rank 0 to every worker.
+# From rank 0 to its workers.
 
 
 class Start(Message, frozen=True):
@@ -43,7 +43,9 @@ class Launch(Message, frozen=True):
 
 
 class SendOutput(Message, frozen=True):
-    """The answer is the latest step's `RankOutput`."""
+    """The answer is a step's `RankOutput`."""
+
+    is_latest: bool = True  # otherwise the one before
 
 
 class Rehearse(Message, frozen=True):

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -32,6 +33,8 @@ from dsa_runtime.parallel.rendezvous import join_launched, launched_rank
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.memory_plan import plan_memory
 from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.runner.pending import PendingStep
+from dsa_runtime.scheduler.output import StepOutput
 from dsa_runtime.weights.checkpoint import open_folders
 
 Expected = TypeVar("Expected", bound=protocol.Command)
@@ -91,15 +94,17 @@ class Worker:
         return runner
 
     def _run_steps(self, runner: ModelRunner) -> None:
+        launched: deque[PendingStep] = deque(maxlen=2)
         with ExitStack() as uncaptured:
             while not isinstance(command := self._commands.get(), protocol.Dismiss):
                 match command:
                     case protocol.Launch():
                         latest = runner.launch(command.step)
+                        launched.append(latest)
                         if latest.copies is not None:
                             latest.copies.add_done_callback(self._report_copies)
                     case protocol.SendOutput():
-                        self._answer(protocol.RankOutput(latest.output()))
+                        self._answer(protocol.RankOutput(_output(runner, launched[-1 if command.is_latest else -2])))
                     case protocol.Rehearse():
                         runner.rehearse_round(command.requests, command.max_seq_len, command.width)
                     case protocol.UseGraphs(enabled=False):
@@ -153,6 +158,14 @@ class Worker:
             os.write(2, f"dsa-runtime: error: {cause}. Rank {self.rank} ends.\n".encode())
         finally:
             os._exit(1)
+
+
+def _output(runner: ModelRunner, pending: PendingStep) -> StepOutput:
+    """Rank 0 sees only its own tensor group's fused all-reduce, which leaves nonsense if it has given up waiting."""
+    output = pending.output()
+    if runner.groups.fused is not None and runner.groups.fused.kernel.failed:
+        raise DsaError("A step took longer than parallel.timeout_s, so some rank of its group is stuck.")
+    return output
 
 
 def download_weights(config: RunnerConfig) -> bool:

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -53,17 +53,20 @@ class Workers:
         for watcher in self._watchers:
             watcher.start()
 
-    def tell(self, command: Command) -> None:
+    def tell(self, command: Command, ranks: Container[int] | None = None) -> None:
+        """Send a command to these `ranks`, or else to all."""
         self.check()
         encoded = encode(command)
-        for channel in self._channels.values():
-            channel.send(encoded)
+        for rank in self._among(ranks):
+            self._channels[rank].send(encoded)
 
-    def hear(self, expected: type[Expected], patient: bool = False) -> list[Expected]:
+    def hear(
+        self, expected: type[Expected], patient: bool = False, ranks: Container[int] | None = None
+    ) -> list[Expected]:
         """Each rank's next answer. A `patient` wait has no deadline, and ends early only if a rank is lost."""
         deadline = math.inf if patient else time.monotonic() + self.timeout
         answers: list[Expected] = []
-        for rank in self._answers:
+        for rank in self._among(ranks):
             answer = self._next_answer(rank, deadline)
             assert isinstance(answer, expected)
             answers.append(answer)
@@ -163,6 +166,9 @@ class Workers:
         for watcher in self._watchers:
             if watcher is not threading.current_thread():  # a finalizer runs on whichever thread collects garbage
                 watcher.join(LEAVING_SECONDS)
+
+    def _among(self, ranks: Container[int] | None) -> list[int]:
+        return [rank for rank in sorted(self._channels) if ranks is None or rank in ranks]
 
     def _next_answer(self, rank: int, deadline: float) -> Answer:
         while True:

@@ -48,9 +48,14 @@ def sliding_pages(sliding_tokens: int, requests: int, window_rows: int, chunk: i
     return requests * pages_each + 2 * cdiv(chunk, PAGE) + cached_pages
 
 
-def working_bytes(share: Shapes, vocab: int, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool) -> int:
-    """An upper estimate of what a step allocates and frees again, on a rank with this share of a model."""
-    states = rows * _values_of_a_row(share) * dtype.itemsize
+def working_bytes(
+    share: Shapes, vocab: int, dtype: torch.dtype, rows: int, logit_rows: int, tuned: bool, groups: int
+) -> int:
+    """An upper estimate of what a step allocates and frees again, on a rank with this share of a model.
+
+    Its experts get as many rows from each of the data-parallel `groups`.
+    """
+    states = rows * _values_of_a_row(share, groups) * dtype.itemsize
     logits = 2 * logit_rows * vocab * 4
     if tuned:
         return states + logits
@@ -58,11 +63,11 @@ def working_bytes(share: Shapes, vocab: int, dtype: torch.dtype, rows: int, logi
     return 2 * states + 4 * logits + vocab * share.hidden * 4
 
 
-def _values_of_a_row(share: Shapes) -> int:
+def _values_of_a_row(share: Shapes, groups: int) -> int:
     """The largest need of each stage is summed, since the allocator cannot always reuse one's blocks for the next."""
     by_stage: dict[str, int] = {}
     for layer in (*share.stored_layers, share.mtp.layer):
-        for name, values in _values_by_stage(layer, share.hidden).items():
+        for name, values in _values_by_stage(layer, share.hidden, groups).items():
             by_stage[name] = max(by_stage.get(name, 0), values)
     if (drafter := share.drafter) is not None:
         taps = len(drafter.taps) * share.hidden
@@ -70,7 +75,7 @@ def _values_of_a_row(share: Shapes) -> int:
     return sum(by_stage.values())
 
 
-def _values_by_stage(layer: LayerSpec, hidden: int) -> dict[str, int]:
+def _values_by_stage(layer: LayerSpec, hidden: int, groups: int) -> dict[str, int]:
     streams = layer.residual.streams if isinstance(layer.residual, HyperConnectionSpec) else 1
     values = {"residual": 8 * hidden * streams}
     match layer.attention:
@@ -87,6 +92,8 @@ def _values_by_stage(layer: LayerSpec, hidden: int) -> dict[str, int]:
             values["mlp"] = 4 * dense.width
         case MoeSpec() as moe:
             values["mlp"] = moe.experts_per_token * (4 * moe.expert_width + hidden + 2 * moe.experts)
+            if groups > 1:  # the rows are gathered, copied apart from their routes, and returned
+                values["mlp"] = groups * (values["mlp"] + 4 * hidden)
         case _:
             assert_never(layer.mlp)
     return values

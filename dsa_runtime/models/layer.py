@@ -9,7 +9,7 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec, LayerSpec, MlaSpec, MoeSpec
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.kda import Kda
-from dsa_runtime.models.mlp import Mlp, Moe
+from dsa_runtime.models.mlp import Mlp, Moe, RowByRowMoe
 from dsa_runtime.models.parts import Build, SublayerInput
 from dsa_runtime.models.residual import sublayer_norm
 
@@ -35,7 +35,7 @@ class DecoderLayer(nn.Module):
         """Returns this rank's share of the MLP's output, the residual, and the selection that attention used."""
         share, selection = self.attention(normed.hidden, normed.quantized, batch, kv_cache, selection)
         hidden, quantized, residual = self.mlp_norm.of_sum(share, normed.residual)
-        return self.mlp(hidden, quantized), residual, selection
+        return self.mlp(hidden, quantized, batch), residual, selection
 
 
 def _build_attention(build: Build, spec: LayerSpec, rope_table: Tensor) -> Attention | Kda:
@@ -50,6 +50,8 @@ def _build_attention(build: Build, spec: LayerSpec, rope_table: Tensor) -> Atten
 
 def _build_mlp(build: Build, spec: LayerSpec) -> Mlp | Moe:
     name = f"{build.layer_name(spec.number)}.mlp"
-    if isinstance(spec.mlp, MoeSpec):
-        return Moe(build, spec.mlp, name)
-    return Mlp(build, spec.mlp, name)
+    if not isinstance(spec.mlp, MoeSpec):
+        return Mlp(build, spec.mlp, name)
+    if build.communicator.dp is not None and build.variant.invariant and not build.variant.tuned:
+        return RowByRowMoe(build, spec.mlp, name)
+    return Moe(build, spec.mlp, name)

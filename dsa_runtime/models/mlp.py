@@ -1,7 +1,9 @@
 """The dense MLP and the mixture of experts."""
 
+import torch
 from torch import Tensor, nn
 
+from dsa_runtime.batch import Batch
 from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
@@ -24,7 +26,8 @@ class Mlp(nn.Module):
         self.limit = spec.swiglu_limit
         self.swiglu = build.pick(swiglu)
 
-    def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
+    def forward(self, x: Tensor, quantized: Operand | None = None, batch: Batch | None = None) -> Tensor:
+        """It takes the batch only because the experts do."""
         return self.down(self.swiglu(self.gate_up(x, quantized), self.limit))
 
 
@@ -65,11 +68,11 @@ class Moe(nn.Module):
         self.router = build.pick(route)
         self.experts = build.pick(weight_format.experts)
         self.adapted_experts = build.pick(weight_format.adapted_experts)
-        self.dispatcher = build.communicator.dispatcher(self.first_expert)
+        self.dispatcher = build.communicator.dispatcher(self.first_expert, spec.experts)
 
-    def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
-        rows = self.dispatcher.dispatch(self.route(x, quantized))
-        return self.dispatcher.combine(self.compute(rows))
+    def forward(self, x: Tensor, quantized: Operand | None, batch: Batch) -> Tensor:
+        rows = self.dispatcher.dispatch(self.route(x, quantized), batch)
+        return self.dispatcher.combine(self.compute(rows), batch)
 
     def route(self, x: Tensor, quantized: Operand | None) -> RoutedRows:
         chosen, weights = self.router(x, self.gate, self.correction, self.rule, self.first_expert, self.stacks_shared)
@@ -89,6 +92,15 @@ class Moe(nn.Module):
             return routed
         quantized = rows.operand if scales is None else (values, scales)
         return routed + self.shared(x, quantized)
+
+
+class RowByRowMoe(Moe):
+    """For `deterministic=true` on the references, which need one row at a time, when other groups' rows arrive too."""
+
+    def compute(self, rows: RoutedRows) -> Tensor:
+        by_row = zip(rows.hidden.split(1), rows.experts.split(1), rows.weights.split(1), strict=True)
+        compute = super().compute
+        return torch.cat([compute(RoutedRows(x.clone(), None, experts, weights)) for x, experts, weights in by_row])
 
 
 def _gate_up_parts(name: str, width: int) -> Parts:

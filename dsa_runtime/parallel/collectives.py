@@ -111,6 +111,12 @@ class Group:
         _run(self.backend_for_call()._reduce_scatter_base, c10d.ReduceScatterOptions(), out, x)
         return out
 
+    def ordered_sum_scatter(self, x: Tensor, kernels: Backend) -> Tensor:
+        """As `sum_scatter`, but by rank and in float32. So a row's bits do not depend on which rank it goes to."""
+        shares = x.new_empty(self.size, x.numel() // self.size)
+        _run(self.backend_for_call().alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
+        return sum_parts.pick(kernels)(shares).view(-1, *x.shape[1:])
+
     def broadcast(self, x: Tensor, root: int) -> None:
         options = c10d.BroadcastOptions()
         options.rootRank = root
@@ -158,6 +164,9 @@ class Skipped(Group):
 
     def sum_scatter(self, x: Tensor) -> Tensor:
         return x[: len(x) // self.size]
+
+    def ordered_sum_scatter(self, x: Tensor, kernels: Backend) -> Tensor:
+        return self.sum_scatter(x)
 
     def broadcast(self, x: Tensor, root: int) -> None:
         """The buffer keeps what it held."""

@@ -9,8 +9,14 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.parallel.collectives import Group
-from dsa_runtime.parallel.dispatch import Dispatcher, GatherDispatcher, ReplicatedDispatcher
+from dsa_runtime.parallel.collectives import Group, Skipped
+from dsa_runtime.parallel.dispatch import (
+    DataParallelDispatcher,
+    Dispatcher,
+    GatherDispatcher,
+    ReplicatedDispatcher,
+    SkippedDispatcher,
+)
 from dsa_runtime.parallel.fused import FusedAllReduce
 
 
@@ -20,6 +26,7 @@ class Communicator:
 
     tensor: Group | None = None
     cp: Group | None = None
+    dp: Group | None = None
     fused: FusedAllReduce | None = None  # over the tensor group
     vocab: int = 0  # of the whole model
     backend: Backend = Backend.REFERENCE
@@ -57,7 +64,12 @@ class Communicator:
         by_rank = self.tensor.gather(logits).unflatten(0, (self.tensor.size, -1))
         return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab].contiguous()
 
-    def dispatcher(self, first_expert: int) -> Dispatcher:
+    def dispatcher(self, first_expert: int, experts: int) -> Dispatcher:
+        """For a layer of so many routed experts, of which this rank holds those from `first_expert` on."""
+        if isinstance(self.dp, Skipped):
+            return SkippedDispatcher(self.dp, experts)
+        if self.dp is not None:
+            return DataParallelDispatcher(self.dp, first_expert, self.backend if self.invariant else None)
         if self.cp is None:
             return Dispatcher()
         if self.interleaved:

@@ -32,6 +32,7 @@ class Groups:
     def __init__(self) -> None:
         self.tensor: Group | None = None
         self.cp: Group | None = None  # context-parallel
+        self.dp: Group | None = None  # one rank of each data-parallel group
         self.world: StoreGroup | None = None
         self.host: StoreGroup | None = None  # the ranks on this rank's host
         self.fused: FusedAllReduce | None = None
@@ -45,10 +46,11 @@ class Groups:
         groups = cls()
         groups.tensor = Skipped(layout.tp) if layout.tp > 1 else None
         groups.cp = Skipped(layout.cp) if layout.cp > 1 else None
+        groups.dp = Skipped(layout.dp) if layout.dp > 1 else None
         return groups
 
     def __iter__(self) -> Iterator[Group]:
-        return (group for group in (self.tensor, self.cp) if group is not None)
+        return (group for group in (self.tensor, self.cp, self.dp) if group is not None)
 
     def join(self, store: dist.Store, layout: Layout, device: torch.device, timeout_s: float) -> None:
         """Make the groups. All ranks call it together, on GPUs inside `nccl.connecting`."""
@@ -71,7 +73,9 @@ class Groups:
         if layout.tp > 1:
             self.tensor = new_group(world.subgroup("tensor", layout.tensor_ranks))
         if layout.cp > 1:
-            self.cp = new_group(world.subgroup("context", layout.cp_ranks))
+            self.cp = new_group(world.subgroup("context", layout.counterparts))
+        if layout.dp > 1:
+            self.dp = new_group(world.subgroup("data", layout.counterparts))
 
     def count_calls(self) -> int:
         """The collectives that have been issued, which shows whether this rank still moves."""

@@ -29,6 +29,7 @@ class Layout:
 
     tp: int = 1
     cp: int = 1
+    dp: int = 1  # groups that each attend for their own requests
     layer_split: bool = False
     whole_experts: bool = False  # a rank holds some experts whole, and not a slice of each
     alone: bool = False  # only rank 0 runs, and skips its collectives
@@ -36,7 +37,17 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.cp
+        return self.dp * self.tp * self.cp
+
+    @property
+    def group(self) -> int:
+        """This rank's data-parallel group."""
+        return self.rank // (self.tp * self.cp)
+
+    def group_ranks(self, group: int) -> range:
+        """The ranks of a data-parallel group."""
+        size = self.tp * self.cp
+        return range(group * size, (group + 1) * size)
 
     @property
     def tensor_ranks(self) -> range:
@@ -45,8 +56,8 @@ class Layout:
         return range(first, first + self.tp)
 
     @property
-    def cp_ranks(self) -> range:
-        """The ranks of this rank's context-parallel group."""
+    def counterparts(self) -> range:
+        """This rank's place in every tensor-parallel group. Those ranks exchange rows, under either `cp` or `dp`."""
         return range(self.rank % self.tp, self.ranks, self.tp)
 
     def cut(self, axis: int, whole: int, ranks: int) -> Cut:
@@ -66,6 +77,8 @@ class Layout:
 
     def describe(self) -> str:
         parts = []
+        if self.dp > 1:
+            parts.append(f"dp {self.dp}")
         if self.tp > 1:
             parts.append(f"tp {self.tp}")
         if self.cp > 1:
@@ -107,6 +120,7 @@ def resolve_layout(settings: ParallelSettings, shapes: Shapes, rank: int = 0) ->
     layout = Layout(
         tp=settings.tp,
         cp=settings.cp,
+        dp=settings.dp,
         layer_split=settings.layer_split,
         whole_experts=_keeps_experts_whole(settings, shapes),
         alone=settings.alone,
@@ -125,7 +139,7 @@ def _runs(shapes: Shapes, kind: type[MlpSpec]) -> bool:
 
 
 def _keeps_experts_whole(settings: ParallelSettings, shapes: Shapes) -> bool:
-    ranks = settings.tp * settings.cp
+    ranks = settings.ranks
     if ranks == 1 or not _runs(shapes, MoeSpec):
         return False
     if settings.experts != "auto":
@@ -144,7 +158,7 @@ def _require_divided_model(layout: Layout, shapes: Shapes) -> None:
         _require_divides(by_tp, layout.tp, shapes.kda.heads, "recurrent heads")
     if not _runs(shapes, MoeSpec):
         return
-    sizes = {"tp": layout.tp, "cp": layout.cp}
+    sizes = {"dp": layout.dp, "tp": layout.tp, "cp": layout.cp}
     by_all = " x ".join(f"parallel.{key}={size}" for key, size in sizes.items() if size > 1)
     if layout.whole_experts:
         _require_divides(by_all, layout.ranks, shapes.moe.experts, "experts")

@@ -48,7 +48,7 @@ def launched_rank(processes: int, exclusive: bool = False) -> int | None:
     if processes == 1 and not (exclusive and dist.is_torchelastic_launched()):
         return None
     if size != processes:
-        raise DsaError(f"torchrun started {size} processes, but parallel.tp x parallel.cp is {processes}. Match them.")
+        raise DsaError(f"torchrun started {size} processes, but parallel.dp x tp x cp is {processes}. Match them.")
     return int(os.environ["RANK"])
 
 

@@ -32,10 +32,11 @@ from dsa_runtime.runner.layer_split import LayerSplit
 from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.processed_path import ProcessedPath
-from dsa_runtime.runner.row_by_row import forward_by_row, sampler_ops_by_row
+from dsa_runtime.runner.row_by_row import forward_by_row, forward_by_row_in_step, sampler_ops_by_row
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_mailbox import MaskMailbox
 from dsa_runtime.sampling.mask_maker import MaskMaker
+from dsa_runtime.sampling.mask_relay import MaskRelay
 from dsa_runtime.sampling.processing_sampler import ProcessingSampler
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.sampling.sampler import RESULT_WORDS, Sampler, SamplerOps
@@ -77,7 +78,7 @@ def build_model(
     tensors = Sliced(checkpoint, config.layout, config.shapes)
     weights = Weights(tensors, ledger, config.execution.dtype, tensors.shares(adapter))
     communicator = Communicator(
-        groups.tensor, groups.cp, groups.fused, config.shapes.vocab, variant.backend, variant.invariant
+        groups.tensor, groups.cp, groups.dp, groups.fused, config.shapes.vocab, variant.backend, variant.invariant
     )
     build = Build(config.share, weights, variant, communicator)
     return build, Decoder(build, capacity.max_context)
@@ -125,10 +126,11 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
         )
 
     round_region = build_round("round", sampler, drafter)
-    processing = _build_processing_sampler(config, groups, ledger, model, table)
+    mailbox = _build_mailbox(config, ledger)
+    processing = _build_processing_sampler(config, groups, ledger, model, table, mailbox)
     processed = ProcessedPath(
         processor=processing.processor,
-        masks=None if processing.mailbox is None else MaskMaker(processing.mailbox, max_requests),
+        masks=None if mailbox is None else MaskMaker(mailbox),
         round=build_round("processed round", processing, drafter.with_sampler(processing)),
         prefill=Prefill(processing, drafter),
     )
@@ -145,17 +147,36 @@ def _sampler_ops(config: RunnerConfig, model: Decoder, invariant: bool) -> Sampl
     return sampler_ops_by_row(ops) if _runs_row_by_row(config) else ops
 
 
+def _build_mailbox(config: RunnerConfig, ledger: Ledger) -> MaskMailbox | None:
+    """Only rank 0 runs grammars, for all data-parallel groups."""
+    if config.layout.rank != 0:
+        return None
+    settings = config.settings
+    groups = settings.parallel.running_groups
+    backend = config.execution.variant.backend
+    return MaskMailbox(
+        ledger, groups, settings.scheduler.max_requests, config.shapes.vocab, config.speculative, backend
+    )
+
+
 def _build_processing_sampler(
-    config: RunnerConfig, groups: Groups, ledger: Ledger, model: Decoder, table: RequestTable
+    config: RunnerConfig,
+    groups: Groups,
+    ledger: Ledger,
+    model: Decoder,
+    table: RequestTable,
+    mailbox: MaskMailbox | None,
 ) -> ProcessingSampler:
     backend = config.execution.variant.backend
-    max_requests = config.settings.scheduler.max_requests
-    processor = LogitsProcessor(ledger, 1 + max_requests, table.vocab, config.speculative.depth, backend)
-    mailbox = None
-    if config.layout.rank == 0:
-        mailbox = MaskMailbox(ledger, max_requests, table.vocab, config.speculative, backend)
+    processor = LogitsProcessor(ledger, len(table.lengths), table.vocab, config.speculative.depth, backend)
     ops = _sampler_ops(config, model, invariant=True)  # whose logprobs have the same bits as a plain round's
-    return ProcessingSampler(ops, table, processor, mailbox, list(groups))
+
+    layout = config.layout
+    masks: MaskMailbox | MaskRelay | None = mailbox
+    if groups.dp is not None and not layout.alone and layout.rank == layout.group_ranks(layout.group).start:
+        masks = MaskRelay(groups.dp, mailbox, table.vocab, ledger.device)
+    with_the_same_rows = [group for group in (groups.tensor, groups.cp) if group is not None]
+    return ProcessingSampler(ops, table, processor, masks, with_the_same_rows)
 
 
 def _build_forward(config: RunnerConfig, groups: Groups, model: Decoder, placement: CachePlacement) -> ForwardBySize:
@@ -170,7 +191,7 @@ def _local_forward(config: RunnerConfig, model: Decoder, kv_cache: KvCache) -> F
     if config.execution.compiled:
         forward = compile_model(model, kv_cache)
     if _runs_row_by_row(config):
-        forward = partial(forward_by_row, forward)
+        forward = partial(forward_by_row if config.layout.dp == 1 else forward_by_row_in_step, forward)
     return forward
 
 

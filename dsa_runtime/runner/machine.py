@@ -38,7 +38,7 @@ class Machine:
             return replace(self, free_bytes=self.free_bytes // processes)
         if self.device.type == "cuda" and processes > (gpus := torch.cuda.device_count()):
             raise DsaError(
-                f"parallel.tp x parallel.cp asks for {processes} GPUs, and this host has {gpus}. Lower them, use "
+                f"parallel.dp x tp x cp asks for {processes} GPUs, and this host has {gpus}. Lower them, use "
                 "torchrun for several hosts, or profile one rank with parallel.alone=true."
             )
         return self

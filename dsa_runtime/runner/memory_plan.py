@@ -147,7 +147,7 @@ def _bytes_per_token(config: RunnerConfig, capacity: Capacity) -> dict[str, int]
         _, allocator = build_caches(rank_config, capacity, Ledger(torch.device("meta")))
         return {owner: cdiv(size, PAGE) for owner, size in allocator.page_bytes.items()}
 
-    by_rank = map(on_rank, range(0, config.layout.ranks, config.layout.tp))
+    by_rank = map(on_rank, config.layout.group_ranks(0)[:: config.layout.tp])
     return max(by_rank, key=lambda by_owner: sum(by_owner.values()))
 
 
@@ -156,7 +156,8 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
     tuned = config.execution.variant.tuned
 
     def working_bytes(rows: int, logit_rows: int) -> int:
-        return sizing.working_bytes(config.share, config.shapes.vocab, config.execution.dtype, rows, logit_rows, tuned)
+        dtype = config.execution.dtype
+        return sizing.working_bytes(config.share, config.shapes.vocab, dtype, rows, logit_rows, tuned, layout.dp)
 
     estimated = {
         "graphs": working_bytes(round_rows(config), round_rows(config)),
@@ -169,10 +170,10 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
         estimated["prefill"] += 2 * config.settings.scheduler.max_requests * state_bytes
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
-        if layout.cp > 1:  # the exchanges double a layer's kernels
+        if layout.cp > 1 or layout.dp > 1:  # the exchanges double a layer's kernels
             node_bytes *= 2
         estimated["runtime"] = sizing.RUNTIME_BYTES + config.shapes.layers * (8 * sizing.SEGMENT_BYTES + node_bytes)
     if config.machine.is_gpu and config.settings.parallel.processes > 1:
-        groups = sum(size > 1 for size in (layout.tp, layout.cp))
+        groups = sum(size > 1 for size in (layout.tp, layout.cp, layout.dp))
         estimated["collectives"] = groups * sizing.COLLECTIVE_BYTES
     return estimated

@@ -19,7 +19,7 @@ from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.rehearsal import Rehearsal
-from dsa_runtime.scheduler.output import SchedulerOutput
+from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
 from dsa_runtime.weights.checkpoint import joined, open_folders, shard_paths
 from dsa_runtime.weights.lora import read_adapter
 from dsa_runtime.weights.random_tensors import RandomTensors
@@ -95,7 +95,6 @@ class ModelRunner:
         """Queue a step on the device, without waiting for any of it."""
         pending = PendingStep(step)
         with self._launching():
-            self._capture_on_first_use(step)
             self.placement.begin_step(step)
             for request in step.new_requests:
                 self.table.admit(request)
@@ -103,10 +102,10 @@ class ModelRunner:
             self.transfer(step.moves, step.mappings)
             if self.host_copier is not None and step.copies:
                 pending.copies = self.host_copier.launch(step.copies)
-            if step.decode:
-                self._launch_round(step, pending)
-            if step.prefill:
-                self._launch_prefill(step, pending)
+            if step.decode or step.joint_round:
+                self._launch_round(step, step.joint_round or self._lone_pass(step.decode), pending)
+            if step.prefill or step.joint_prefill:
+                self._launch_prefill(step, step.joint_prefill or self._lone_pass(step.prompt_ends), pending)
             if self.device.type == "cuda":
                 pending.done = torch.cuda.Event()
                 pending.done.record()
@@ -144,36 +143,43 @@ class ModelRunner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             yield
 
-    def _capture_on_first_use(self, step: SchedulerOutput) -> None:
+    def _lone_pass(self, entries: list[int]) -> JointPass:
+        """The pass of an engine that has one data-parallel group."""
+        return JointPass([entries], self.processed.processor.applies_to(entries))
+
+    def _capture_on_first_use(self) -> None:
         """The processed round has graphs of its own, which an engine with only plain requests never makes."""
-        if self.round.graphs and not self.processed.round.graphs and self.processed.processor.applies_to(step.decode):
+        if self.round.graphs and not self.processed.round.graphs:
             if self.host_copier is not None:
                 self.host_copier.wait()  # a capture frees memory and synchronizes the device
             self.ledger.record("graphs", self.processed.capture())
 
     @contextmanager
-    def _path_for(self, entries: list[int], pending: PendingStep) -> Iterator[tuple[Region, Prefill]]:
-        """A context for the launch of one pass that samples for these requests. It gives the round and the prefill."""
-        if not self.processed.processor.applies_to(entries):
+    def _path_for(self, joint: JointPass, pending: PendingStep) -> Iterator[tuple[Region, Prefill]]:
+        """A context for the launch of one pass. It gives the round and the prefill that its requests need."""
+        if not joint.processes_logits:
             yield self.round, self._prefill
             return
-        with self.processed.answering(entries) as failures:
+        with self.processed.answering(joint.places) as failures:
             pending.failures.append(failures)
             yield self.processed.round, self.processed.prefill
 
-    def _launch_round(self, step: SchedulerOutput, pending: PendingStep) -> None:
+    def _launch_round(self, step: SchedulerOutput, joint: JointPass, pending: PendingStep) -> None:
+        if joint.processes_logits:
+            self._capture_on_first_use()
         size = self.placement.prepare_round(step)
-        with self._path_for(step.decode, pending) as (region, _):
+        entries = step.decode + [0] * (joint.most_requests - len(step.decode))
+        with self._path_for(joint, pending) as (region, _):
             launches = region.launches
-            launch = partial(region, step.decode, size, step.width)
+            launch = partial(region, entries, size, step.width)
             results, pending.forecast = self.drafter.run_round(launch, len(step.decode))
-        pending.decoded = download(results)
+        pending.decoded = download(results[: len(step.decode)])
         pending.graph_launches = region.launches - launches
 
-    def _launch_prefill(self, step: SchedulerOutput, pending: PendingStep) -> None:
+    def _launch_prefill(self, step: SchedulerOutput, joint: JointPass, pending: PendingStep) -> None:
         size = self.placement.prepare_prefill(step)
-        with self._path_for([chunk.entry for chunk in step.prefill if chunk.is_last], pending) as (_, prefill):
-            first_tokens, prompt_scores = prefill(self._forward_for(size), step.prefill)
+        with self._path_for(joint, pending) as (_, prefill):
+            first_tokens, prompt_scores = prefill(self._forward_for(size), step.prefill, joint)
         self.transfer(step.snapshots)
         if first_tokens is not None:
             pending.first_tokens = download(first_tokens)

@@ -41,7 +41,7 @@ class PendingStep:
             prompt_logprobs=self._logprobs_by_chunk(),
             forecast=None if self.forecast is None else self.forecast(),
             prompt_top_logprobs=self._top_logprobs_by_entry(),
-            failures={entry: cause for failures in self.failures for entry, cause in failures().items()},
+            failures=[failure for failures in self.failures for failure in failures().items()],
         )
 
     def _samples(self, results: Tensor | None) -> list[list[Sample]]:

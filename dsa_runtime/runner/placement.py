@@ -31,7 +31,7 @@ class CachePlacement:
 
     def prepare_prefill(self, step: SchedulerOutput) -> int:
         """Get ready for the step's prefill, and return its size."""
-        return max(chunk.end for chunk in step.prefill)
+        return max((chunk.end for chunk in step.prefill), default=1)
 
     def begin_pass(self, batch: Batch, size: int, group: Group) -> tuple[Batch, KvCache]:
         """Under context parallelism: the whole batch, and the cache that a pass over this rank's rows of it uses."""

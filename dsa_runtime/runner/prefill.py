@@ -1,17 +1,19 @@
 """The device's side of prefill. Nothing here reads a device value on the host."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.sampling.sampler import Sampler, Scores
-from dsa_runtime.scheduler.output import PrefillChunk
+from dsa_runtime.scheduler.output import JointPass, PrefillChunk
 from dsa_runtime.speculation.drafter import Drafter
 
 
@@ -28,25 +30,35 @@ class Prefill:
         self.drafter = drafter
         self.table = sampler.table
 
-    def __call__(self, forward: Forward, chunks: Sequence[PrefillChunk]) -> PrefillResults:
+    def __call__(self, forward: Forward, chunks: Sequence[PrefillChunk], joint: JointPass) -> PrefillResults:
+        """A data-parallel group may have no chunks, or fewer prompts that end than another. It then runs padding."""
         first_tokens = prompt_scores = None
         starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
+        ends = [end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last]
         with stage("prefill"):
-            last_rows = self._upload([end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last])
-            next_tokens = self._upload([token for chunk in chunks for token in _next_tokens(chunk)])
-            batch = self._batch(chunks, starts)
-            prompt_ends = batch.take(last_rows) if len(last_rows) else None
+            batch = self._batch(chunks, starts) if chunks else self._padding_row()
+            batch = replace(batch, most_rows=joint.most_rows)
+            # Those that make up the number of last rows all name one more row, which the model does not run.
+            missing_ends = joint.most_requests - len(ends)
+            padded = batch.followed_by(self._padding_row()) if missing_ends else batch
+            last_rows = self._upload(ends + [len(batch.tokens)] * missing_ends)
+            following = [token for chunk in chunks for token in _next_tokens(chunk)]
+            next_tokens = self._upload(following + [0] * (len(padded.tokens) - len(following)))
+
+            prompt_ends = padded.take(last_rows) if len(last_rows) else None
             if prompt_ends is not None:
                 self.sampler.announce(prompt_ends)
             states = forward(batch)
+            if missing_ends:
+                states = F.pad(states, (0, 0, 0, 1))
 
             if prompt_ends is not None:
                 with stage("accept"):
                     verdict = self.sampler.accept(states[last_rows], prompt_ends, depth=0)
-                    first_tokens = verdict.results
+                    first_tokens = verdict.results[: len(ends)]
                     next_tokens[last_rows] = verdict.tokens
             with stage("commit"):
-                self.drafter.observe(batch, states, next_tokens, last_rows)
+                self.drafter.observe(padded, states, next_tokens, last_rows)
 
             scored = [row for chunk, start in zip(chunks, starts, strict=False) for row in _scored_rows(chunk, start)]
             if scored:
@@ -64,6 +76,10 @@ class Prefill:
             max_seq_len=max(chunk.end for chunk in chunks),
             max_query_len=max(len(chunk.tokens) for chunk in chunks),
         )
+
+    def _padding_row(self) -> Batch:
+        padding_entry = self._upload([0])
+        return replace(self.table.new_rows(padding_entry, padding_entry[:, None], max_seq_len=1), committed=True)
 
     def _upload(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.int32, self.table.device)

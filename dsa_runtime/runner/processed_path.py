@@ -10,6 +10,7 @@ from dsa_runtime.graphs.region import Region
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_maker import MaskMaker, PendingFailures
+from dsa_runtime.scheduler.output import Place
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,9 @@ class ProcessedPath:
     round: Region
     prefill: Prefill
 
-    def answering(self, entries: Iterable[int]) -> AbstractContextManager[PendingFailures]:
+    def answering(self, places: Iterable[Place]) -> AbstractContextManager[PendingFailures]:
         """A context for the launch of one pass, in which its masks are made."""
-        return nullcontext(dict) if self.masks is None else self.masks.answering(entries)
+        return nullcontext(dict) if self.masks is None else self.masks.answering(places)
 
     def capture(self) -> int:
         """Capture the round, count its streams, and return the bytes that its graphs take."""

@@ -28,17 +28,27 @@ def forward_by_row(forward: Forward, batch: Batch) -> Tensor:
     live_rows = (batch.slots >= 0).nonzero()[:, 0]
     if not len(live_rows):
         return forward(batch)
+    states = torch.cat([forward(_single_row(batch, row)) for row in live_rows.tolist()])
+    return states.new_zeros(len(batch.tokens), states.shape[1]).index_copy_(0, live_rows, states)
 
+
+def forward_by_row_in_step(forward: Forward, batch: Batch) -> Tensor:
+    """The same for data-parallel groups, which must all make as many passes. So padding is run too."""
+    states = torch.cat([forward(_single_row(batch, row)) for row in range(len(batch.tokens))])
+    last = _single_row(batch, len(batch.tokens) - 1)
+    padding = replace(last, slots=torch.full_like(last.slots, -1), prefix_lens=torch.zeros_like(last.prefix_lens))
+    for _ in range(len(batch.tokens), batch.most_rows):
+        forward(padding)
+    return states
+
+
+def _single_row(batch: Batch, row: int) -> Batch:
+    """Its fields are copies, since alignment can matter too."""
     fields = ["tokens", "positions", "requests", "slots", "prefix_lens"]
     if batch.ancestors is not None:
         fields.append("ancestors")
-    single = replace(batch, row_starts=batch.row_starts.new_tensor([0, 1]), max_query_len=1)
-
-    def forward_row(*values: Any) -> Tensor:
-        return forward(replace(single, **dict(zip(fields, values, strict=True))))
-
-    states = _by_row(forward_row, len(fields))(*(getattr(batch, field)[live_rows] for field in fields))
-    return states.new_zeros(len(batch.tokens), states.shape[1]).index_copy_(0, live_rows, states)
+    values = {field: getattr(batch, field)[row : row + 1].clone() for field in fields}
+    return replace(batch, row_starts=batch.row_starts.new_tensor([0, 1]), max_query_len=1, most_rows=0, **values)
 
 
 def sampler_ops_by_row(ops: SamplerOps) -> SamplerOps:

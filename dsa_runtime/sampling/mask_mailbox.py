@@ -14,6 +14,7 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.mailbox import ANSWERED, ASKED, LENGTH, MISSED, SIGNALS
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.ops.mailbox import POLL_SECONDS, ask_host, await_host
+from dsa_runtime.scheduler.output import Place
 from dsa_runtime.text.vocabulary import Mask, mask_words
 
 DEVICE_WAIT_SECONDS = 10
@@ -35,8 +36,17 @@ class MaskMailbox:
     """
 
     def __init__(
-        self, ledger: Ledger, max_requests: int, vocab: int, speculative: SpeculativeConfig, backend: Backend
+        self,
+        ledger: Ledger,
+        groups: int,
+        max_requests: int,
+        vocab: int,
+        speculative: SpeculativeConfig,
+        backend: Backend,
     ) -> None:
+        """A question has equally many lines from each of the data-parallel `groups`."""
+        self.groups = groups
+        self.max_requests = groups * max_requests
         self._ask = ask_host.pick(backend)
         self._await = await_host.pick(backend)
         self._first_draft = 1 + speculative.depth + 1
@@ -46,7 +56,7 @@ class MaskMailbox:
         def on_host(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=ledger.device.type == "cuda")
 
-        rows = max_requests * speculative.rows
+        rows = self.max_requests * speculative.rows
         self._inbox = on_host(rows * self._line_words)
         self._masks = on_host(rows, mask_words(vocab))
         self._signals = on_host(SIGNALS, dtype=torch.int64).zero_()
@@ -61,19 +71,18 @@ class MaskMailbox:
         """Number the next pass's question. With 0 it asks none, and waits for nothing."""
         self._ticket.fill_(ticket)
 
-    def ask(self, requests: Tensor, new_tokens: Tensor, drafts: Tensor) -> None:
-        lines = torch.cat([requests[:, None], new_tokens, drafts], dim=1)
+    def ask(self, lines: Tensor) -> None:
         lines = F.pad(lines, (0, self._line_words - lines.shape[1]), value=-1)
         self._ask(lines, self._ticket, self._inbox, self._signals)
 
-    def await_masks(self) -> Tensor:
+    def await_masks(self, rows: int) -> Tensor:
         self._await(self._ticket, self._signals, 1000 * DEVICE_WAIT_SECONDS)
-        return self._masks
+        return self._masks[:rows]
 
     # The host's side.
 
-    def await_question(self, ticket: int, is_withdrawn: threading.Event) -> dict[int, Window]:
-        """The windows of a pass, by entry. There are none if it is withdrawn, or the device has gone on without us."""
+    def await_question(self, ticket: int, is_withdrawn: threading.Event) -> dict[Place, Window]:
+        """The windows of a pass. There are none if it is withdrawn, or the device has gone on without us."""
         while self._signals_array[ASKED] < ticket:
             if is_withdrawn.is_set():
                 return {}
@@ -82,9 +91,9 @@ class MaskMailbox:
             return {}
 
         lines = self._inbox_array[: self._signals_array[LENGTH]].reshape(-1, self._line_words)
-        windows: dict[int, Window] = defaultdict(Window)
+        windows: dict[Place, Window] = defaultdict(Window)
         for row, line in enumerate(lines.tolist()):
-            window = windows[line[0]]
+            window = windows[Place(row * self.groups // len(lines), line[0])]
             window.new_tokens = [token for token in line[1 : self._first_draft] if token >= 0]
             window.rows.append(row)
             window.paths.append([token for token in line[self._first_draft :] if token >= 0])

@@ -10,12 +10,13 @@ from functools import partial
 
 from dsa_runtime.errors import DsaError
 from dsa_runtime.sampling.mask_mailbox import DEVICE_WAIT_SECONDS, MaskMailbox
+from dsa_runtime.scheduler.output import Place
 from dsa_runtime.text.constraint import Constraint
 from dsa_runtime.text.vocabulary import Mask
 
 MASK_SECONDS = 2  # for one request's masks in one pass
 
-PendingFailures = Callable[[], dict[int, str]]  # once a pass has ended: why requests' tokens are void, by entry
+PendingFailures = Callable[[], dict[Place, str]]  # once a pass has ended: why requests' tokens are void
 
 
 @dataclass
@@ -32,25 +33,25 @@ class MaskMaker:
     The engine's thread cannot make them: it may be blocked in a launch behind the kernel that waits for them.
     """
 
-    def __init__(self, mailbox: MaskMailbox, max_requests: int) -> None:
+    def __init__(self, mailbox: MaskMailbox) -> None:
         self._mailbox = mailbox
-        self._requests: dict[int, _Constrained] = {}  # by entry
+        self._requests: dict[Place, _Constrained] = {}
         self._ticket = 0
         self._is_withdrawn = threading.Event()  # of all questions that have not been asked yet
         self._answering = ThreadPoolExecutor(1, thread_name_prefix="masks")
         # Threads start on demand. With this many, no request queues behind the slow grammars of others.
-        self._matching = ThreadPoolExecutor(2 * max_requests, thread_name_prefix="matcher")
+        self._matching = ThreadPoolExecutor(2 * mailbox.max_requests, thread_name_prefix="matcher")
 
-    def admit(self, entry: int, constraint: Constraint | None) -> None:
+    def admit(self, place: Place, constraint: Constraint | None) -> None:
         if constraint is None:
-            self._requests.pop(entry, None)
+            self._requests.pop(place, None)
         else:
-            self._requests[entry] = _Constrained(constraint)
+            self._requests[place] = _Constrained(constraint)
 
     @contextmanager
-    def answering(self, entries: Iterable[int]) -> Iterator[PendingFailures]:
+    def answering(self, places: Iterable[Place]) -> Iterator[PendingFailures]:
         """A context in which exactly one pass over these requests is launched."""
-        requests = {entry: self._requests[entry] for entry in entries if entry in self._requests}
+        requests = {place: self._requests[place] for place in places if place in self._requests}
         if not requests:
             self._mailbox.set_ticket(0)
             yield dict
@@ -71,27 +72,29 @@ class MaskMaker:
         self._answering.shutdown(wait=False)
         self._matching.shutdown(wait=False)
 
-    def _answer(self, ticket: int, requests: dict[int, _Constrained], is_withdrawn: threading.Event) -> dict[int, str]:
+    def _answer(
+        self, ticket: int, requests: dict[Place, _Constrained], is_withdrawn: threading.Event
+    ) -> dict[Place, str]:
         """Answer one pass's question, and return the requests that have failed by then."""
         try:
             windows = self._mailbox.await_question(ticket, is_withdrawn)
             deadline = time.monotonic() + MASK_SECONDS
             jobs = {
-                entry: self._matching.submit(request.constraint.masks, windows[entry].new_tokens, windows[entry].paths)
-                for entry, request in requests.items()
-                if entry in windows and request.failure is None
+                place: self._matching.submit(request.constraint.masks, windows[place].new_tokens, windows[place].paths)
+                for place, request in requests.items()
+                if place in windows and request.failure is None
             }
-            for entry, job in jobs.items():
-                masks = _masks_or_failure(requests[entry], job, deadline)
-                for row, mask in zip(windows[entry].rows, masks, strict=False):
+            for place, job in jobs.items():
+                masks = _masks_or_failure(requests[place], job, deadline)
+                for row, mask in zip(windows[place].rows, masks, strict=False):
                     self._mailbox.write_mask(row, mask)
         finally:
             self._mailbox.answer(ticket)
-        return {entry: request.failure for entry, request in requests.items() if request.failure is not None}
+        return {place: request.failure for place, request in requests.items() if request.failure is not None}
 
-    def _failures(self, ticket: int, entries: list[int], answer: Future[dict[int, str]]) -> dict[int, str]:
+    def _failures(self, ticket: int, places: list[Place], answer: Future[dict[Place, str]]) -> dict[Place, str]:
         if self._mailbox.has_missed(ticket):
-            return dict.fromkeys(entries, f"The host made no token masks within {DEVICE_WAIT_SECONDS} s.")
+            return dict.fromkeys(places, f"The host made no token masks within {DEVICE_WAIT_SECONDS} s.")
         return answer.result()
 
 

@@ -10,6 +10,7 @@ from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.sampling.drafts import Drafts, window_drafts
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_mailbox import MaskMailbox
+from dsa_runtime.sampling.mask_relay import MaskRelay
 from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.sampling.sampler import CANDIDATES, Sampler, SamplerOps, Verdict
 
@@ -20,8 +21,8 @@ class ProcessingSampler(Sampler):
     A row's logits depend only on its request's text and on the drafts that the row follows. So if those are accepted,
     it samples what plain decoding would, and drafts still never change the text.
 
-    Only rank 0 has masks, and the others take its samples. If each rank ran the grammars, one could miss a deadline
-    that the others met, and they would go on with different tokens.
+    Of the ranks that have the same rows, only the first has masks, and the others take its samples. If each rank ran
+    the grammars, one could miss a deadline that the others met, and they would go on with different tokens.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class ProcessingSampler(Sampler):
         ops: SamplerOps,
         table: RequestTable,
         processor: LogitsProcessor,
-        mailbox: MaskMailbox | None,
+        mailbox: MaskMailbox | MaskRelay | None,
         groups: Sequence[Group],
     ) -> None:
         super().__init__(ops, table)
@@ -39,7 +40,8 @@ class ProcessingSampler(Sampler):
 
     def announce(self, batch: Batch) -> None:
         if self.mailbox is not None:
-            self.mailbox.ask(batch.requests, self.processor.new_tokens[batch.requests], window_drafts(batch))
+            parts = batch.requests[:, None], self.processor.new_tokens[batch.requests], window_drafts(batch)
+            self.mailbox.ask(torch.cat(parts, dim=1))
 
     def accept(self, states: Tensor, batch: Batch, depth: int) -> Verdict:
         verdict = super().accept(states, batch, depth)
@@ -54,7 +56,7 @@ class ProcessingSampler(Sampler):
         greedy = self.settings._replace(temperature=torch.zeros_like(self.settings.temperature))
         tokens, logprobs = self.ops.sample(logits, requests, positions, greedy, self.table.top_logprobs, CANDIDATES)
 
-        masks = None if self.mailbox is None else self.mailbox.await_masks()
+        masks = None if self.mailbox is None else self.mailbox.await_masks(len(logits))
         processed = self.processor(logits, requests, positions, drafts, masks)
         samples, _ = self.ops.sample(processed, requests, positions, self.settings, no_alternatives, CANDIDATES)
         chosen = samples[:, 0].contiguous()

@@ -112,6 +112,10 @@ class KvCacheManager:
         """The copies to and from the host tier that the next step must start, after its moves."""
         return [] if self.host is None else self.host.take_copies()
 
+    def cached_tokens(self, request: Request) -> int:
+        """How much of a request the prefix tree could serve now."""
+        return self.tree.match(request.namespace, self._keys(request, self._reusable_tokens(request))).length
+
     def tokens_to_compute(self, request: Request) -> int:
         """About how many tokens a waiting request's prefill will take. The prefix tree is asked only once for that."""
         if request.expected_hit is None:

@@ -80,8 +80,31 @@ class HostCopy(Struct, frozen=True):
 PageMapping = tuple[int, int, int]
 
 
+class Place(NamedTuple):
+    """Where a request runs."""
+
+    group: int  # of data parallelism
+    entry: int
+
+
+class JointPass(Struct, frozen=True):
+    """A round or a prefill, as all data-parallel groups run it together. They pad it to the same sizes."""
+
+    entries: list[list[int]]  # by group, the requests for which it samples
+    processes_logits: bool  # for any of those
+    most_rows: int = 0  # of any group's prefill
+
+    @property
+    def most_requests(self) -> int:
+        return max(map(len, self.entries))
+
+    @property
+    def places(self) -> list[Place]:
+        return [Place(group, entry) for group, entries in enumerate(self.entries) for entry in entries]
+
+
 class SchedulerOutput(Struct):
-    """One step, which every rank carries out alike, in the order of these fields."""
+    """One step, which every rank of a data-parallel group carries out alike, in the order of these fields."""
 
     new_requests: list[NewRequest] = field(default_factory=list)
     moves: list[Move] = field(default_factory=list)
@@ -93,6 +116,14 @@ class SchedulerOutput(Struct):
     prefill: list[PrefillChunk] = field(default_factory=list)
     snapshots: list[Move] = field(default_factory=list)  # of the recurrent states after the chunks
     max_top_logprobs: int = 0  # of any request in the step
+    # Only with several groups. Each is the same for all of them, and None if no group has such a pass.
+    joint_round: JointPass | None = None
+    joint_prefill: JointPass | None = None
+
+    @property
+    def prompt_ends(self) -> list[int]:
+        """The entries of the requests whose prefill ends in this step."""
+        return [chunk.entry for chunk in self.prefill if chunk.is_last]
 
     @property
     def entries(self) -> list[int]:
@@ -117,11 +148,11 @@ class DraftForecast(Struct, frozen=True):
 
 
 class StepOutput(Struct, frozen=True):
-    """What a step has produced. Its tokens are the same on every rank."""
+    """What a step has produced. Its tokens are the same on every rank of a data-parallel group."""
 
     decoded: list[list[Sample]]  # for each of `SchedulerOutput.decode`
     first_tokens: list[list[Sample]]  # for each chunk that is its request's last
     prompt_logprobs: list[list[float]]  # for each chunk
     forecast: DraftForecast | None = None
     prompt_top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # by entry, if its chunk asks
-    failures: dict[int, str] = field(default_factory=dict)  # by entry, why its tokens are void; only rank 0 knows
+    failures: list[tuple[Place, str]] = field(default_factory=list)  # whose tokens are void, and why; rank 0 has them

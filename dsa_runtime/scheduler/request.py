@@ -62,6 +62,7 @@ class Request:
         self.namespace = given.namespace
         self.stop_tokens = given.stop_tokens
         self.grammar = given.grammar
+        self.processes_logits = given.params.processes_logits
         self.prompt_length = len(given.prompt)
         self.max_length = len(given.prompt) + given.params.max_tokens
         self.seed = secrets.randbits(64) if given.params.seed is None else given.params.seed % 2**64
@@ -120,7 +121,7 @@ class Request:
             min_p=self.params.min_p,
             seed=self.seed,
             top_logprobs=self.params.top_logprobs,
-            logits=self._logits_settings() if self.params.processes_logits else None,
+            logits=self._logits_settings() if self.processes_logits else None,
         )
 
     def new_constraint(self) -> Constraint | None:

@@ -72,6 +72,12 @@ class Scheduler:
         request.abort()
         self._changed[request.id] = request
 
+    def fail_request(self, entry: int, cause: str) -> None:
+        """End a running request in an error, before it gets the tokens of the step that is being read."""
+        request = self.running[entry]
+        request.abort(DsaError(cause))
+        self._changed[request.id] = request
+
     def abandon(self, error: Exception | None) -> list[RequestUpdate]:
         """Abort every request and free nothing, for a scheduler that will not be used again."""
         for request in self._unreported.values():
@@ -104,11 +110,6 @@ class Scheduler:
 
     def update_from_output(self, step: SchedulerOutput, output: StepOutput) -> None:
         """Give a step's tokens to its requests, and free what those that have ended hold."""
-        for entry, cause in output.failures.items():
-            request = self.running[entry]
-            request.abort(DsaError(cause))
-            self._changed[request.id] = request
-
         for chunk, logprobs in zip(step.prefill, output.prompt_logprobs, strict=True):
             request = self.running[chunk.entry]
             if logprobs and not request.is_finished:

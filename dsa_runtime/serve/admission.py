@@ -22,7 +22,7 @@ class Admission:
         settings = engine.core.config.settings
         self.engine = engine
         self.max_queue = settings.serve.max_queue
-        self.max_load = settings.scheduler.max_requests + self.max_queue
+        self.max_load = settings.parallel.running_groups * settings.scheduler.max_requests + self.max_queue
         self._key = key
         self._is_crowded = is_crowded  # whether the server is short of descriptors
         self._bodies = BodyReader(max_bytes=int(settings.serve.max_body_mb * 1e6))

@@ -65,6 +65,8 @@ class Metrics(Collector):
             yield CounterMetricFamily(f"{PREFIX}_{name}", meaning, value=stats[name])
         if "host" in stats:
             yield from _host_tier_metrics(stats["host"])
+        if len(stats["groups"]) > 1:
+            yield from _metrics_by_group(stats["groups"])
         yield from self._scheduler_metrics(stats)
         if self.core.config.speculative.depth:
             yield from self._acceptance_metrics(stats)
@@ -115,3 +117,11 @@ class Metrics(Collector):
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(name, meaning, namespace=PREFIX, registry=self.registry, buckets=SECONDS)
+
+
+def _metrics_by_group(groups: list[dict[str, Any]]) -> Iterator[Metric]:
+    for name, meaning in GAUGES.items():
+        family = GaugeMetricFamily(f"{PREFIX}_group_{name}", f"{meaning}, by data-parallel group", labels=["group"])
+        for number, group in enumerate(groups):
+            family.add_metric([str(number)], group[name])
+        yield family

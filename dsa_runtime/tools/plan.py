@@ -7,7 +7,7 @@ from typing import Any
 
 from dsa_runtime.cache.states import SNAPSHOTS_OWNER
 from dsa_runtime.config.compose import parse
-from dsa_runtime.config.settings import Settings
+from dsa_runtime.config.settings import Settings, check_combinations
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.ledger import format_bytes
 from dsa_runtime.memory.paging import PAGE, cdiv
@@ -22,6 +22,7 @@ from dsa_runtime.weights.files import Source
 from dsa_runtime.weights.source import find_source
 
 DEFAULT_CONTEXT = 32768
+RANK_COUNTS = 1, 2, 4, 8, 16, 32, 64
 FLOAT32_ENDING = "e_score_correction_bias"  # of the tensors that published checkpoints keep in float32
 MTP_LAYER_BOUND = 3  # the MTP layer and its drafts take less than this many average layers
 
@@ -72,21 +73,50 @@ class _Planner:
             yield from self._first_that_fits("spec", ["none"])
 
         weight_bytes = memory.exact["weights"] * settings.parallel.tp
-        more_ranks = [tp for tp in (2, 4, 8, 16, 32, 64) if tp > settings.parallel.tp]
+        more_ranks = [tp for tp in RANK_COUNTS if tp > settings.parallel.tp]
         yield from self._first_that_fits(
             "parallel.tp", [tp for tp in more_ranks if weight_bytes / tp < memory.available]
         )
         needed = memory.available + memory.shortfall
         yield from self._first_that_fits("gpu", [gpu for gpu, size in GPU_MEBIBYTES.items() if size * 2**20 > needed])
 
+    def concurrent_requests(self, context: int) -> int:
+        in_a_group = min(self.memory.capacity.pages // cdiv(context, PAGE), self.settings.scheduler.max_requests)
+        return self.config.layout.dp * in_a_group
+
+    def layouts_that_hold(self, requests: int, context: int) -> list[str]:
+        """The overrides of each layout that holds so many requests at once, on the fewest ranks on which any does."""
+        shapes = self.config.shapes
+        whole_model_bytes = self.checkpoint_bytes() * shapes.layers // len(shapes.stored_layers)
+        for ranks in RANK_COUNTS:
+            if whole_model_bytes > 2 * ranks * self.memory.available:  # far from fitting, so not worth planning
+                continue
+            layouts = [self._layout(dp, ranks // dp, requests, context) for dp in RANK_COUNTS if dp <= ranks]
+            if any(layouts):
+                return [layout for layout in layouts if layout is not None]
+        return []
+
+    def _layout(self, dp: int, tp: int, requests: int, context: int) -> str | None:
+        max_requests = max(cdiv(requests, dp), self.settings.scheduler.max_requests)
+        parallel = replace(self.settings.parallel, dp=dp, tp=tp, cp=1, layer_split=False, alone=False)
+        settings = _changed(replace(self.settings, parallel=parallel), "scheduler.max_requests", max_requests)
+        try:
+            check_combinations(settings)
+            held = _Planner(settings, self.whole).concurrent_requests(context)
+        except DsaError:  # such as ranks that do not divide the model
+            return None
+        if held < requests:
+            return None
+        return f"parallel.dp={dp} parallel.tp={tp} scheduler.max_requests={max_requests}: {held:,} requests"
+
     def _first_that_fits(self, key: str, values: list[Any]) -> Iterator[str]:
         for value in values:
             try:
-                tokens = _Planner(_changed(self.settings, key, value), self.whole).memory.capacity.tokens
+                in_a_group = _Planner(_changed(self.settings, key, value), self.whole).memory.capacity.tokens
             except DsaError:  # such as ranks that do not divide the model
                 continue
-            if tokens:
-                yield f"{key}={str(value).lower()}: {tokens:,} tokens"
+            if in_a_group:
+                yield f"{key}={str(value).lower()}: {self.settings.parallel.dp * in_a_group:,} tokens"
                 return
 
 
@@ -132,10 +162,13 @@ def plan(config: Mapping[Any, Any]) -> Result:
         "bytes_per_rank": owners,
         "estimates": estimates,
         "bytes_per_token": memory.capacity.bytes_per_token,
-        "max_tokens": memory.capacity.tokens,
+        "groups": planner.config.layout.dp,
+        "max_tokens": planner.config.layout.dp * memory.capacity.tokens,
         **_host_tier(planner),
         "context": context,
-        "concurrent_requests": min(memory.capacity.pages // cdiv(context, PAGE), settings.scheduler.max_requests),
+        "concurrent_requests": planner.concurrent_requests(context),
+        "requests": settings.plan.requests,
+        "layouts": planner.layouts_that_hold(settings.plan.requests, context) if settings.plan.requests else [],
         "fits": not memory.shortfall,
         "shortfall_bytes": max(sum(owners.values()) - memory.available, 0),
         "remedies": list(planner.remedies()) if memory.shortfall else [],
@@ -158,6 +191,8 @@ def _text(data: Mapping[str, Any], config: RunnerConfig) -> str:
     if data["host_tokens"]:
         size = format_bytes(sum(data["host_bytes"].values()))
         lines.append(f"The host tier takes {size} of each host's memory, for {data['host_tokens']:,} tokens.")
+    if data["requests"]:
+        lines += _layouts(data)
     if not config.machine.is_gpu:
         lines.append(f"This is for the CPU. To plan for a GPU, add gpu={'|'.join(GPU_MEBIBYTES)}.")
     return "\n".join(lines)
@@ -165,12 +200,21 @@ def _text(data: Mapping[str, Any], config: RunnerConfig) -> str:
 
 def _it_fits(data: Mapping[str, Any], settings: Settings) -> str:
     tokens = f"It fits: {data['max_tokens']:,} tokens of {data['bytes_per_token']:,} bytes"
+    if data["groups"] > 1:
+        tokens += f" in {data['groups']} groups"
     if not data["concurrent_requests"]:
         return f"{tokens}, too few for one request of {data['context']:,}."
     requests = f"{data['concurrent_requests']:,} requests"
-    if data["concurrent_requests"] == settings.scheduler.max_requests:
+    if data["concurrent_requests"] == data["groups"] * settings.scheduler.max_requests:
         requests += " (scheduler.max_requests)"
     return f"{tokens}, or {requests} of {data['context']:,} tokens at once."
+
+
+def _layouts(data: Mapping[str, Any]) -> list[str]:
+    wanted = f"{data['requests']:,} requests of {data['context']:,} tokens"
+    if not data["layouts"]:
+        return [f"No layout of up to {RANK_COUNTS[-1]} ranks holds {wanted}."]
+    return [f"With the fewest ranks, each of these holds {wanted}:", *(f"  {layout}" for layout in data["layouts"])]
 
 
 def _it_does_not_fit(data: Mapping[str, Any]) -> list[str]:

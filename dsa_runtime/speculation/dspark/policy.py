@@ -45,7 +45,9 @@ class ConfidencePolicy(WindowPolicy):
         got_a_row = np.arange(1, self.speculative.rows) < window_rows[:, None]
         self._rounds_by_rows.update(window_rows.tolist())
         self._predicted += (survival[list(unfinished)] * got_a_row).sum(0)
-        if self.budget is not None:
+        # A data-parallel group's round takes as long as that of the group with the most requests.
+        is_fullest = step.joint_round is None or len(step.decode) == step.joint_round.most_requests
+        if self.budget is not None and is_fullest:
             self.budget.observe(step.max_seq_len, step.width, survival, output.forecast.seconds)
 
     def report(self) -> dict[str, Any]:

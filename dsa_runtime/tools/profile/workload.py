@@ -24,10 +24,11 @@ class Workload:
         self.config = config
         self.phase = profile.phase
         self.batch = profile.batch
+        self._batch_of_a_group = cdiv(profile.batch, config.settings.parallel.running_groups)
         self.decodes = profile.phase == "decode"
         self.steps = profile.steps or (20 if self.decodes else 3)
         self.warm_up_steps = 3 if self.decodes else 1
-        room = min(capacity.max_context, capacity.pages // profile.batch * PAGE)
+        room = min(capacity.max_context, capacity.pages // self._batch_of_a_group * PAGE)
         self.context = profile.context or max(min(CONTEXT_IN_TOP_KS * config.shapes.indexer.top_k, room), 1)
         self.new_tokens = self._tokens_of_all_rounds() if self.decodes else 1
         self.width: int | None = None
@@ -36,6 +37,8 @@ class Workload:
 
     def __str__(self) -> str:
         requests = "1 request" if self.batch == 1 else f"{self.batch} requests"
+        if self.config.settings.parallel.running_groups > 1:
+            requests += f" ({self._batch_of_a_group} in the profiled group)"
         text = f"{self.phase}, {requests} of up to {self.context:,} random tokens, {self.steps} steps"
         return f"{text}, {self.width} rows a request" if self.width else text
 
@@ -49,7 +52,7 @@ class Workload:
             self._prefill()
         self.run(self.warm_up_steps)
         if self.decodes and self.config.speculative.calibrates:
-            self.width = driver.width = driver.core.window_policy.choose_width(self.batch, self.context)
+            self.width = driver.width = driver.core.window_policy.choose_width(self._batch_of_a_group, self.context)
             self.run(1)
 
     def run(self, steps: int) -> float:
@@ -85,9 +88,9 @@ class Workload:
         return rounds * (speculative.depth + 1) + 2 * speculative.reach
 
     def _refuse_unfit(self, capacity: Capacity) -> None:
-        if self.batch > self.config.settings.scheduler.max_requests:
+        if self._batch_of_a_group > self.config.settings.scheduler.max_requests:
             raise DsaError(f"profile.batch={self.batch} exceeds scheduler.max_requests. Raise that too.")
-        if self.context > capacity.max_context or self.batch * cdiv(self.context, PAGE) > capacity.pages:
+        if self.context > capacity.max_context or self._batch_of_a_group * cdiv(self.context, PAGE) > capacity.pages:
             raise DsaError(
                 f"profile.batch={self.batch} with profile.context={self.context} does not fit: the cache holds "
                 f"{capacity.tokens:,} tokens, at most {capacity.max_context:,} in a request. Lower them."
