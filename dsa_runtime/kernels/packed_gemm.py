@@ -30,20 +30,26 @@ SPLIT_ROWS = 128  # with more, a dense product's splits would outweigh its weigh
 MIN_SPLIT_STRIPS = 4  # fewer would not fill the pipeline
 PROGRAMS_PER_SM = 3  # that fit, for few rows. Expanding codes takes so many instructions that one leaves an SM idle
 SHORT_INPUTS = 512  # such a product is mostly its first loads and its stores, which only another program can hide
+VERY_SHORT_INPUTS = 256
+MAX_TILES = 8  # of one program
+TILE_STAGES = 3
+FEWEST_ROWS = 16  # of a tile; with fewer, Triton would use the older matrix instruction
+# Eight warps copy a strip's scales asynchronously only if a row has eight bytes of them, or none.
+TALL_ENCODINGS = packed_weights.NVFP4, packed_weights.FP8
 
 
-def tiling(rows: int, inputs: int) -> Tiling:
+def tiling(rows: int, inputs: int, encoding: str) -> Tiling:
     """The tiles of a dense product. Every tile of rows expands the weights again, so tiles are as tall as fits."""
     if rows <= 32:
-        return Tiling(rows=max(power_of_two(rows), 16), outputs=128, warps=4, stages=4)
-    if rows <= 128 or inputs <= SHORT_INPUTS:
+        return Tiling(rows=max(power_of_two(rows), FEWEST_ROWS), outputs=128, warps=4, stages=4)
+    if rows <= 128 or inputs <= SHORT_INPUTS or encoding not in TALL_ENCODINGS:
         return Tiling(rows=64, outputs=128, warps=4, stages=3)
     return Tiling(rows=128, outputs=128, warps=8, stages=3)
 
 
-def expert_tiling(rows: int, inputs: int) -> Tiling:
+def expert_tiling(rows: int, inputs: int, encoding: str) -> Tiling:
     """The tiles for experts that take `rows` on average. Small tiles leave room for the experts that take more."""
-    return tiling(2 * rows if rows <= 32 else rows, inputs)
+    return tiling(2 * rows if rows <= 32 else rows, inputs, encoding)
 
 
 @triton.jit
@@ -77,14 +83,14 @@ def _packed_gemm_kernel(
     N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, ENCODING: tl.constexpr, GROUP: tl.constexpr,
     SCALE_ROWS: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr, FANOUT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, ADDS: tl.constexpr,
-    PDL: tl.constexpr,
+    TILES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of one split of a product: a dense one, or with `members` one of `grouped_packed_linear`'s."""
+    """Some neighbouring tiles of one split of a product, which is dense unless there are `members`."""
     begin(PDL)
-    N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    ACROSS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N // TILES  # the programs of one tile of rows
     STRIPS: tl.constexpr = (K + STRIP - 1) // STRIP
     # Programs that run together share both operands in L2.
-    row_tile, n_tile = tl.swizzle2d(tl.program_id(0) // N_TILES, tl.program_id(0) % N_TILES, row_tiles, N_TILES, 8)
+    row_tile, n_program = tl.swizzle2d(tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS, row_tiles, ACROSS, 8)
     if members is None:
         expert = tl.zeros((), tl.int64)
         row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
@@ -105,30 +111,34 @@ def _packed_gemm_kernel(
         row = tl.load(members + expert * rows + member, live, 0)
     x += (row // FANOUT).to(tl.int64)[:, None] * K
     split = tl.program_id(1)
-    n = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    # Past the last output a tile reads the first ones again, so that the weights' loads need no mask.
-    first_strip = (expert * N + n[:, None] % N) * STRIPS
+    out += (split * rows + row[None, :].to(tl.int64)) * N
 
-    total = tl.zeros((BLOCK_N, BLOCK_ROWS), tl.float32)
-    for step in tl.range(STEPS, num_stages=STAGES):
-        strip = split * STEPS + step
-        k = strip * STRIP + tl.arange(0, STRIP)[None, :]
-        x_live = live[:, None]
-        if K != STRIPS * STRIP:
-            x_live = x_live & (k < K)
-        a = tl.load(x + k, x_live, 0.0)
-        w = _load_strip(values, scales, zero_points, first_strip + strip, ENCODING, GROUP)
-        total = tl.dot(w, tl.trans(a), total)
+    # One of the two loops is pipelined: that over the strips, or if the program has several tiles, that over those.
+    TILE_STAGES: tl.constexpr = STAGES if TILES > 1 else 1
+    UNROLL: tl.constexpr = STEPS if TILES > 1 else 1
+    for tile in tl.range(TILES, num_stages=TILE_STAGES):
+        n = (n_program * TILES + tile) * BLOCK_N + tl.arange(0, BLOCK_N)
+        # Past the last output a tile reads the first ones again, so that the weights' loads need no mask.
+        first_strip = (expert * N + n[:, None] % N) * STRIPS
+        total = tl.zeros((BLOCK_N, BLOCK_ROWS), tl.float32)
+        for step in tl.range(STEPS, num_stages=STAGES, loop_unroll_factor=UNROLL):
+            strip = split * STEPS + step
+            k = strip * STRIP + tl.arange(0, STRIP)[None, :]
+            x_live = live[:, None]
+            if K != STRIPS * STRIP:
+                x_live = x_live & (k < K)
+            a = tl.load(x + k, x_live, 0.0)
+            w = _load_strip(values, scales, zero_points, first_strip + strip, ENCODING, GROUP)
+            total = tl.dot(w, tl.trans(a), total)
 
-    if ENCODING == NVFP4:
-        total *= NVFP4_CORRECTION
-    if row_scales is not None:
-        total *= tl.load(row_scales + expert * tl.cdiv(N, SCALE_ROWS) + n % N // SCALE_ROWS)[:, None]
-    out += (split * rows + row[None, :].to(tl.int64)) * N + n[:, None]
-    stored = live[None, :] & (n[:, None] < N)
-    if ADDS:  # before rounding, or a small addend would be lost
-        total += tl.load(out, stored, 0.0)
-    tl.store(out, total, stored)
+        if ENCODING == NVFP4:
+            total *= NVFP4_CORRECTION
+        if row_scales is not None:
+            total *= tl.load(row_scales + expert * tl.cdiv(N, SCALE_ROWS) + n % N // SCALE_ROWS)[:, None]
+        stored = live[None, :] & (n[:, None] < N)
+        if ADDS:  # before rounding, or a small addend would be lost
+            total += tl.load(out + n[:, None], stored, 0.0)
+        tl.store(out + n[:, None], total, stored)
 
 
 def _gemm(
@@ -146,13 +156,24 @@ def _gemm(
     k = x.shape[1]
     experts = 1 if members is None else len(weight.values)
     steps = cdiv(k, packed_weights.STRIP) // splits
+    n_tiles = cdiv(n, tile.outputs)
+    tiles = _tiles_per_program(x, tile, row_tiles, n_tiles)
+    stages = min(tile.stages, steps) if tiles == 1 else TILE_STAGES
     launch(
-        _packed_gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, weight.values, weight.scales,
+        _packed_gemm_kernel, (row_tiles * n_tiles // tiles, splits), x, weight.values, weight.scales,
         weight.zero_points, weight.row_scales, out, counts, members, rows, row_tiles, N=n, K=k, STEPS=steps,
         ENCODING=weight.encoding, GROUP=group_size(weight), SCALE_ROWS=rows_per_scale(weight.encoding),
         EXPERTS=experts, SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows,
-        BLOCK_N=tile.outputs, STAGES=min(tile.stages, steps), ADDS=adds, num_warps=tile.warps,
+        BLOCK_N=tile.outputs, STAGES=stages, ADDS=adds, TILES=tiles, num_warps=tile.warps,
     )  # fmt: skip
+
+
+def _tiles_per_program(x: Tensor, tile: Tiling, row_tiles: int, n_tiles: int) -> int:
+    """With very few inputs, a tile's loads are too few to pipeline. So a program takes several, if there are plenty."""
+    if x.shape[1] > VERY_SHORT_INPUTS or tile.rows > FEWEST_ROWS:  # taller tiles' stages would fill shared memory
+        return 1
+    waves = row_tiles * n_tiles // (PROGRAMS_PER_SM * multiprocessors(x.device))
+    return math.gcd(n_tiles, power_of_two_below(min(waves // 2, MAX_TILES)))
 
 
 def _splits(x: Tensor, programs: int, most: int) -> int:
@@ -168,7 +189,7 @@ def packed_linear(
     """With one split, each row is summed in the same order whatever the tiling."""
     rows = len(x)
     n = len(weight.values)
-    tile = tiling(rows, x.shape[1])
+    tile = tiling(rows, x.shape[1], weight.encoding)
     row_tiles = cdiv(rows, tile.rows)
     splits = _splits(x, row_tiles * cdiv(n, tile.outputs), most_splits) if rows <= SPLIT_ROWS else 1
     out = x.new_empty(splits, rows, n, dtype=dtype if splits == 1 else torch.float32)
@@ -192,7 +213,7 @@ def grouped_packed_linear(
         return grouped_linear(x, None, weight.values, None, counts, members, onto)[None]
     experts, n = weight.values.shape[:2]
     rows = members.shape[-1]
-    tile = expert_tiling(cdiv(rows, experts), x.shape[1])
+    tile = expert_tiling(cdiv(rows, experts), x.shape[1], weight.encoding)
     row_tiles = rows if counts is None else min(rows, experts + rows // tile.rows)
     splits = _splits(x, row_tiles * cdiv(n, tile.outputs), most_splits)
     if onto is None:

@@ -191,7 +191,7 @@ def launch_packed(key, rows):
     if rows > 1024:
         packed_gemm.packed_linear(x, None, weight(shape=(3072, 6144)), BF16)
         return
-    stacks = PackedExperts(*weight(8, shape=(512, 6144)), *weight(8, shape=(6144, 256)))
+    stacks = PackedExperts(*weight(256, shape=(512, 6144)), *weight(256, shape=(6144, 256)))
     routes = parts.Routes(empty(I32, rows, 8), empty(F32, rows, 8))
     packed_moe.packed_experts(parts.Operand(x, None), routes, stacks, torch.inf, BF16)
 
@@ -228,7 +228,7 @@ if __name__ == "__main__":
     launch_packed(quantization.MODELOPT_NVFP4, rows=1)
     launch_packed(quantization.MODELOPT_NVFP4, rows=4096)
     launch_packed(quantization.QUARK_MXFP4, rows=4096)
-    launch_packed(quantization.compressed_int4(128, symmetric=False), rows=64)
+    launch_packed(quantization.compressed_int4(128, symmetric=False), rows=16)
     launch_packed(quantization.CHANNEL_FP8, rows=4096)
     launch_drafter(heads=64, key_heads=8, dim=128, max_seq_len=8192)
     launch_drafter(heads=4, key_heads=2, dim=64, max_seq_len=128)

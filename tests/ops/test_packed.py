@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from dsa_runtime.kernels.arguments import Operand, Routes
+from dsa_runtime.kernels.launch import launch as real_launch
 from dsa_runtime.kernels.packed_weights import PLAIN, PackedExperts, PackedWeight
 from dsa_runtime.ops.packed import adapted_packed_experts, packed_experts, packed_linear
 from tests.marks import slow
@@ -13,6 +14,19 @@ from tests.tensors import BF16, FP8, both_backends, error, on_gpu, same_bits, tu
 
 pytestmark = [both_backends, pytest.mark.usefixtures("on_device")]
 EVERY_CODE = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE], dtype=torch.uint8)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The grid and the options of each launch of the GEMM."""
+    seen = []
+
+    def launch(kernel, grid, *arguments, **options):
+        seen.append((grid, options))
+        real_launch(kernel, grid, *arguments, **options)
+
+    monkeypatch.setattr("dsa_runtime.kernels.packed_gemm.launch", launch)
+    return seen
 
 
 def every_code(rows):
@@ -137,6 +151,14 @@ def test_experts(path, kind, rows, sizes):
     assert error(layer.run(path(packed_experts)), layer.expected()) < 0.008
 
 
+@pytest.mark.parametrize("kind", ["nvfp4", *(slow(kind) for kind in KEYS if kind != "nvfp4")])
+def test_a_program_of_a_short_product_takes_several_tiles(backend, launches, monkeypatch, kind):
+    monkeypatch.setattr("dsa_runtime.kernels.packed_gemm.multiprocessors", lambda device: 1)
+    layer = Layer(kind, 5, 3, 480, 160)
+    assert error(layer.run(packed_experts.pick(backend)), layer.expected()) < 0.008
+    assert backend is not tuned_backend() or launches[-1][1]["TILES"] == 2
+
+
 def test_experts_of_which_one_stack_is_unquantized(path):
     layer = Layer("nvfp4", 5, 3, 128, 64)
     down = torch.stack([raw.meaning() for [raw] in layer.downs]).to(BF16)
@@ -155,7 +177,7 @@ def test_adapted_experts(path, rows, sizes):
 
 
 @pytest.mark.parametrize(("rows", "sizes"), [(18, (2, 1024, 32)), on_gpu(3000, (16, 6144, 256))], ids=str)
-def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, rows, sizes):
+def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, launches, rows, sizes):
     if backend is not tuned_backend():
         pytest.skip("a reference is invariant only one row at a time")
     layer = Layer("nvfp4", rows, *sizes)
@@ -167,6 +189,7 @@ def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, rows, sizes):
     for count in (1, rows // 30 + 3):
         assert same_bits(layer.run(experts, slice(count)), all_mixed[:count])
         assert same_bits(linear(layer.x[:count], None, weight, torch.float32), all_products[:count])
+    assert {splits for (_, splits), _ in launches} == {1}  # rounding to BF16 mostly hides another order of the sum
 
 
 @pytest.mark.gpu
