@@ -97,6 +97,9 @@ serve:
   max_body_mb: 16
   max_queue: 1024
   drain_s: 60
+  role: both
+  prefill_peers: []
+  handoff_s: 30
 
 gpu: null
 plan:

@@ -3,6 +3,7 @@
 conf/ holds the defaults, compose.py builds a `Settings` from them, and docs/settings.md explains each one.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -10,6 +11,8 @@ from dsa_runtime.config.schema import Between, Count
 from dsa_runtime.errors import DsaError
 
 MAX_ROWS = 64  # in a verify window, since a row's ancestors are the bits of an int64
+MAX_PEERS = 256
+PEER_URL = re.compile(r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:(?P<port>[0-9]{1,5}))?/?")
 Allowance = Annotated[float, Between(0)]  # how much worse than the control a candidate of `ab` may be
 
 
@@ -107,6 +110,9 @@ class ServeSettings:
     max_body_mb: Annotated[float, Between(1e-3, 1e4)]
     max_queue: Annotated[int, Between(0)]
     drain_s: Annotated[int, Between(1, 10**6)]
+    role: Literal["both", "prefill", "decode"]
+    prefill_peers: tuple[str, ...]
+    handoff_s: Annotated[float, Between(0.1, 3600)]
 
 
 @dataclass(frozen=True)
@@ -176,6 +182,7 @@ def check_combinations(settings: Settings) -> None:
         )
     if settings.cache.host_tokens and not settings.cache.prefix:
         raise DsaError("cache.host_tokens is a tier of the prefix cache, so it needs cache.prefix=true.")
+    _check_role(settings)
     parallel = settings.parallel
     if parallel.layer_split and parallel.cp == 1:
         raise DsaError("parallel.layer_split shares the caches among context ranks. Set parallel.cp.")
@@ -195,3 +202,19 @@ def check_combinations(settings: Settings) -> None:
         raise DsaError("compile=true cannot trace the exchanges of parallel.dp. Leave one out.")
     if parallel.cp > 1 and settings.compile:
         raise DsaError("compile=true cannot trace the exchanges of parallel.cp. Leave one out.")
+
+
+def _check_role(settings: Settings) -> None:
+    serve = settings.serve
+    if serve.role != "both" and not settings.cache.prefix:
+        raise DsaError(f"serve.role={serve.role} hands prompts over as cached prefixes, so it needs cache.prefix=true.")
+    if serve.role == "decode" and not serve.prefill_peers:
+        raise DsaError("serve.role=decode reads only from the servers in serve.prefill_peers. List their URLs there.")
+    if serve.role != "decode" and serve.prefill_peers:
+        raise DsaError("serve.prefill_peers is for serve.role=decode. Leave it out.")
+    if len(serve.prefill_peers) > MAX_PEERS:
+        raise DsaError(f"serve.prefill_peers takes at most {MAX_PEERS} URLs.")
+    for peer in serve.prefill_peers:
+        match = PEER_URL.fullmatch(peer)
+        if match is None or int(match["port"] or 0) > 65535:
+            raise DsaError(f"serve.prefill_peers takes URLs such as http://10.0.0.1:8000, not {peer!r}.")

@@ -73,7 +73,8 @@ def wanted_capacity(config: RunnerConfig) -> Capacity:
 
 
 def has_host_tier(settings: Settings) -> bool:
-    return settings.cache.host_tokens > 0
+    """A server that hands prompts over always has one, since the pages pass through it."""
+    return settings.cache.host_tokens > 0 or settings.serve.role != "both"
 
 
 def host_units(config: RunnerConfig, capacity: Capacity) -> dict[str, int]:
@@ -81,7 +82,7 @@ def host_units(config: RunnerConfig, capacity: Capacity) -> dict[str, int]:
     settings = config.settings
     if not has_host_tier(settings):
         return {}
-    pages = cdiv(settings.cache.host_tokens, PAGE)
+    pages = cdiv(settings.cache.host_tokens, PAGE) or capacity.pages
     text_ends = max(2 * settings.scheduler.max_requests, LEAST_SNAPSHOTS) + pages * PAGE // HOST_TOKENS_PER_END
     units = {"full": pages}
     if sliding_tokens := sliding_window_tokens(config.shapes):

@@ -71,12 +71,13 @@ class HostMemory:
             name: words.view(count, -1)
             for (name, count), words in zip(layout.units.items(), self.words.split(sizes), strict=True)
         }
+        self.record_bytes = {name: layout.record_bytes(name) for name in layout.units}
         self._is_pinned = False
         if device.type == "cuda":
             self._pin(device)
 
     def address(self, component: str, unit: int) -> int:
-        return self.records[component].data_ptr() + (unit - 1) * self.layout.record_bytes(component)
+        return self.records[component].data_ptr() + (unit - 1) * self.record_bytes[component]
 
     def unpin(self) -> None:
         """No copy may be under way."""

@@ -52,7 +52,7 @@ class KvCacheManager:
 
         self.hits = 0
         self.hit_tokens = 0
-        self._flushes = 0
+        self.flushes = 0
         self._moves: list[Move] = []
 
     @classmethod
@@ -130,7 +130,7 @@ class KvCacheManager:
 
         if isinstance(hit, HostHit) and not hit.has_room():
             return None
-        held = Holdings(entry, hit.length, len(request.tokens), self._flushes)
+        held = Holdings(entry, hit.length, len(request.tokens), self.flushes)
         self.allocator.hold(whole_pages)
         if self.sliding_window is not None:
             self.sliding_window.hold(held, hit)
@@ -199,7 +199,7 @@ class KvCacheManager:
             units[self.snapshots.component] = self.snapshots.units_at(held, tokens)
 
         is_whole = all(units.values())  # pages that no snapshot ends could never be hit
-        if self.reuse and is_whole and request.error is None and held.flushes == self._flushes:
+        if self.reuse and is_whole and request.error is None and held.flushes == self.flushes:
             keys = self._keys(request, tokens)
             self.tree.insert(request.namespace, keys, units)
             if self.host is not None:
@@ -230,7 +230,7 @@ class KvCacheManager:
     def flush(self) -> None:
         """Forget all prefixes. Running requests publish no more, since that would bring theirs back."""
         self.tree.flush()
-        self._flushes += 1
+        self.flushes += 1
 
     def continue_counts(self, previous: "KvCacheManager") -> None:
         self.hits = previous.hits
@@ -280,7 +280,7 @@ class KvCacheManager:
     def _is_worth_waiting_for(self, other: Request, request: Request, hit: Hit, reusable: int) -> bool:
         """Whether another request's prefill will add at least a page to a request's hit."""
         least = hit.length + PAGE
-        if other.held.flushes != self._flushes:
+        if other.held.flushes != self.flushes:
             return False
         if not _share_a_page_after(hit, request, other):
             return False

@@ -19,6 +19,7 @@ from dsa_runtime.serve.answers import TextAnswer
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call
 from dsa_runtime.serve.chat import ChatAnswer, chat
+from dsa_runtime.serve.disaggregation.role import Role
 from dsa_runtime.serve.fields import IgnoredFieldLog
 from dsa_runtime.serve.messages.answer import MessagesAnswer, anthropic_error
 from dsa_runtime.serve.messages.request import count_tokens, messages_call
@@ -42,8 +43,9 @@ def _json(value: object, status: int = 200) -> Response:
 class Endpoint:
     """The handlers of the routes that generate text."""
 
-    def __init__(self, engine: AsyncEngine, admission: Admission, metrics: Metrics) -> None:
+    def __init__(self, engine: AsyncEngine, admission: Admission, metrics: Metrics, role: Role) -> None:
         self.engine = engine
+        self.role = role
         self.admission = admission
         self.metrics = metrics
         self.ignored_fields = IgnoredFieldLog()
@@ -78,7 +80,7 @@ class Endpoint:
         except Refusal as refusal:
             self.metrics.calls.labels(refusal.status).inc()
             raise
-        job = self.engine.add(call.requests, arrived)
+        job = await self.role.start(call, arrived)
         request.state.job = job  # for the log
         self.watchers.add(watcher := asyncio.create_task(self._watch(request, job)))
         watcher.add_done_callback(self.watchers.discard)
@@ -90,13 +92,15 @@ class Endpoint:
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         async for _ in chunks:
             pass
-        return Response(await self.writer.whole(answer, job), media_type="application/json")
+        more_fields = await self.role.reply_fields(call)
+        return Response(await self.writer.whole(answer, job, more_fields), media_type="application/json")
 
     async def _accept(self, request: Request, parse: Callable[[bytes, InputProcessor, str], AnyCall]) -> AnyCall:
         admission = self.admission
         admission.authorize(request)
         admission.require_room(1)  # before the work of reading it
         call = await admission.read(request, parse)
+        self.role.check(call)
         self.ignored_fields.add(call.ignored_fields)
         if len(call.requests) > admission.max_load:
             raise Refusal(400, f"This server takes at most {admission.max_load} prompts at once.", "prompt")
@@ -144,7 +148,7 @@ async def _events(chunks: AsyncIterator[str], answer: Answer) -> AsyncIterator[s
         yield answer.fail(refusal)
 
 
-def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool]) -> FastAPI:
+def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool], role: Role | None = None) -> FastAPI:
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Refusal(error.status_code, f"{error.detail}.")
@@ -155,7 +159,8 @@ def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool
 
     admission = Admission(engine, key, is_crowded)
     metrics = Metrics(engine)
-    endpoint = Endpoint(engine, admission, metrics)
+    role = role or Role(engine)
+    endpoint = Endpoint(engine, admission, metrics, role)
     app = FastAPI(openapi_url=None)
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -165,4 +170,5 @@ def make_app(engine: AsyncEngine, key: str | None, is_crowded: Callable[[], bool
     app.post("/v1/responses")(endpoint.responses)
     app.post("/v1/messages")(endpoint.messages)
     app.post("/v1/messages/count_tokens")(endpoint.count_message_tokens)
+    role.attach(app, admission, metrics.registry)
     return app

@@ -5,12 +5,15 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.output_processor import OutputCollector, OutputProcessor
 from dsa_runtime.engine.workers import RankLost
 from dsa_runtime.scheduler.messages import Delta, EngineCoreRequest, RequestUpdate
+from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.request_metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,8 @@ IDLE_SECONDS = 1.0  # between two looks at the other ranks
 STALL_SECONDS = 45  # after which a step counts as stalled
 STOP_SECONDS = 5  # that the last step gets to end, once no call waits for it
 
+Result = TypeVar("Result")
+
 
 class Job:
     """The requests of one call. Their results pile up in the collectors, so a slow reader holds up no one."""
@@ -26,6 +31,7 @@ class Job:
     def __init__(self, collectors: Sequence[OutputCollector]) -> None:
         self.collectors = collectors
         self.changed = asyncio.Event()
+        self.has_begun = asyncio.Event()  # set once each request has its first token, or has ended
 
     @property
     def is_finished(self) -> bool:
@@ -65,7 +71,8 @@ class AsyncEngine:
         self._open_requests: dict[int, tuple[Job, OutputCollector]] = {}  # by id
         self._outputs = OutputProcessor()
         self._has_work = threading.Event()
-        self._flushes: deque[asyncio.Event] = deque()  # each is set once the cache has been flushed
+        self._tasks: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()  # to run between two steps
+        self._expected_requests = 0
         self._step_began: float | None = None  # None between steps
         self._is_abandoned = False
         self._stopping = False
@@ -93,8 +100,17 @@ class AsyncEngine:
 
     @property
     def load(self) -> int:
-        """The requests of all open jobs."""
-        return sum(len(job.collectors) for job in self.jobs)
+        """The requests of all open jobs, and those that are expected."""
+        return self._expected_requests + sum(len(job.collectors) for job in self.jobs)
+
+    @contextmanager
+    def expecting(self, requests: int) -> Iterator[None]:
+        """Meanwhile, count requests in the load that have been accepted but cannot start yet."""
+        self._expected_requests += requests
+        try:
+            yield
+        finally:
+            self._expected_requests -= requests
 
     def add(self, requests: Sequence[EngineCoreRequest], arrived: float) -> Job:
         """Start a call's requests. `arrived` is when the call reached the server, by `time.perf_counter`."""
@@ -128,10 +144,14 @@ class AsyncEngine:
 
     async def flush_cache(self) -> None:
         """Forget all cached prefixes, once the current step has ended."""
-        flushed = asyncio.Event()
-        self._flushes.append(flushed)
+        await self.between_steps(self.core.flush_cache)
+
+    def between_steps(self, task: Callable[[], Result]) -> asyncio.Future[Result]:
+        """Run a task on the engine's thread, once the current step has ended. It runs even if no one awaits it."""
+        future: asyncio.Future[Result] = self._loop.create_future()
+        self._tasks.append((task, future))
         self._has_work.set()
-        await flushed.wait()
+        return future
 
     def _run(self) -> None:
         """The engine's thread."""
@@ -146,13 +166,15 @@ class AsyncEngine:
                 self.failure = error
             if self.failure is not None:
                 self._send(self.core.reset(self.failure))
+                while self._tasks:
+                    self._call_in_loop(_refuse, self._tasks.popleft()[1])
 
     def _run_steps(self) -> None:
         self.core.executor.check_health()
-        self._run_flushes()
+        self._run_tasks()
         while not self._stopping and self.core.has_work:
             self._step()
-            self._run_flushes()
+            self._run_tasks()
 
     def _step(self) -> None:
         began = self._step_began = time.perf_counter()
@@ -164,11 +186,13 @@ class AsyncEngine:
             self._call_in_loop(self.metrics.on_scheduled, self.core.admitted, began)
         self._send(updates)
 
-    def _run_flushes(self) -> None:
-        while self._flushes:
-            flushed = self._flushes.popleft()
-            self.core.flush_cache()
-            self._call_in_loop(flushed.set)
+    def _run_tasks(self) -> None:
+        """Only those that are there now, so that a stream of them cannot keep the next step from running."""
+        for _ in range(len(self._tasks)):
+            task, future = self._tasks[0]
+            result = task()
+            self._tasks.popleft()  # only now, so that a task that fails is refused with the rest
+            self._call_in_loop(_resolve, future, result)
 
     def _send(self, updates: list[RequestUpdate]) -> None:
         """Once a step for all jobs, since each call from another thread costs the loop a system call."""
@@ -186,6 +210,8 @@ class AsyncEngine:
                 continue
             job, collector = self._open_requests[update.request_id]
             job.changed.set()
+            if not job.has_begun.is_set() and all(each.deltas for each in job.collectors):
+                job.has_begun.set()
             if update.samples:
                 self.metrics.on_tokens(collector, now)
             if collector.finish_reason:
@@ -196,3 +222,13 @@ class AsyncEngine:
         self.metrics.on_ended(collector, now)
         if job.is_finished:
             self.jobs.discard(job)
+
+
+def _resolve(future: asyncio.Future[Result], result: Result) -> None:
+    if not future.cancelled():
+        future.set_result(result)
+
+
+def _refuse(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.set_exception(Refusal(503, "The engine has failed. The server's log has the cause."))

@@ -23,7 +23,7 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 # The fields that the routes read. Every route passes those in SAMPLING on to `SamplingParams`.
 SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
-SHARED = *SAMPLING, "model", "stream", "cache_salt"
+SHARED = *SAMPLING, "model", "stream", "cache_salt", "kv_transfer_params"
 COMMON = *SHARED, "max_tokens", "n", "logprobs", "stream_options"  # to completions and chat completions
 COMPLETION = *COMMON, "prompt", "echo", "add_special_tokens"
 STREAM_OPTIONS = "include_usage", "continuous_usage_stats"
@@ -49,6 +49,7 @@ class Call:
     n: int = 1  # the choices for each prompt
     echoes: tuple[Echo, ...] = ()  # one for each prompt, or none
     prompt_only: bool = False  # max_tokens=0: the engine always samples a token, and the answer leaves it out
+    kv_transfer_params: object = None  # as it was given; the server's role reads it
     ignored_fields: tuple[str, ...] = ()
 
 
@@ -77,6 +78,7 @@ def make_call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Ca
         stream=check("stream", given.get("stream", False), bool),
         stream_usage=check("stream_options.include_usage", options.get("include_usage") or False, bool),
         n=n,
+        kv_transfer_params=given.get("kv_transfer_params"),
         ignored_fields=(*given.get(IGNORED, ()), *unknown_options),
     )
 

@@ -37,6 +37,7 @@ def serve(config: Mapping[Any, Any]) -> None:
     try:
         from dsa_runtime.serve.async_engine import AsyncEngine
         from dsa_runtime.serve.connections import raise_descriptor_limit
+        from dsa_runtime.serve.disaggregation.choice import require_possible_role
         from dsa_runtime.serve.loading import answering_503
         from dsa_runtime.serve.logs import logging_in_background
         from dsa_runtime.serve.server import Server
@@ -45,6 +46,7 @@ def serve(config: Mapping[Any, Any]) -> None:
     if (key := os.environ.get(KEY_VARIABLE)) is not None and not (key := key.strip()):
         raise DsaError(f"{KEY_VARIABLE} is empty. Give it a key, or unset it to serve without one.")
     checked = preflight(config)
+    require_possible_role(checked.config.settings)
     if checked.inputs.tokenizer is None:
         name = checked.config.source.name
         raise DsaError(f"serve needs a tokenizer.json, and {name} has none. Give a model.path that does.")

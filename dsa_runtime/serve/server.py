@@ -13,6 +13,7 @@ import uvicorn
 from dsa_runtime.serve.app import make_app
 from dsa_runtime.serve.async_engine import AsyncEngine
 from dsa_runtime.serve.connections import CloseWhenCrowded, Connections
+from dsa_runtime.serve.disaggregation.choice import make_role
 from dsa_runtime.serve.logs import RequestLog
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: AsyncEngine, key: str | None) -> None:
         self.engine = engine
+        self.role = make_role(engine, key)
         self.drain_s = engine.core.config.settings.serve.drain_s
         self.was_interrupted = False  # by Ctrl-C
         self._skip_drain = False
@@ -80,6 +82,7 @@ class Server(uvicorn.Server):
         finally:
             deadline.cancel()
             self.engine.stop()
+            await self.role.close()
 
     async def _end_drain(self) -> None:
         """Wait for as long as calls may finish. Then tell those that are left, and hang up on any that do not read."""
@@ -95,7 +98,7 @@ class Server(uvicorn.Server):
         return not (self._skip_drain or self.engine.is_stalled or has_failed_its_jobs)
 
     def _make_app(self) -> RequestLog:
-        app = make_app(self.engine, self._key, self.connections.are_crowded)
+        app = make_app(self.engine, self._key, self.connections.are_crowded, self.role)
         return RequestLog(CloseWhenCrowded(app, self.connections))
 
     def _new_protocol(self) -> asyncio.Protocol:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.async_engine import Job
-from dsa_runtime.serve.protocol import Answer
+from dsa_runtime.serve.protocol import Answer, Json
 
 MAX_TOKENS_ON_LOOP = 5000  # their alternatives included; each takes some microseconds
 WRITER_THREADS = 2  # few, since each competes with the engine's thread for the GIL
@@ -28,12 +28,12 @@ class AnswerWriter:
             return answer.add(number, first, deltas)
         return await asyncio.get_running_loop().run_in_executor(self._threads, answer.add, number, first, deltas)
 
-    async def whole(self, answer: Answer, job: Job) -> str:
-        """`Answer.whole`, as JSON."""
+    async def whole(self, answer: Answer, job: Job, more_fields: Json) -> str:
+        """`Answer.whole` with some more fields, as JSON."""
         tokens = sum(_tokens_to_write(collector, 0, len(collector.deltas)) for collector in job.collectors)
         if tokens <= MAX_TOKENS_ON_LOOP:
-            return json.dumps(answer.whole())
-        return await asyncio.get_running_loop().run_in_executor(self._threads, _encode_in_parts, answer)
+            return json.dumps(answer.whole() | more_fields)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, _encode_in_parts, answer, more_fields)
 
 
 def _tokens_to_write(collector: OutputCollector, first: int, deltas: int) -> int:
@@ -44,9 +44,9 @@ def _tokens_to_write(collector: OutputCollector, first: int, deltas: int) -> int
     return tokens * (1 + collector.request.params.top_logprobs)
 
 
-def _encode_in_parts(answer: Answer) -> str:
+def _encode_in_parts(answer: Answer, more_fields: Json) -> str:
     """Unlike `json.dumps`, this lets other threads have the GIL meanwhile."""
-    parts = json.JSONEncoder().iterencode(answer.whole())
+    parts = json.JSONEncoder().iterencode(answer.whole() | more_fields)
     text = io.StringIO()
     text.writelines(parts)
     return text.getvalue()

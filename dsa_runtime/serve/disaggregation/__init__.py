@@ -1,0 +1,1 @@
+"""Prefill and decode on separate servers: `serve.role`. docs/disaggregation.md describes the exchange."""

@@ -1,0 +1,182 @@
+"""The role `decode`: before a request enters the engine, its prompt's pages are read into the host tier.
+
+The request then finds them there like any other cached prefix. So whatever goes wrong, it only computes more itself.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, Counter
+
+from dsa_runtime.scheduler.host_hits import LEAST_GAIN_TOKENS
+from dsa_runtime.scheduler.messages import EngineCoreRequest
+from dsa_runtime.scheduler.prefix_exchange import HeldPrefix, NotReserved
+from dsa_runtime.serve.admission import Admission
+from dsa_runtime.serve.async_engine import AsyncEngine, Job
+from dsa_runtime.serve.calls import Call
+from dsa_runtime.serve.disaggregation import wire
+from dsa_runtime.serve.disaggregation.peers import HandoffFailed, Peers
+from dsa_runtime.serve.disaggregation.role import TransferringRole, one_request_per_prompt
+from dsa_runtime.serve.disaggregation.transport import Read, TransferBroken
+from dsa_runtime.serve.metrics import PREFIX
+from dsa_runtime.serve.refusal import Refusal
+
+log = logging.getLogger(__name__)
+
+GLANCE_SECONDS = 0.01  # between two looks at whether another transfer has brought a shared prefix
+FAILURES = "not_offered", "unknown_peer", "expired", "mismatch", "no_room", "broken", "timed_out", "flushed"
+
+Result = TypeVar("Result")
+Fetch = asyncio.Task[HeldPrefix | None]  # None if this server needs nothing
+
+
+class DecodeRole(TransferringRole):
+    """A fetch is never cancelled, since its pages must stay held for as long as NIXL may write to them."""
+
+    def __init__(self, engine: AsyncEngine, key: str | None) -> None:
+        super().__init__(engine)
+        self.peers = Peers(self.settings.prefill_peers, key)
+        self.pages = Counter("received_pages", "Pages read from prefill servers", namespace=PREFIX, registry=None)
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
+        for outcome in ("received", "not_needed", *FAILURES):
+            self.handoffs.labels(outcome)
+
+    def attach(self, app: FastAPI, admission: Admission, registry: CollectorRegistry) -> None:
+        super().attach(app, admission, registry)
+        registry.register(self.pages)
+
+    def check(self, call: Call) -> None:
+        params = wire.read_params(call.kv_transfer_params)
+        if params.do_remote_decode:
+            raise self.wrong_role("do_remote_decode")
+        prompts = len(one_request_per_prompt(call))
+        if params.do_remote_prefill and params.version == wire.VERSION and len(params.handles) != prompts:
+            message = f"{wire.FIELD} has {len(params.handles)} handles for {prompts} prompts. Pass it on unchanged."
+            raise Refusal(400, message, wire.FIELD)
+
+    async def start(self, call: Call, arrived: float) -> Job:
+        params = wire.read_params(call.kv_transfer_params)
+        if not params.do_remote_prefill:
+            return self.engine.add(call.requests, arrived)
+
+        deadline = time.monotonic() + self.settings.handoff_s
+        requests = one_request_per_prompt(call)
+        fetches = [self._spawn(self._fetch(params, number, each, deadline)) for number, each in enumerate(requests)]
+        with self.engine.expecting(len(call.requests)):
+            await asyncio.wait(fetches, timeout=self.settings.handoff_s)
+        job = self.engine.add(call.requests, arrived)
+        for fetch in fetches:
+            self.handoffs.labels(_outcome(fetch)).inc()
+            self._spawn(self._hold_until_begun(fetch, job))
+        return job
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.peers.close()
+        await super().close()
+
+    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _hold_until_begun(self, fetch: Fetch, job: Job) -> None:
+        """Keep a prefix from eviction while its requests wait in the queue."""
+        with suppress(HandoffFailed):
+            if (prefix := await fetch) is not None:
+                await job.has_begun.wait()
+                self.engine.between_steps(partial(self.exchange.release, prefix))
+
+    async def _fetch(
+        self, params: wire.TransferParams, number: int, request: EngineCoreRequest, deadline: float
+    ) -> HeldPrefix | None:
+        """Bring one prompt's pages into the host tier, where they are then held. It raises `HandoffFailed`."""
+        if params.version != wire.VERSION:
+            raise HandoffFailed("mismatch", f"its {wire.FIELD} are not of version {wire.VERSION}")
+        handle = params.handles[number]
+        if handle is None:
+            if len(request.prompt) <= LEAST_GAIN_TOKENS:
+                return None
+            raise HandoffFailed("not_offered", "the prefill server had no room to keep it")
+
+        url = await self.peers.find(params.remote_engine_id)
+        offer = await self.peers.claim(url, handle)
+        prefix = None
+        try:
+            self._require_match(offer, request, url)
+            prefix = await self._reserve(request, offer.length, deadline)
+        finally:
+            if prefix is None:
+                self._spawn(self._release_unread(url, handle))
+        if prefix is None:
+            return None
+
+        try:
+            await self._read(offer, prefix, url, handle)
+            if not await self.engine.between_steps(partial(self.exchange.publish, prefix)):
+                raise HandoffFailed("flushed", "the cache was flushed meanwhile")
+        except HandoffFailed:
+            await self.engine.between_steps(partial(self.exchange.release, prefix))
+            raise
+        self.pages.inc(len(prefix.empty["full"]))
+        return prefix
+
+    def _require_match(self, offer: wire.Offer, request: EngineCoreRequest, url: str) -> None:
+        for subject, digest in self.fingerprint.items():
+            if offer.fingerprint.get(subject) != digest:
+                raise HandoffFailed("mismatch", f"{url} has another {subject}")
+        if offer.prompt_digest != wire.prompt_digest(request) or not 0 < offer.length < len(request.prompt):
+            raise HandoffFailed("mismatch", f"{url} keeps another prompt or cache_salt under that handle")
+        for name, component in self.exchange.host.components.items():
+            if set(offer.addresses.get(name, ())) != set(component.needs(offer.length)):
+                raise HandoffFailed("mismatch", f"{url} offers other pages than the prompt needs")
+
+    async def _reserve(self, request: EngineCoreRequest, length: int, deadline: float) -> HeldPrefix | None:
+        if request.params.prompt_logprobs:  # it runs its whole prompt
+            return None
+        reserve = partial(self.exchange.reserve, request.namespace, request.prompt, length)
+        while (reserved := await self.engine.between_steps(reserve)) is NotReserved.ARRIVING:
+            if time.monotonic() > deadline:
+                raise HandoffFailed("timed_out", "an earlier transfer of its prefix has not ended")
+            await asyncio.sleep(GLANCE_SECONDS)
+        if reserved is NotReserved.NO_ROOM:
+            raise HandoffFailed("no_room", "the host tier has no room for it; raise cache.host_tokens")
+        return reserved if isinstance(reserved, HeldPrefix) else None
+
+    async def _read(self, offer: wire.Offer, prefix: HeldPrefix, url: str, handle: str) -> None:
+        """Fill a prefix's empty units. They are right only if the peer then says that it had held its own till then."""
+        reads = [
+            Read(offer.addresses[name][number], self.memory.address(name, unit), self.memory.record_bytes[name])
+            for name, units in prefix.empty.items()
+            for number, unit in units.items()
+        ]
+        if reads:
+            try:
+                await self.transport.read(offer.nixl_metadata, reads)
+            except TransferBroken as error:
+                self._spawn(self._release_unread(url, handle))
+                raise HandoffFailed("broken", f"the transfer from {url} broke off ({error})") from error
+        await self.peers.release(url, handle)
+
+    async def _release_unread(self, url: str, handle: str) -> None:
+        with suppress(HandoffFailed):  # then the handle expires
+            await self.peers.release(url, handle)
+
+
+def _outcome(fetch: Fetch) -> str:
+    """What has become of a fetch by the time that its request must start. A failure is also logged."""
+    try:
+        if not fetch.done():
+            raise HandoffFailed("timed_out", "its pages did not arrive within serve.handoff_s")
+        return "not_needed" if fetch.result() is None else "received"
+    except HandoffFailed as failure:
+        log.warning("A prompt is computed here, since %s.", failure)
+        return failure.outcome
