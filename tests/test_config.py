@@ -86,8 +86,8 @@ def test_the_docs_list_every_setting():
     docs = Path(__file__).parents[1] / "docs"
     keys = set(dotted_keys(OmegaConf.to_object(compose([])))) - {"model.name", "spec.method"}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    settings, serving, interface = ((docs / f"{page}.md").read_text() for page in ("settings", "serving", "interface"))
-    settings += serving
+    settings = (docs / "settings.md").read_text() + (docs / "operating.md").read_text()
+    interface = (docs / "interface.md").read_text()
     assert [key for key in leaves if f"`{key}`" not in settings and not key.startswith("sampling.")] == []
     assert [key for key in asdict(SamplingParams()) if f"`{key}`" not in interface] == []
 
