@@ -58,6 +58,9 @@ def one_rank():
         ("tp=4", "none"),
         ("cp=4 experts=whole", "dspark"),
         ("tp=2 cp=2", "tree"),
+        ("dp=2", "mtp"),
+        ("dp=2 experts=whole", "dspark"),
+        ("dp=2 tp=2", "tree"),
         ("tp=2 cp=2 layer_split=true", "mtp"),
     ],
 )
@@ -70,6 +73,16 @@ def test_ranks_agree_with_one_rank(one_rank, followers, monkeypatch, layout, spe
     assert_one_launch_on_two_streams(stats)
     assert spec == "none" or stats["tokens_per_round"] > 1.2
     assert_within_rounding(texts, logprobs, one_rank)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "dp=2"])
+def test_grammars_reach_every_rank_inside_the_graph(followers, monkeypatch, layout):
+    params = [SamplingParams(regex=f"[0-9]{{{count}}}", temperature=1, seed=count) for count in (9, 20, 31)]
+    with Engine.from_overrides([*followers.lead(layout, monkeypatch), "scheduler.max_requests=3"]) as engine:
+        outputs = engine.generate(["x = "] * 3, params)
+        assert_one_launch_on_two_streams(engine.stats())
+        assert engine._core.runner.processed.round.streams <= 2
+    assert all(re.fullmatch(each.regex, output.text) for each, output in zip(params, outputs, strict=True))
 
 
 def test_the_layer_splits_streams_do_not_grow_with_depth(followers, monkeypatch, tmp_path):

@@ -42,7 +42,7 @@ def uneven_work(engine, text):
     [
         ("dp=2", "embedded mtp"),
         ("dp=2 experts=whole", "flash mtp"),
-        ("dp=2 tp=2", "sharded tree"),
+        slow("dp=2 tp=2", "sharded tree"),
         slow("dp=2", "deepseek mtp"),
         slow("dp=2", "embedded dspark"),
         slow("dp=2 tp=2", "flash none"),

@@ -85,12 +85,13 @@ def undisturbed():
 @pytest.mark.parametrize(
     "settings",
     [
-        "spec=mtp",
+        slow("spec=mtp"),
+        "spec=mtp parallel.tp=2",
         "spec=tree",
         "spec=dspark spec.windows=confidence spec.rows=3",
         slow("spec=dspark"),
         slow("spec=none"),
-        "spec=tree parallel.tp=2",
+        slow("spec=tree parallel.tp=2"),
         slow("spec=mtp parallel.cp=2"),
         slow("spec=dspark parallel.tp=2 parallel.cp=2"),
     ],
@@ -112,11 +113,11 @@ def test_a_prefix_hit_is_still_counted_by_the_repetition_penalty():
     assert warm.cached_tokens > 190 and warm.token_ids == cold.token_ids
 
 
-@pytest.mark.parametrize("spec", ["mtp", "tree", "dspark"])
+@pytest.mark.parametrize("spec", ["mtp", "tree spec.steps=3 spec.branching=2 spec.rows=4", "dspark"])
 def test_drafters_count_their_own_drafts(spec):
     """Four tokens are far ahead of all others, and each drops out with its first use. Only the stage can know that."""
     biases = {token: 100 - 20 * rank for rank, token in enumerate(range(500, 504))}
-    with demo(f"spec={spec}") as engine:
+    with demo(*f"spec={spec}".split()) as engine:
         [output] = engine.generate(["x"], SamplingParams(max_tokens=4, logit_bias=biases, repetition_penalty=100))
     assert (output.token_ids, output.rounds) == (list(biases), 1)
 

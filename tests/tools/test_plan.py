@@ -19,6 +19,21 @@ def test_the_published_figures(run_json, cache, size):
     assert {"graphs", "available_bytes"} <= set(found["estimates"]) and "weights" not in found["estimates"]
 
 
+def test_eight_groups_hold_four_times_the_requests(run_json):
+    common = "model=glm-5.2", "gpu=h200", "cache.dtype=fp8"
+    one_cache, eight = (run_json("plan", *common, f"parallel.{kind}=8")[1] for kind in ("tp", "dp"))
+    assert eight["concurrent_requests"] >= 4 * one_cache["concurrent_requests"] > 0
+    assert eight["concurrent_requests"] == 8 * (eight["max_tokens"] // 8 // 32768)
+
+
+def test_it_names_the_layouts_that_hold_a_load(run_json):
+    small = "cache.tokens=1024", "plan.context=512", "scheduler.max_requests=1"
+    [layout] = run_json("plan", *small, "plan.requests=7")[1]["layouts"]
+    overrides, _, held = layout.partition(": ")
+    assert (overrides, held) == ("parallel.dp=4 parallel.tp=1 scheduler.max_requests=2", "8 requests")
+    assert run_json("plan", *small[:2], *overrides.split())[1]["concurrent_requests"] == 8
+
+
 def test_the_checkpoints_bytes_come_from_its_config_alone(run_json, checkpoint, tmp_path):
     for folder in (DEMO, checkpoint("glm", False, True).folder):
         shutil.copy(folder / "config.json", tmp_path)
