@@ -15,10 +15,11 @@ from tests.releases import releases
 ROUNDS = 15
 medians = defaultdict(dict)  # by cell, then by arm, in microseconds
 tables = defaultdict(list)
+engine_seconds = defaultdict(dict)  # by cell, then by engine
 
 
 class DeviceClock:
-    """A timer for pytest-benchmark that moves only by what CUDA events measured."""
+    """A timer for pytest-benchmark that moves only by what a cell has measured itself, mostly with CUDA events."""
 
     __name__ = "cuda_events"
     now = 0.0
@@ -41,7 +42,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "timed" in item.fixturenames:
+        if {"timed", "compared"} & set(item.fixturenames):
             item.add_marker(pytest.mark.benchmark(timer=CLOCK))
 
 
@@ -65,12 +66,42 @@ def timed(benchmark):
 
 
 @pytest.fixture
+def side_by_side(capsys):
+    """side_by_side(cell, engine, seconds) adds a figure to the table of whole engines, and prints it at once."""
+
+    def record(cell, engine, seconds):
+        engine_seconds[cell][engine] = seconds
+        with capsys.disabled():
+            print(f"\n{engine}: {cell}: {seconds * 1e3:,.2f} ms", flush=True)
+
+    return record
+
+
+@pytest.fixture
+def compared(benchmark, side_by_side):
+    """compared(cell, engine, measure, rounds) adds the median of some calls of `measure`, which returns seconds."""
+
+    def record(cell, engine, measure, rounds):
+        def run():
+            CLOCK.now += measure()
+
+        benchmark.group = cell
+        benchmark.pedantic(run, rounds=rounds)
+        if benchmark.stats:
+            side_by_side(cell, engine, benchmark.stats["median"])
+
+    return record
+
+
+@pytest.fixture
 def tabulate():
     """tabulate(title, row) adds a row, given as a dict by column, to the table of that title."""
     return lambda title, row: tables[title].append(row)
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if engine_seconds:
+        tables[report.ENGINES_TITLE] = report.engine_rows(engine_seconds)
     if found := (report.kernel_tables(medians) if medians else {}) | tables:
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else get_cpu_info()["brand_raw"]
         text = f"{device}, torch {torch.__version__}, Triton {triton.__version__}\n"
@@ -80,3 +111,5 @@ def pytest_terminal_summary(terminalreporter, config):
             path.write_text(text)
             if medians:
                 report.chart(medians, device, path.with_suffix(".svg"))
+            elif any(len(by_engine) > 1 for by_engine in engine_seconds.values()):
+                path.with_suffix(".svg").write_text(report.engine_chart(engine_seconds, device))

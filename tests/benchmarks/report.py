@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from dsa_runtime.tools.charts import bars
 from tests.benchmarks.timing import ceilings
 from tests.releases import releases
+
+ENGINES_TITLE = "Milliseconds of rank 0 of 8 alone, with collectives skipped and random weights"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,25 @@ def kernel_tables(medians):
         rows.append(row | {"Our control": ", ".join(f"{arm} {number(arms[arm])}" for arm in controls)})
     card = {"Copy, TB/s": number(most.bytes / 1e12, 2), "FP8, TFLOP/s": number(most.fp8 / 1e12, 0)}
     return {"Microseconds": rows, "The card's ceilings": [card | {"BF16, TFLOP/s": number(most.bf16 / 1e12, 0)}]}
+
+
+def speed_up(by_engine):
+    return by_engine["SGLang"] / by_engine["ours"] if len(by_engine) > 1 else None
+
+
+def engine_rows(seconds):
+    """`seconds` are by cell, then by engine."""
+    rows = []
+    for cell, by_engine in seconds.items():
+        milliseconds = {engine: 1e3 * value for engine, value in by_engine.items()}
+        times = {"SGLang": number(milliseconds.get("SGLang")), "Ours": number(milliseconds.get("ours"))}
+        rows.append({"Cell": cell, **times, "Speed-up": number(speed_up(by_engine), 2)})
+    return rows
+
+
+def engine_chart(seconds, device):
+    speed_ups = {cell: speed_up(by_engine) for cell, by_engine in seconds.items() if len(by_engine) > 1}
+    return bars(list(speed_ups), list(speed_ups.values()), f"Our speed over SGLang's, on an {device}")
 
 
 def markdown(title, rows):

@@ -1,0 +1,22 @@
+"""What both engines are asked to do, and what they report of it."""
+
+from typing import NamedTuple
+
+SAMPLED = {"temperature": 1.0, "top_p": 0.95}  # the checkpoint's defaults
+CACHE_TOKENS = 262144
+MAX_REQUESTS = 64
+VOCAB = 154880 // 8  # a rank's part, and all that SGLang's stand-in has
+
+
+class Arrival(NamedTuple):
+    """One streamed request of a load."""
+
+    seconds: float  # from the load's start
+    prompt: list[int]
+    tokens: int
+
+
+# An engine has three methods:
+#   generate(prompts, tokens, sampling) waits for all prompts, and returns the most rounds that one of them took.
+#   stream(arrivals) returns, for each arrival, the seconds from the load's start at which it received tokens.
+#   close()

@@ -1,0 +1,146 @@
+"""SGLang 0.5.17, with one rank's shapes as a whole model. So it samples over an eighth of the vocabulary.
+
+Its scheduler is a spawned process, which imports this module too. So the preparations stand at the top level.
+"""
+
+import asyncio
+import json
+import os
+import time
+import zlib
+from functools import partial
+
+import torch
+import transformers
+
+from dsa_runtime.config.presets import CONFIGS
+from tests.benchmarks.whole_rank.load import CACHE_TOKENS, MAX_REQUESTS, SAMPLED, VOCAB
+
+os.environ |= {
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",
+    "FLASHINFER_USE_CUDA_NORM": "1",
+    "SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0",  # its dense prefill would need FlashAttention-3
+}
+_register = transformers.AutoConfig.register
+
+
+def _register_again(name, config, exist_ok=False):
+    """Newer releases of transformers already have some of the configs that SGLang brings."""
+    _register(name, config, exist_ok=True)
+
+
+transformers.AutoConfig.register = staticmethod(_register_again)
+
+RANKS = 8
+DIVIDED = "num_attention_heads", "moe_intermediate_size", "intermediate_size", "vocab_size"
+OPTIONS = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "grammar_backend": "none",
+    "kv_cache_dtype": "fp8_e4m3",
+    "context_length": 131072,
+    "max_total_tokens": CACHE_TOKENS,
+    "max_running_requests": MAX_REQUESTS,
+    "cuda_graph_bs_decode": [1, 2, 4, 8, 16, 24, 32, 64],
+    "mem_fraction_static": 0.88,
+    "watchdog_timeout": 900,
+}
+THREE_MTP_DRAFTS = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 3,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 4,
+    "speculative_draft_load_format": "dummy",
+}
+
+
+def rank_config():
+    """GLM-5.2's config.json, with what tensor parallelism divides cut to one rank's part."""
+    preset = CONFIGS["glm-5.2"]
+    spelled_out = transformers.AutoConfig.for_model(**preset).to_dict()
+    config = {key: value for key, value in spelled_out.items() if key != "layer_types"}
+    config |= {key: preset[key] // RANKS for key in DIVIDED}
+    assert config["vocab_size"] == VOCAB
+    return config | {
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "dtype": "bfloat16",
+        "num_key_value_heads": config["num_attention_heads"],
+        "head_dim": preset["qk_nope_head_dim"],
+        "eos_token_id": [1],
+        "pad_token_id": 0,
+        "num_nextn_predict_layers": 1,
+        "moe_layer_freq": 1,
+        "moe_router_dtype": "float32",
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "rope_interleave": True,
+        "indexer_rope_interleave": True,
+        "quantization_config": preset["quantization_config"] | {"activation_scheme": "dynamic", "fmt": "e4m3"},
+    }
+
+
+def random_tensor(name, like):
+    """Values that keep activations near unit size. With SGLang's own, all rows would go to the same few experts."""
+    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
+    normal = torch.randn(like.shape, generator=generator, device=like.device)
+    fp8_spread = 64
+    if "scale_inv" in name:
+        inputs = 128 * like.shape[-1]
+        return (1 + normal / 8) / (fp8_spread * inputs**0.5)
+    if like.element_size() == 1:
+        return normal.mul_(fp8_spread).clamp_(-448, 448)
+    if like.dim() == 1:
+        return normal / 100 if name.endswith("bias") else 1 + normal / 10
+    return normal if "embed_tokens" in name else normal / like.shape[-1] ** 0.5
+
+
+def fill_weights(model):
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and tensor.dim():
+            tensor.copy_(random_tensor(name, tensor))
+
+
+def run_scheduler(*arguments, **keywords):
+    from sglang.srt.managers.scheduler import run_scheduler_process
+    from sglang.srt.model_loader import loader
+
+    loader.initialize_dummy_weights = fill_weights
+    run_scheduler_process(*arguments, **keywords)
+
+
+class Rank:
+    def __init__(self, spec, folder):
+        from sglang.srt.entrypoints.engine import Engine
+
+        class WithRandomWeights(Engine):
+            run_scheduler_process_func = staticmethod(run_scheduler)
+
+        (folder / "config.json").write_text(json.dumps(rank_config()))
+        drafts = THREE_MTP_DRAFTS if spec == "mtp" else {}
+        self._engine = WithRandomWeights(model_path=str(folder), **OPTIONS, **drafts)
+
+    def generate(self, prompts, tokens, sampling):
+        outputs = self._engine.generate(input_ids=prompts, sampling_params=_params(tokens, sampling))
+        reports = [output["meta_info"] for output in outputs]
+        assert all(report["completion_tokens"] == tokens for report in reports)
+        return max(report.get("spec_verify_ct") or tokens - 1 for report in reports)
+
+    def stream(self, arrivals):
+        async def all_of_them():
+            return await asyncio.gather(*map(partial(self._stream_one, time.perf_counter()), arrivals))
+
+        return self._engine.loop.run_until_complete(all_of_them())
+
+    def close(self):
+        self._engine.shutdown()
+
+    async def _stream_one(self, started, arrival):
+        await asyncio.sleep(arrival.seconds)
+        params = _params(arrival.tokens, SAMPLED)
+        chunks = await self._engine.async_generate(input_ids=arrival.prompt, sampling_params=params, stream=True)
+        return [time.perf_counter() - started async for _ in chunks]
+
+
+def _params(tokens, sampling):
+    return {"max_new_tokens": tokens, "ignore_eos": True, "temperature": 0} | sampling

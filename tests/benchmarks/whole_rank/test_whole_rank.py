@@ -1,0 +1,125 @@
+"""One full-depth GLM-5.2 rank of eight on the wall clock, beside SGLang's if that is installed. It needs an H200.
+
+Weights are random, the cache is FP8, and there are no collectives. One engine at a time has the card.
+"""
+
+import random
+import time
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from tests.benchmarks.whole_rank.load import SAMPLED, VOCAB, Arrival
+
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
+
+LONG = 32768
+ENGINES = {"ours": "ours", "SGLang": "peer"}
+chance = random.Random(0)
+
+
+def prompt(length):
+    """A new one each time, so that no cache has it."""
+    return chance.choices(range(VOCAB // 20, VOCAB), k=length)
+
+
+def seconds_of(work, *arguments):
+    started = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - started, result
+
+
+class Running:
+    def __init__(self, name, spec, folder):
+        self.name, self.spec = name, spec
+        module = import_module(f"tests.benchmarks.whole_rank.{ENGINES[name]}")
+        self.start_up_seconds, self.rank = seconds_of(module.Rank, spec, folder)
+        self.long_prompt = prompt(LONG)
+
+    def first_token_seconds(self, tokens):
+        return seconds_of(self.rank.generate, [tokens], 1, {})[0]
+
+    def round_seconds(self, prompts, sampling):
+        """The difference between a short and a long run on cached prompts, which leaves out all but the rounds."""
+        short, few = seconds_of(self.rank.generate, prompts, 8, sampling)
+        long, many = seconds_of(self.rank.generate, prompts, 72, sampling)
+        return (long - short) / (many - few)
+
+
+@pytest.fixture(scope="module", params=[f"{name} {spec}" for spec in ("none", "mtp") for name in ENGINES])
+def engine(request, tmp_path_factory):
+    name, spec = request.param.split()
+    if name == "SGLang" and find_spec("sglang") is None:
+        pytest.skip("SGLang is not installed")
+    running = Running(name, spec, tmp_path_factory.mktemp("rank"))
+    yield running
+    running.rank.close()
+
+
+@pytest.fixture
+def cell(engine, compared):
+    """cell(name, measure, rounds) reports the median of some calls of `measure`, which returns seconds."""
+    return lambda name, measure, rounds=3: compared(f"{name}, spec={engine.spec}", engine.name, measure, rounds)
+
+
+def test_start_up(engine, cell):
+    cell("Start-up", lambda: engine.start_up_seconds, rounds=1)
+
+
+@pytest.mark.parametrize("length", [16, 100, 500, 2048, 8192, LONG])
+def test_a_first_token(engine, cell, length):
+    engine.first_token_seconds(prompt(length))  # which may compile
+    cell(f"First token of {length:,}", lambda: engine.first_token_seconds(prompt(length)), 1 if length == LONG else 3)
+
+
+def test_a_short_turn(engine, cell):
+    def turn():
+        return engine.first_token_seconds(engine.long_prompt + prompt(300))
+
+    turn(), turn()  # the first fills the cache, and the second may compile
+    cell("First token of 300 after 32K cached", turn)
+
+
+@pytest.mark.parametrize(
+    ("requests", "sampling"), [(1, "greedy"), (1, "sampled"), (4, "sampled"), (16, "sampled"), (64, "sampled")]
+)
+def test_a_round(engine, cell, requests, sampling):
+    prompts = [engine.long_prompt] if requests == 1 else [prompt(2100) for _ in range(requests)]
+    settings = SAMPLED if sampling == "sampled" else {}
+    for _ in range(2):
+        engine.rank.generate(prompts, 8, settings)
+    name = f"Round, {requests} at {len(prompts[0]) // 1024}K, {sampling}"
+    cell(name, lambda: engine.round_seconds(prompts, settings))
+
+
+def test_a_batch(engine, cell):
+    def batch():
+        return seconds_of(engine.rank.generate, [prompt(4096) for _ in range(32)], 128, SAMPLED)[0]
+
+    cell("32 requests of 4K in and 128 out", batch, rounds=1)
+
+
+def test_a_mixed_load(engine, side_by_side, streams=16, turns=40, stream_tokens=400):
+    """Streams decode, while five short turns a second arrive on a cached prefix, and one long prompt."""
+    cached = [prompt(2100) for _ in range(streams)]
+    engine.rank.generate([*cached, engine.long_prompt], 1, {})
+    decoding = [Arrival(0, tokens, stream_tokens) for tokens in cached]
+    lengths = random.Random(0).choices(range(50, 400), k=turns)
+    short = [Arrival(0.5 + turn / 5, engine.long_prompt + prompt(length), 8) for turn, length in enumerate(lengths)]
+    long = Arrival(2.1, prompt(LONG), 8)
+    *received, of_long = engine.rank.stream([*decoding, *short, long])
+
+    figures = {
+        "first token of a turn": [
+            times[0] - turn.seconds for turn, times in zip(short, received[streams:], strict=True)
+        ],
+        "between a stream's tokens": [b - a for times in received[:streams] for a, b in pairwise(times)],
+    }
+    for name, seconds in figures.items():
+        for percentile in (50, 99):
+            cell = f"Mixed load: {name}, p{percentile}, spec={engine.spec}"
+            side_by_side(cell, engine.name, np.percentile(seconds, percentile))
+    side_by_side(f"Mixed load: first token of 32K, spec={engine.spec}", engine.name, of_long[0] - long.seconds)
