@@ -1,0 +1,1 @@
+from tests.released.common import run_tool  # noqa: F401
