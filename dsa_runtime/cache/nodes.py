@@ -73,8 +73,11 @@ class Tier:
     def drop_from(self, node: Node, position: int) -> None:
         """Drop all that a node has after a position, which is a page's boundary or lies before the node."""
         for component in self.components:
-            kept = component.span(node.start, position) if position > node.start else range(0)
-            self.drop(node, component, [number for number in node.units[component] if number not in kept])
+            numbers = list(node.units[component])
+            if position > node.start:
+                kept = component.span(node.start, position)
+                numbers = [number for number in numbers if number not in kept]
+            self.drop(node, component, numbers)
 
     def touch(self, path: Sequence[Node], point: int) -> None:
         """Mark a path as just used. Of the components after the first, that is only what `point` needs."""
