@@ -196,10 +196,6 @@ def check_combinations(settings: Settings) -> None:
         )
     if parallel.dp > 1 and parallel.cp > 1:
         raise DsaError("parallel.dp and parallel.cp both give ranks different rows. Choose one of them.")
-    if parallel.dp > 1 and settings.cache.host_tokens:
-        raise DsaError("cache.host_tokens cannot be shared among the groups of parallel.dp. Leave one out.")
-    if parallel.dp > 1 and settings.serve.role != "both":
-        raise DsaError("serve.role needs a host tier, which the groups of parallel.dp cannot share. Leave one out.")
     if parallel.dp > 1 and settings.compile:
         raise DsaError("compile=true cannot trace the exchanges of parallel.dp. Leave one out.")
     if parallel.cp > 1 and settings.compile:

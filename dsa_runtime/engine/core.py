@@ -78,7 +78,7 @@ class EngineCore:
         self._stats = SchedulerStats(max_drafts=config.speculative.depth)
         self.schedulers = self._new_schedulers()
         self._in_flight: _Launched | None = None
-        self._copies = CopyWatcher()
+        self._copies = [CopyWatcher(group) for group in range(len(self.schedulers))]
         self._arrivals: deque[EngineCoreRequest] = deque()
         self._aborts: deque[int] = deque()
         self.admitted: list[int] = []  # the ids of the requests that the latest step took from the queue
@@ -102,7 +102,7 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         has_requests = any(scheduler.waiting or scheduler.running for scheduler in self.schedulers)
-        return bool(self._arrivals) or has_requests or self.scheduler.cache.is_copying
+        return bool(self._arrivals) or has_requests or self.schedulers.are_copying
 
     def require_open(self) -> None:
         if self._executor is None:
@@ -134,7 +134,7 @@ class EngineCore:
         with self._executor.watching():
             previous = self._in_flight
             self._in_flight = None
-            if has_requests or steps[0].copies:
+            if has_requests or any(step.copies for step in steps):
                 self._in_flight = self._launch(steps)
             if previous is not None:
                 self._read(previous)
@@ -142,7 +142,7 @@ class EngineCore:
             if self._in_flight is not None and all(scheduler.have_all_ended for scheduler in self.schedulers):
                 self._read(self._in_flight)
                 self._in_flight = None
-            if self.scheduler.cache.is_copying and not has_requests:
+            if not has_requests and self.schedulers.are_copying:
                 time.sleep(GLANCE_SECONDS)
             self._finish_last_copies()
         return self.schedulers.take_updates()
@@ -154,7 +154,8 @@ class EngineCore:
         for scheduler, earlier in zip(self.schedulers, previous, strict=True):
             scheduler.cache.continue_counts(earlier.cache)
         self._in_flight = None
-        self._copies.forget()
+        for watcher in self._copies:
+            watcher.forget()
         if self._executor is not None and self.runner.host_copier is not None:
             self.runner.host_copier.wait()  # or they could write to pages that are given out anew
         while self._arrivals:
@@ -238,26 +239,29 @@ class EngineCore:
 
     def _launch(self, steps: list[SchedulerOutput]) -> _Launched:
         pending = self.executor.launch(steps)
-        self._copies.add(pending)
+        for watcher, step in zip(self._copies, steps, strict=True):
+            if step.copies:
+                watcher.add(pending)
         # The statistics count a round once for each group that has requests in it.
         self._stats.graph_launches += pending.graph_launches * sum(bool(step.decode) for step in steps)
         return _Launched(steps, pending)
 
     def _note_copies(self) -> None:
-        if (host := self.scheduler.cache.host) is not None:
-            self._copies.report_finished(self.executor, host)
+        for watcher, scheduler in zip(self._copies, self.schedulers, strict=True):
+            if scheduler.cache.host is not None:
+                watcher.report_finished(self.executor, scheduler.cache.host)
 
     def _finish_last_copies(self) -> None:
         """Once all requests have ended, no caller may come back for the host tier's copies, which hold pages."""
-        scheduler = self.scheduler
-        if not scheduler.cache.is_copying:
+        schedulers = self.schedulers
+        if not schedulers.are_copying:
             return
-        while not self._arrivals and not scheduler.waiting and scheduler.have_all_ended:
+        while not self._arrivals and all(each.have_all_ended and not each.waiting for each in schedulers):
             self._note_copies()
-            step = scheduler.schedule()
-            if step.copies:
-                self._copies.add(self.executor.launch([step]))
-            if not scheduler.cache.is_copying:
+            steps = schedulers.schedule(decode=True)
+            if any(step.copies for step in steps):
+                self._launch(steps)
+            if not schedulers.are_copying:
                 return
             time.sleep(GLANCE_SECONDS)
 

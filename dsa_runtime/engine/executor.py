@@ -33,8 +33,8 @@ class Executor(ABC):
         """Each group's output of one of the last two steps, once it has ended."""
 
     @abstractmethod
-    def have_others_copied(self, steps: int) -> bool:
-        """Whether all ranks but this one have finished the host tier's copies of so many steps. It does not wait."""
+    def have_others_copied(self, group: int, steps: int) -> bool:
+        """Whether a group's ranks, this one aside, have finished the copies of so many steps. It does not wait."""
 
     @abstractmethod
     def time_round(self, requests: int, max_seq_len: int, width: int) -> float:
@@ -77,7 +77,7 @@ class UniProcExecutor(Executor):
     def wait(self, pending: PendingStep) -> list[StepOutput]:
         return [pending.output()]
 
-    def have_others_copied(self, steps: int) -> bool:
+    def have_others_copied(self, group: int, steps: int) -> bool:
         return True
 
     def time_round(self, requests: int, max_seq_len: int, width: int) -> float:

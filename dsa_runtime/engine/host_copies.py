@@ -1,4 +1,4 @@
-"""How the scheduler learns that the host tier's copies have ended: every rank must have finished them."""
+"""How a scheduler learns that the host tier's copies have ended: every rank of its group must have finished them."""
 
 import time
 from collections import deque
@@ -12,15 +12,16 @@ GLANCE_SECONDS = 2e-4  # between two looks at the copies, while nothing else can
 
 
 class CopyWatcher:
-    """The steps whose copies are under way, oldest first."""
+    """One data-parallel group's steps whose copies are under way, oldest first."""
 
-    def __init__(self) -> None:
-        self._under_way: deque[Future[None]] = deque()  # rank 0's
+    def __init__(self, group: int) -> None:
+        self.group = group
+        self._under_way: deque[Future[None] | None] = deque()  # rank 0's part of each, if it is in the group
         self._finished_steps = 0
 
     def add(self, pending: PendingStep) -> None:
-        if pending.copies is not None:
-            self._under_way.append(pending.copies)
+        """Note a step in which the group has copies."""
+        self._under_way.append(pending.copies if self.group == 0 else None)
 
     def forget(self) -> None:
         """After a reset, the host tier's new books know nothing of the copies under way."""
@@ -29,9 +30,14 @@ class CopyWatcher:
 
     def report_finished(self, executor: Executor, host: HostTier) -> None:
         """Tell the host tier's books of the copies that have ended. It raises the error of one that has failed."""
-        while not executor.have_others_copied(self._finished_steps):  # forgotten ones may still write to any page
-            time.sleep(GLANCE_SECONDS)
-        while self._under_way and self._under_way[0].done() and executor.have_others_copied(self._finished_steps + 1):
-            self._under_way.popleft().result()
+        while not executor.have_others_copied(self.group, self._finished_steps):
+            time.sleep(GLANCE_SECONDS)  # forgotten copies may still write to any page
+        while self._under_way and self._has_oldest_ended(executor):
+            if (own := self._under_way.popleft()) is not None:
+                own.result()
             self._finished_steps += 1
             host.finish_oldest_copies()
+
+    def _has_oldest_ended(self, executor: Executor) -> bool:
+        own = self._under_way[0]
+        return (own is None or own.done()) and executor.have_others_copied(self.group, self._finished_steps + 1)

@@ -86,9 +86,10 @@ class MultiprocExecutor(Executor):
         self._require_sound_collectives()
         return [pending.output(), *(answer.output for answer in answers)]
 
-    def have_others_copied(self, steps: int) -> bool:
+    def have_others_copied(self, group: int, steps: int) -> bool:
         self.workers.check()
-        return min(self.workers.finished_copy_steps.values()) >= steps
+        finished = self.workers.finished_copy_steps
+        return all(finished[rank] >= steps for rank in self.config.layout.group_ranks(group) if rank != 0)
 
     def worker_outputs(self) -> list[StepOutput]:
         """The other ranks' outputs of the latest step."""

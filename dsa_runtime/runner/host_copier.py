@@ -46,6 +46,7 @@ class HostCopier:
     ) -> None:
         """All ranks of the `host` make theirs together."""
         self.device = ledger.device
+        self._group = config.layout.group
         self.memory = HostMemory(layout, self.device, host)
         self._staging = allocate_staging(ledger, layout)
         self._stream = CopyStream(self.device)
@@ -58,7 +59,8 @@ class HostCopier:
             for name in layout.units
         }
         self._loaders = {name: Packer(sections) for name, sections in placed.items()}
-        self._storers = {name: Packer(sections) for name, sections in _not_on_earlier_ranks(placed, host).items()}
+        to_store = _not_on_earlier_ranks(placed, self._group, host)
+        self._storers = {name: Packer(sections) for name, sections in to_store.items()}
         # While no unit is in use: this loads the kernels, and shows any failure before the weights are read.
         self.launch([HostCopy(name, is_load, [1], [1]) for name in layout.units for is_load in (False, True)]).result()
 
@@ -83,7 +85,7 @@ class HostCopier:
         packer = self._loaders[copy.component] if copy.is_load else self._storers[copy.component]
         if not packer.words:
             return
-        records = self.memory.records[copy.component]
+        records = self.memory.records[copy.component][self._group]
         device_units = upload(copy.device_units, torch.int64, self.device)
         at_once = len(self._staging) // packer.words
         for first in range(0, len(device_units), at_once):
@@ -101,12 +103,15 @@ class HostCopier:
                     on_host.copy_(on_device, non_blocking=True)
 
 
-def _not_on_earlier_ranks(placed: Mapping[str, list[Placed]], host: StoreGroup | None) -> dict[str, list[Placed]]:
-    """Those of a rank's sections that it is the first on its host to have."""
+def _not_on_earlier_ranks(
+    placed: Mapping[str, list[Placed]], group: int, host: StoreGroup | None
+) -> dict[str, list[Placed]]:
+    """Those of a rank's sections that it is the first of its data-parallel group on its host to have."""
     if host is None:
         return dict(placed)
     own_starts = {name: [start for _, start in sections] for name, sections in placed.items()}
-    earlier_ranks = host.all_gather(own_starts)[: host.rank]
+    by_rank = host.all_gather((group, own_starts))
+    earlier_ranks = [starts for their_group, starts in by_rank[: host.rank] if their_group == group]
     return {
         name: [section for section in sections if not any(section.start in starts[name] for starts in earlier_ranks)]
         for name, sections in placed.items()

@@ -26,7 +26,8 @@ PORTABLE = 1  # cudaHostRegisterPortable
 class HostLayout:
     """The host tier's records, by component. Units are numbered from 1, so unit n is record n - 1."""
 
-    units: Mapping[str, int]
+    groups: int  # of data parallelism; each has records of its own
+    units: Mapping[str, int]  # of one group
     sections: Mapping[str, list[Section]]  # of the whole model, on the meta device
 
     @classmethod
@@ -35,7 +36,9 @@ class HostLayout:
         sizes = CacheSizes(pages=1, requests=1, window_rows=config.speculative.rows)
         allocator = CacheAllocator(ledger, config.execution.cache_types, sizes, torch.empty(0, device=ledger.device))
         whole = allocator.allocate(config.shapes.cache_specs)
-        return cls(host_units(config, capacity), sections_of(whole, config.shapes))
+        return cls(
+            config.settings.parallel.running_groups, host_units(config, capacity), sections_of(whole, config.shapes)
+        )
 
     @property
     def tokens(self) -> int:
@@ -43,7 +46,7 @@ class HostLayout:
 
     @property
     def bytes_by_component(self) -> dict[str, int]:
-        return {name: count * self.record_bytes(name) for name, count in self.units.items()}
+        return {name: self.groups * count * self.record_bytes(name) for name, count in self.units.items()}
 
     @property
     def bytes(self) -> int:
@@ -53,7 +56,10 @@ class HostLayout:
         return sum(section.words for section in self.sections[component]) * WORD.itemsize
 
     def describe(self) -> str:
-        return f"{self.tokens:,} tokens in {format_bytes(self.bytes)} of each host's memory"
+        tokens = f"{self.tokens:,} tokens"
+        if self.groups > 1:
+            tokens += " for each group,"
+        return f"{tokens} in {format_bytes(self.bytes)} of each host's memory"
 
 
 class HostMemory:
@@ -68,7 +74,7 @@ class HostMemory:
         self.words = torch.frombuffer(_map_shared(layout.bytes, host), dtype=WORD)
         sizes = [size // WORD.itemsize for size in layout.bytes_by_component.values()]
         self.records: dict[str, Tensor] = {
-            name: words.view(count, -1)
+            name: words.view(layout.groups, count, -1)
             for (name, count), words in zip(layout.units.items(), self.words.split(sizes), strict=True)
         }
         self.record_bytes = {name: layout.record_bytes(name) for name in layout.units}
@@ -76,8 +82,9 @@ class HostMemory:
         if device.type == "cuda":
             self._pin(device)
 
-    def address(self, component: str, unit: int) -> int:
-        return self.records[component].data_ptr() + (unit - 1) * self.record_bytes[component]
+    def address(self, component: str, group: int, unit: int) -> int:
+        record = group * self.layout.units[component] + unit - 1
+        return self.records[component].data_ptr() + record * self.record_bytes[component]
 
     def unpin(self) -> None:
         """No copy may be under way."""

@@ -108,6 +108,12 @@ class KvCacheManager:
             return host_hit if self.host.are_written(host_hit.host_units) else None
         return hit
 
+    def tokens_on_host(self, request: Request) -> int:
+        """What the host tier could serve of a request now."""
+        if self.host is None:
+            return 0
+        return self.host.match(request.namespace, self._keys(request, self._reusable_tokens(request))).length
+
     def take_copies(self) -> list[HostCopy]:
         """The copies to and from the host tier that the next step must start, after its moves."""
         return [] if self.host is None else self.host.take_copies()

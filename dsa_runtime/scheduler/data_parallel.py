@@ -3,6 +3,7 @@
 They all live on rank 0's host. So the groups agree on a step's sizes without exchanging anything.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dsa_runtime.memory.paging import PAGE
@@ -21,6 +22,7 @@ class Schedulers:
 
     def __init__(self, by_group: Sequence[Scheduler]) -> None:
         self._by_group = list(by_group)
+        self._assigned: dict[int, int] = {}  # the groups of requests that are yet to be added, by their ids
 
     def __iter__(self) -> Iterator[Scheduler]:
         return iter(self._by_group)
@@ -31,10 +33,22 @@ class Schedulers:
     def __len__(self) -> int:
         return len(self._by_group)
 
+    @property
+    def are_copying(self) -> bool:
+        return any(scheduler.cache.is_copying for scheduler in self)
+
     def add_request(self, request: EngineCoreRequest) -> None:
         """A request stays in the group that it is given here."""
-        scheduler = self[0] if len(self) == 1 else self._best_for(Request(request))
-        scheduler.add_request(request)
+        group = self._assigned.pop(request.id, None)
+        if group is None:
+            group = self._best_group(request)
+        self[group].add_request(request)
+
+    def assign(self, requests: Sequence[EngineCoreRequest]) -> int:
+        """Choose the group for requests of one prompt now, so that its pages can be sent there. They must follow."""
+        group = self._best_group(requests[0])
+        self._assigned |= {request.id: group for request in requests}
+        return group
 
     def abort_request(self, request_id: int) -> None:
         for scheduler in self:
@@ -50,16 +64,23 @@ class Schedulers:
     def take_updates(self) -> list[RequestUpdate]:
         return [update for scheduler in self for update in scheduler.take_updates()]
 
-    def _best_for(self, request: Request) -> Scheduler:
+    def _best_group(self, given: EngineCoreRequest) -> int:
         """The group that has the most of a request's prefix, unless it is much busier than another or out of pages."""
-        most_requests = BUSIER_FACTOR * min(map(_load, self)) + BUSIER_REQUESTS
+        if len(self) == 1:
+            return 0
+        request = Request(given)
+        assigned = Counter(self._assigned.values())
+        loads = [_load(scheduler) + assigned[group] for group, scheduler in enumerate(self)]
+        most_requests = BUSIER_FACTOR * min(loads) + BUSIER_REQUESTS
 
-        def merit(scheduler: Scheduler) -> tuple[bool, bool, int, int]:
+        def merit(group: int) -> tuple[bool, bool, int, int]:
+            scheduler = self[group]
             cached_pages = scheduler.cache.cached_tokens(request) // PAGE
             has_room = cached_pages + scheduler.cache.available_pages > len(request.tokens) // PAGE
-            return _load(scheduler) <= most_requests, has_room, cached_pages, -_load(scheduler)
+            pages_in_any_tier = max(cached_pages, scheduler.cache.tokens_on_host(request) // PAGE)
+            return loads[group] <= most_requests, has_room, pages_in_any_tier, -loads[group]
 
-        return max(self, key=merit)
+        return max(range(len(self)), key=merit)
 
     def _join(self, steps: list[SchedulerOutput]) -> None:
         """If any group has a round or a prefill, all must run one, since each holds a part of the experts."""

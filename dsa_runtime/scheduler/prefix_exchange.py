@@ -16,6 +16,7 @@ from dsa_runtime.scheduler.host_hits import LEAST_GAIN_TOKENS
 class HeldPrefix:
     """A prefix whose units in the host tier are held, until `PrefixExchange.release`."""
 
+    group: int  # of data parallelism, in whose host tier it lies
     namespace: Hashable
     keys: Keys
     units: dict[str, Units]  # by component
@@ -30,26 +31,32 @@ class NotReserved(Enum):
 
 
 class PrefixExchange:
-    """Its methods belong to the thread that runs the steps."""
+    """That of one data-parallel group. Its methods belong to the thread that runs the steps."""
 
-    def __init__(self, cache: KvCacheManager) -> None:
+    def __init__(self, group: int, cache: KvCacheManager) -> None:
         assert cache.host is not None
+        self.group = group
         self.cache = cache
         self.host = cache.host
         self._arriving: dict[HeldPrefix, Hashable] = {}  # each with the text up to the end of its first empty page
+
+    def cached_tokens(self, namespace: Hashable, prompt: Sequence[int]) -> int:
+        """How much of a prompt a request could reuse from either tier."""
+        keys = self._reusable_keys(prompt)
+        return max(self.cache.tree.match(namespace, keys).length, self.host.match(namespace, keys).length)
 
     def export(self, namespace: Hashable, prompt: Sequence[int]) -> HeldPrefix | None:
         """Hold as much of a prompt as a request could reuse. None if that is too little, or if there is no room.
 
         Its units may be read only once `is_written`.
         """
-        keys = keys_of(prompt, self.cache.looks_ahead)[: len(prompt) - 1]
+        keys = self._reusable_keys(prompt)
         on_device = self.cache.tree.match(namespace, keys)
         self.host.store(namespace, keys[: on_device.length], on_device.units, with_end=True)
         hit = self.host.match(namespace, keys)
         if hit.length < LEAST_GAIN_TOKENS:
             return None
-        prefix = HeldPrefix(namespace, keys[: hit.length], self.host.units_of(hit))
+        prefix = HeldPrefix(self.group, namespace, keys[: hit.length], self.host.units_of(hit))
         self.host.hold(prefix.units)
         return prefix
 
@@ -59,7 +66,7 @@ class PrefixExchange:
     def reserve(self, namespace: Hashable, prompt: Sequence[int], length: int) -> HeldPrefix | NotReserved:
         """Hold units for a prompt's first tokens. No request can find the empty ones before `publish`."""
         tree = self.cache.tree
-        reusable_keys = keys_of(prompt, self.cache.looks_ahead)[: len(prompt) - 1]
+        reusable_keys = self._reusable_keys(prompt)
         if length < tree.match(namespace, reusable_keys).length + LEAST_GAIN_TOKENS:
             return NotReserved.CACHED
 
@@ -77,7 +84,7 @@ class PrefixExchange:
         if reserved is None:
             return NotReserved.NO_ROOM
         units, empty = reserved
-        prefix = HeldPrefix(namespace, keys, units, empty, self.cache.flushes)
+        prefix = HeldPrefix(self.group, namespace, keys, units, empty, self.cache.flushes)
         self._arriving[prefix] = up_to_first_gap
         return prefix
 
@@ -93,3 +100,6 @@ class PrefixExchange:
         """Nothing may be writing to its units any more. Those that were never published become free."""
         self._arriving.pop(prefix, None)
         self.host.release(prefix.units)
+
+    def _reusable_keys(self, prompt: Sequence[int]) -> Keys:
+        return keys_of(prompt, self.cache.looks_ahead)[: len(prompt) - 1]

@@ -135,6 +135,8 @@ class AsyncEngine:
     def abandon_jobs(self) -> None:
         """End all jobs as aborted, and any later one. Unlike `abort`, it waits for no step, since one may hang."""
         self._is_abandoned = True
+        for _, future in list(self._tasks):
+            _refuse(future)
         for job, collector in list(self._open_requests.values()):
             self.core.abort_request(collector.request.id)
             self._outputs.forget(collector.request.id)
@@ -151,6 +153,8 @@ class AsyncEngine:
         future: asyncio.Future[Result] = self._loop.create_future()
         self._tasks.append((task, future))
         self._has_work.set()
+        if self._is_abandoned:
+            _refuse(future)
         return future
 
     def _run(self) -> None:
@@ -225,10 +229,11 @@ class AsyncEngine:
 
 
 def _resolve(future: asyncio.Future[Result], result: Result) -> None:
-    if not future.cancelled():
+    if not future.done():
         future.set_result(result)
 
 
 def _refuse(future: asyncio.Future[Any]) -> None:
-    if not future.cancelled():
-        future.set_exception(Refusal(503, "The engine has failed. The server's log has the cause."))
+    if not future.done():
+        future.set_exception(Refusal(503, "The engine has failed, or the server is shutting down."))
+        future.exception()  # or asyncio would log each one that no one awaits

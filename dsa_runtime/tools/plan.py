@@ -190,7 +190,10 @@ def _text(data: Mapping[str, Any], config: RunnerConfig) -> str:
     lines += [_it_fits(data, config.settings)] if data["fits"] else _it_does_not_fit(data)
     if data["host_tokens"]:
         size = format_bytes(sum(data["host_bytes"].values()))
-        lines.append(f"The host tier takes {size} of each host's memory, for {data['host_tokens']:,} tokens.")
+        tokens = f"{data['host_tokens']:,} tokens"
+        if config.layout.dp > 1:
+            tokens += " in each group"
+        lines.append(f"The host tier takes {size} of each host's memory, for {tokens}.")
     if data["requests"]:
         lines += _layouts(data)
     if not config.machine.is_gpu:

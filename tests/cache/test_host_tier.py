@@ -77,6 +77,21 @@ def test_ranks_store_once_and_all_restore(family, followers, monkeypatch, name, 
         check_restores(engine, overrides, prompt)
 
 
+@pytest.mark.slow
+def test_each_data_parallel_group_has_its_own_records(family, followers, monkeypatch):
+    overrides, prompt = family("embedded mtp")
+    prompts = [prompt, prompt[7:]]
+    with Engine.from_overrides([*overrides, *HOST, *followers.lead("dp=2 tp=2", monkeypatch)]) as engine:
+        wanted = engine.generate(prompts, PARAMS)
+        engine.generate([(text[::-1] * 3)[:500] for text in prompts], replace(PARAMS, max_tokens=1))
+        found = engine.generate(prompts[::-1], PARAMS)[::-1]  # each must find the group whose host tier has it
+        assert [group["prefix_cache"]["host"]["loads"] for group in engine.stats()["groups"]] == [1, 1]
+        assert held_units(engine._core) == 0
+    for warm, cold, text in zip(found, wanted, prompts, strict=True):
+        assert_same(warm, cold)
+        assert warm.cached_tokens == len(text) - 1
+
+
 @pytest.mark.parametrize(
     "name", ["embedded mtp cache.dtype=fp8 indexer.quant=fp8", slow("flash none cache.checkpoint_dtype=int8")]
 )

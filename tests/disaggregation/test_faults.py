@@ -5,7 +5,9 @@ import ctypes
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 
 import httpx
@@ -199,6 +201,20 @@ def test_the_routes_between_servers_need_the_key(started, serving, family):
         for route in (CLAIM, "/kv_transfer/release"):
             assert post(sender, {"handle": params["handles"][0]}, route).status_code == 401
         assert cached_tokens(post(receiver, body | {"kv_transfer_params": params}, **key).json()) == 199
+
+
+def test_a_call_that_waits_behind_a_hung_step_does_not_outlast_the_drain(started, serving, family):
+    overrides, prompt = family(SMALL)
+    may_go_on = threading.Event()
+    with serving(*overrides, "serve.role=decode", f"serve.prefill_peers=[{started.sender}]") as (receiver, engine):
+        body = {"prompt": prompt, "kv_transfer_params": {"do_remote_prefill": True}}
+        engine._loop.call_soon_threadsafe(engine.between_steps, partial(may_go_on.wait, 30))
+        with ThreadPoolExecutor(1) as thread:
+            response = thread.submit(post, receiver, body)
+            wait_until(lambda: engine.load == 1)
+            engine._loop.call_soon_threadsafe(engine.abandon_jobs)
+            assert response.result(10).status_code == 503
+        may_go_on.set()
 
 
 def test_the_fingerprint_tells_what_differs(checkpoint, tmp_path):

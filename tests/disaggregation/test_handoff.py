@@ -79,6 +79,7 @@ def assert_undisturbed(answer, engine, overrides, prompt):
         slow("embedded dspark", "parallel.cp=2 parallel.layer_split=true", "parallel.tp=2"),
         slow("embedded dspark", "parallel.tp=2", ""),
         slow("flash mtp", "", "parallel.tp=2"),
+        slow("embedded mtp", "parallel.cp=2 parallel.layer_split=true", "parallel.dp=2"),
     ],
 )
 def test_a_handoff_changes_neither_text_nor_rounds(family, pair, tmp_path, name, prefill_layout, decode_layout):
@@ -90,6 +91,23 @@ def test_a_handoff_changes_neither_text_nor_rounds(family, pair, tmp_path, name,
         assert (handoffs(sender, "released"), handoffs(receiver, "received")) == (1, 1)
         wait_until_nothing_is_held(sender)
         wait_until_nothing_is_held(receiver)
+
+
+@pytest.mark.slow
+def test_pages_go_to_the_group_that_gets_the_request(family, pair):
+    overrides, prompt = family("embedded none model.layers=2")
+    prompts = [prompt[start:] for start in range(6)]
+    with Engine.from_overrides([*overrides, "cache.prefix=false"]) as control:
+        wanted = control.generate(prompts, PARAMS)
+    with pair([*overrides, "parallel.dp=2"]) as (sender, receiver, engine):
+        answer = complete(receiver, prompts, prefill(sender, prompts))
+        stats = engine.core.stats()
+        wait_until_nothing_is_held(sender)
+        wait_until_nothing_is_held(receiver)
+    for choice, output in zip(answer["choices"], wanted, strict=True):
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(output.logprobs, abs=1e-3)
+    assert [group["prefix_cache"]["host"]["loads"] for group in stats["groups"]] == [3, 3]
+    assert stats["prefill_tokens"] == len(prompts)
 
 
 @pytest.fixture(scope="module")

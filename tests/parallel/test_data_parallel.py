@@ -132,7 +132,7 @@ def test_a_killed_group_is_named(checkpoint):
         assert not alive(worker.pid)
 
 
-@pytest.mark.parametrize("other", ["parallel.cp=2", "cache.host_tokens=1024", "serve.role=prefill", "compile=true"])
+@pytest.mark.parametrize("other", ["parallel.cp=2", "compile=true"])
 def test_what_does_not_go_with_groups_is_refused(other):
     with pytest.raises(DsaError, match=f"(?=.*parallel.dp)(?=.*{other.partition('=')[0]})"):
         Engine.from_overrides(["parallel.dp=2", other])

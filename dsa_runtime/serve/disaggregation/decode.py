@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 from dsa_runtime.scheduler.host_hits import LEAST_GAIN_TOKENS
 from dsa_runtime.scheduler.messages import EngineCoreRequest
-from dsa_runtime.scheduler.prefix_exchange import HeldPrefix, NotReserved
+from dsa_runtime.scheduler.prefix_exchange import HeldPrefix, NotReserved, PrefixExchange
 from dsa_runtime.serve.admission import Admission
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call
@@ -65,10 +65,13 @@ class DecodeRole(TransferringRole):
         if not params.do_remote_prefill:
             return self.engine.add(call.requests, arrived)
 
-        deadline = time.monotonic() + self.settings.handoff_s
-        requests = one_request_per_prompt(call)
-        fetches = [self._spawn(self._fetch(params, number, each, deadline)) for number, each in enumerate(requests)]
         with self.engine.expecting(len(call.requests)):
+            groups = await self.engine.between_steps(partial(self._assign_groups, call))
+            deadline = time.monotonic() + self.settings.handoff_s
+            fetches = [
+                self._spawn(self._fetch(params, number, request, self.exchanges[groups[number]], deadline))
+                for number, request in enumerate(one_request_per_prompt(call))
+            ]
             await asyncio.wait(fetches, timeout=self.settings.handoff_s)
         job = self.engine.add(call.requests, arrived)
         for fetch in fetches:
@@ -82,6 +85,12 @@ class DecodeRole(TransferringRole):
         await self.peers.close()
         await super().close()
 
+    def _assign_groups(self, call: Call) -> list[int]:
+        """On the engine's thread: for each prompt, the data-parallel group that its requests will join."""
+        schedulers = self.engine.core.schedulers
+        firsts = range(0, len(call.requests), call.n)
+        return [schedulers.assign(call.requests[first : first + call.n]) for first in firsts]
+
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -93,10 +102,15 @@ class DecodeRole(TransferringRole):
         with suppress(HandoffFailed):
             if (prefix := await fetch) is not None:
                 await job.has_begun.wait()
-                self.engine.between_steps(partial(self.exchange.release, prefix))
+                self.release_prefix(prefix)
 
     async def _fetch(
-        self, params: wire.TransferParams, number: int, request: EngineCoreRequest, deadline: float
+        self,
+        params: wire.TransferParams,
+        number: int,
+        request: EngineCoreRequest,
+        exchange: PrefixExchange,
+        deadline: float,
     ) -> HeldPrefix | None:
         """Bring one prompt's pages into the host tier, where they are then held. It raises `HandoffFailed`."""
         if params.version != wire.VERSION:
@@ -112,7 +126,7 @@ class DecodeRole(TransferringRole):
         prefix = None
         try:
             self._require_match(offer, request, url)
-            prefix = await self._reserve(request, offer.length, deadline)
+            prefix = await self._reserve(exchange, request, offer.length, deadline)
         finally:
             if prefix is None:
                 self._spawn(self._release_unread(url, handle))
@@ -121,10 +135,10 @@ class DecodeRole(TransferringRole):
 
         try:
             await self._read(offer, prefix, url, handle)
-            if not await self.engine.between_steps(partial(self.exchange.publish, prefix)):
+            if not await self.engine.between_steps(partial(exchange.publish, prefix)):
                 raise HandoffFailed("flushed", "the cache was flushed meanwhile")
         except HandoffFailed:
-            await self.engine.between_steps(partial(self.exchange.release, prefix))
+            self.release_prefix(prefix)
             raise
         self.pages.inc(len(prefix.empty["full"]))
         return prefix
@@ -135,14 +149,16 @@ class DecodeRole(TransferringRole):
                 raise HandoffFailed("mismatch", f"{url} has another {subject}")
         if offer.prompt_digest != wire.prompt_digest(request) or not 0 < offer.length < len(request.prompt):
             raise HandoffFailed("mismatch", f"{url} keeps another prompt or cache_salt under that handle")
-        for name, component in self.exchange.host.components.items():
+        for name, component in self.exchanges[0].host.components.items():
             if set(offer.addresses.get(name, ())) != set(component.needs(offer.length)):
                 raise HandoffFailed("mismatch", f"{url} offers other pages than the prompt needs")
 
-    async def _reserve(self, request: EngineCoreRequest, length: int, deadline: float) -> HeldPrefix | None:
+    async def _reserve(
+        self, exchange: PrefixExchange, request: EngineCoreRequest, length: int, deadline: float
+    ) -> HeldPrefix | None:
         if request.params.prompt_logprobs:  # it runs its whole prompt
             return None
-        reserve = partial(self.exchange.reserve, request.namespace, request.prompt, length)
+        reserve = partial(exchange.reserve, request.namespace, request.prompt, length)
         while (reserved := await self.engine.between_steps(reserve)) is NotReserved.ARRIVING:
             if time.monotonic() > deadline:
                 raise HandoffFailed("timed_out", "an earlier transfer of its prefix has not ended")
@@ -153,8 +169,9 @@ class DecodeRole(TransferringRole):
 
     async def _read(self, offer: wire.Offer, prefix: HeldPrefix, url: str, handle: str) -> None:
         """Fill a prefix's empty units. They are right only if the peer then says that it had held its own till then."""
+        memory = self.memory
         reads = [
-            Read(offer.addresses[name][number], self.memory.address(name, unit), self.memory.record_bytes[name])
+            Read(offer.addresses[name][number], memory.address(name, prefix.group, unit), memory.record_bytes[name])
             for name, units in prefix.empty.items()
             for number, unit in units.items()
         ]

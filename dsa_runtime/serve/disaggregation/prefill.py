@@ -83,7 +83,9 @@ class PrefillRole(TransferringRole):
         kept.expiry.cancel()
         kept.expiry = self._expire_later(handle)
         addresses = {
-            component: {number: self.memory.address(component, unit) for number, unit in units.items()}
+            component: {
+                number: self.memory.address(component, kept.prefix.group, unit) for number, unit in units.items()
+            }
             for component, units in kept.prefix.units.items()
         }
         length = len(kept.prefix.keys)
@@ -99,15 +101,20 @@ class PrefillRole(TransferringRole):
 
     async def _keep(self, request: EngineCoreRequest) -> str | None:
         """A handle for a prompt that has just been computed, or None if nothing of it can be offered."""
-        prefix = await self.engine.between_steps(partial(self.exchange.export, request.namespace, request.prompt))
+        prefix = await self.engine.between_steps(partial(self._export, request))
         if prefix is None:
             self.handoffs.labels("not_offered").inc()
             return None
-        while not await self.engine.between_steps(partial(self.exchange.is_written, prefix)):
+        while not await self.engine.between_steps(partial(self.exchanges[prefix.group].is_written, prefix)):
             await asyncio.sleep(GLANCE_SECONDS)
         handle = secrets.token_urlsafe(HANDLE_BYTES)
         self._kept[handle] = _Kept(prefix, wire.prompt_digest(request), self._expire_later(handle))
         return handle
+
+    def _export(self, request: EngineCoreRequest) -> HeldPrefix | None:
+        """On the engine's thread. The group that has the most of a prompt is one that has computed it."""
+        exchange = max(self.exchanges, key=lambda each: each.cached_tokens(request.namespace, request.prompt))
+        return exchange.export(request.namespace, request.prompt)
 
     def _expire_later(self, handle: str) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self.settings.handoff_s, self._let_go, handle, "expired")
@@ -115,7 +122,7 @@ class PrefillRole(TransferringRole):
     def _let_go(self, handle: str, outcome: str) -> None:
         kept = self._kept.pop(handle)
         kept.expiry.cancel()
-        self.engine.between_steps(partial(self.exchange.release, kept.prefix))
+        self.release_prefix(kept.prefix)
         self.handoffs.labels(outcome).inc()
 
 

@@ -1,13 +1,14 @@
 """What a server's role adds to a call."""
 
 import secrets
+from functools import partial
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, Counter
 
 from dsa_runtime.engine.fingerprint import fingerprint
 from dsa_runtime.scheduler.messages import EngineCoreRequest
-from dsa_runtime.scheduler.prefix_exchange import PrefixExchange
+from dsa_runtime.scheduler.prefix_exchange import HeldPrefix, PrefixExchange
 from dsa_runtime.serve.admission import Admission
 from dsa_runtime.serve.async_engine import AsyncEngine, Job
 from dsa_runtime.serve.calls import Call
@@ -55,7 +56,7 @@ class TransferringRole(Role):
         self.engine_id = secrets.token_hex(16)
         self.settings = core.config.settings.serve
         self.memory = core.runner.host_copier.memory
-        self.exchange = PrefixExchange(core.scheduler.cache)
+        self.exchanges = [PrefixExchange(group, scheduler.cache) for group, scheduler in enumerate(core.schedulers)]
         self.fingerprint = fingerprint(core.config, self.memory.layout)
         self.transport = Transport(self.engine_id, self.memory.words, self.settings)
         self.handoffs = Counter("handoffs", "Prompts handed over, by outcome", ["outcome"], PREFIX, registry=None)
@@ -65,6 +66,9 @@ class TransferringRole(Role):
 
     async def close(self) -> None:
         self.transport.close()
+
+    def release_prefix(self, prefix: HeldPrefix) -> None:
+        self.engine.between_steps(partial(self.exchanges[prefix.group].release, prefix))
 
     def wrong_role(self, field: str) -> Refusal:
         message = f"{wire.FIELD}.{field} is not for a server with serve.role={self.settings.role}."
