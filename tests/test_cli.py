@@ -153,7 +153,7 @@ def test_a_line_that_fails_is_named_and_the_others_are_kept(command, expected, m
     append = Request.append
 
     def poisoned(request, sample):
-        is_second_line = request.tokens == LINES[1]["token_ids"]
+        is_second_line = list(request.tokens) == LINES[1]["token_ids"]
         append(request, Sample(sample.token, math.nan, {}) if is_second_line else sample)
 
     monkeypatch.setattr(Request, "append", poisoned)

@@ -150,7 +150,8 @@ def test_a_deterministic_request_has_the_same_bits_in_any_batch(quantized):
 def test_random_weights_keep_activations_near_unit_size(quantized, recipe):
     with quantized(recipe).engine("model.weights=random", "spec=none") as engine:
         mlp = engine._core.runner.model.layers[1].mlp
-        assert 0.2 < mlp(torch.randn(20, 128, device=mlp.gate.device)).std() < 3
+        rows = mlp.route(torch.randn(20, 128, device=mlp.gate.device), None)
+        assert 0.2 < mlp.compute(rows).std() < 3
 
 
 @pytest.mark.slow

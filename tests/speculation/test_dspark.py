@@ -88,7 +88,9 @@ def test_drafts_and_confidences_follow_the_formulas(model, tmp_path, monkeypatch
         poison(engine)
         rounds = spy(engine, monkeypatch)
         outputs = engine.generate(prompts, replace(SHORT[0], max_tokens=20))
-    for entry, (prompt, output) in enumerate(zip(prompts, outputs, strict=True), 1):
+    entries = {length: entry for entry, length, *_ in rounds}  # a request's first round starts at its prompt's end
+    for prompt, output in zip(prompts, outputs, strict=True):
+        entry = entries[len(prompt)]
         assert_drafts(model, drafter, prompt + output.token_ids, [own for own in rounds if own[0] == entry])
 
 
