@@ -72,6 +72,10 @@ class InputProcessor:
             tokens, params, frozenset(stop_tokens), self.tokenizer, namespace, reply_phase=reply_phase, grammar=grammar
         )
 
+    def compile_grammar(self, params: SamplingParams) -> None:
+        """Refuse a grammar that cannot be enforced, as `process` would."""
+        self._grammars.compile(params)
+
     @property
     def _eos_tokens(self) -> list[int]:
         return [token for token in self.shapes.eos_tokens if token < self.shapes.vocab]

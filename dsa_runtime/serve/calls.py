@@ -11,7 +11,9 @@ from dsa_runtime.errors import TooLong, blame
 from dsa_runtime.scheduler.messages import EngineCoreRequest
 from dsa_runtime.serve.defaults import sampling_defaults
 from dsa_runtime.serve.fields import IGNORED, MAX_NAME_LENGTH, read_fields, require_neutral
+from dsa_runtime.serve.formats import PEERS_READERS, format_settings, grammar_blamed_on, read_format
 from dsa_runtime.serve.refusal import Refusal
+from dsa_runtime.text.chat.tool_grammar import ToolGrammar
 
 MAX_STOPS = 16  # each stop string is searched for at every token
 MAX_STOP_LENGTH = 256
@@ -22,9 +24,11 @@ MAX_ECHOED_LOGPROBS = 2**18  # of all choices together, since each takes microse
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 # The fields that the routes read. Every route passes those in SAMPLING on to `SamplingParams`.
-SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "ignore_eos"
-SHARED = *SAMPLING, "model", "stream", "cache_salt", "kv_transfer_params"
-COMMON = *SHARED, "max_tokens", "n", "logprobs", "stream_options"  # to completions and chat completions
+PENALTIES = "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias"
+STOPPING = "stop", "stop_token_ids", "ignore_eos", "min_tokens"
+SAMPLING = "temperature", "top_p", "top_k", "min_p", "seed", *PENALTIES, *STOPPING
+SHARED = *SAMPLING, *PEERS_READERS, "model", "stream", "cache_salt", "kv_transfer_params"
+COMMON = *SHARED, "max_tokens", "n", "logprobs", "stream_options", "response_format"  # to both kinds of completions
 COMPLETION = *COMMON, "prompt", "echo", "add_special_tokens"
 STREAM_OPTIONS = "include_usage", "continuous_usage_stats"
 
@@ -45,7 +49,7 @@ class Call:
     stream: bool
     stream_usage: bool
     tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's parameters, by name
-    allows_parallel_calls: bool = True
+    tool_grammar: ToolGrammar | None = None  # if one binds the reply
     n: int = 1  # the choices for each prompt
     echoes: tuple[Echo, ...] = ()  # one for each prompt, or none
     prompt_only: bool = False  # max_tokens=0: the engine always samples a token, and the answer leaves it out
@@ -92,18 +96,20 @@ def completion(body: bytes, inputs: InputProcessor, model: str) -> Call:
     echo = check("echo", given.get("echo", False), bool)
     max_tokens = check("max_tokens", given.get("max_tokens", COMPLETION_MAX_TOKENS), Annotated[int, Between(0)])
     alternatives = _alternatives(given.get("logprobs"))
+    wanted = read_format(given)
     params = sampling_params(
         sampling_defaults(inputs) | given,
         max_tokens=max(max_tokens, 1),
         logprobs=alternatives is not None,
         top_logprobs=alternatives or 0,
         prompt_logprobs=echo and alternatives is not None,
+        **format_settings(wanted),
     )
 
     requests = []
     prompt_tokens = 0
     for place, prompt in prompts.items():
-        with blame(place):
+        with blame(place), grammar_blamed_on(wanted):
             request = inputs.process(_text_or_ids(prompt, inputs.shapes.max_positions), params)
         prompt_tokens += n * len(request.prompt)
         _require_few_tokens(prompt_tokens)

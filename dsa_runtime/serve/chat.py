@@ -12,12 +12,13 @@ from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.answers import LEAST_LOGPROB, ChoicesAnswer, scored_tokens, token_text
 from dsa_runtime.serve.calls import COMMON, Call
-from dsa_runtime.serve.chat_request import ChatRequest, ResponseFormat, ToolChoice, chat_call
+from dsa_runtime.serve.chat_request import ChatRequest, ToolChoice, chat_call
 from dsa_runtime.serve.fields import read_fields, require_neutral
+from dsa_runtime.serve.formats import read_format
 from dsa_runtime.serve.protocol import Json, new_id
 from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.replies import Reply
-from dsa_runtime.serve.validation import JsonObject, Model, TokenCount, validate
+from dsa_runtime.serve.validation import Model, Parts, TokenCount, validate
 from dsa_runtime.text.chat.conversation import Conversation, ReasoningEffort, read_messages, read_tools
 from dsa_runtime.text.chat.events import Arguments, CallStart, Content, Event, Reasoning
 
@@ -33,13 +34,14 @@ class ForcedFunction(Model):
     function: NamedFunction
 
 
-class NamedSchema(Model):
-    json_schema: JsonObject = Field(alias="schema", default={"type": "object"})
+class AllowedTools(Model):
+    mode: Literal["auto", "required"]
+    tools: Annotated[Parts[ForcedFunction], Field(min_length=1)]
 
 
-class FormatOption(Model):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+class AllowedToolsChoice(Model):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class ChatBody(Model):
@@ -49,9 +51,8 @@ class ChatBody(Model):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tool_choice: Literal["auto", "none", "required"] | ForcedFunction = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ForcedFunction | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: FormatOption = FormatOption(type="text")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -79,7 +80,7 @@ def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
         conversation,
         fields,
         _tool_choice(given),
-        _response_format(given.response_format),
+        read_format(fields),
         max_tokens=given.max_completion_tokens or given.max_tokens,
         logprobs=given.logprobs,
         top_logprobs=given.top_logprobs,
@@ -101,16 +102,13 @@ def _effort(given: object) -> ReasoningEffort | None:
 
 
 def _tool_choice(given: ChatBody) -> ToolChoice:
-    if isinstance(given.tool_choice, ForcedFunction):
-        return ToolChoice("required", given.tool_choice.function.name, given.parallel_tool_calls)
-    return ToolChoice(given.tool_choice, None, given.parallel_tool_calls)
-
-
-def _response_format(option: FormatOption) -> ResponseFormat | None:
-    if option.type == "text":
-        return None
-    named_schema = option.json_schema or NamedSchema()
-    return ResponseFormat("response_format", named_schema.json_schema)
+    option = given.tool_choice
+    if isinstance(option, ForcedFunction):
+        return ToolChoice.one_call_of(option.function.name)
+    if isinstance(option, AllowedToolsChoice):
+        names = [tool.function.name for tool in option.allowed_tools.tools]
+        return ToolChoice(option.allowed_tools.mode, names, given.parallel_tool_calls)
+    return ToolChoice(option, None, given.parallel_tool_calls)
 
 
 class ChatChoice:

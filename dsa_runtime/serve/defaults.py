@@ -6,7 +6,7 @@ from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.errors import blame
 
-FROM_CHECKPOINT = "temperature", "top_p", "top_k", "min_p"
+FROM_CHECKPOINT = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 def sampling_defaults(inputs: InputProcessor) -> dict[str, Any]:
@@ -21,8 +21,6 @@ def describe_defaults(inputs: InputProcessor) -> str | None:
     with blame("generation_config.json"):
         SamplingParams(**defaults)
     parts = [f"{name}={value}" for name, value in defaults.items()]
-    if inputs.generation_config.get("repetition_penalty") not in (None, 1):
-        parts.append("but not its repetition_penalty, which is not supported")
     if not parts:
         return None
     return f"sampling defaults from generation_config.json: {', '.join(parts)}"

@@ -6,8 +6,11 @@ from typing import Literal
 from dsa_runtime.engine.output_processor import OutputCollector
 from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.calls import Call
+from dsa_runtime.text.chat.constrained_reply import ConstrainedReplyParser
 from dsa_runtime.text.chat.events import CallEnd, CallStart, Event, without_incomplete_call
+from dsa_runtime.text.chat.markup import CallMarkup
 from dsa_runtime.text.chat.reasoning import ReasoningSplitter, ReplyPhase
+from dsa_runtime.text.chat.reply import ReplyParser
 
 Ending = Literal["stop", "length", "tool_calls"]
 
@@ -23,7 +26,7 @@ class Reply:
         self.ending: Ending | None = None
 
         self._call = call
-        self._parser = request.tokenizer.chat.parser(call.tools, request.reply_phase is ReplyPhase.REASONING)
+        self._parser = _parser(call, request.tokenizer.chat.markup, request.reply_phase)
         self._splitter = ReasoningSplitter(request.reply_phase)
         self._tokens_read = 0
         self._has_complete_call = False
@@ -39,7 +42,7 @@ class Reply:
             events += self._parser.finish(was_cut)
         if not self._call.stream:
             events = without_incomplete_call(events)
-        events = self._follow_calls(events)
+        self._follow_calls(events)
 
         if finish_reason == "length":
             self.ending = "length"
@@ -56,16 +59,16 @@ class Reply:
             if reasoning or self._splitter.phase is ReplyPhase.REASONING:
                 self.reasoning_tokens = self._tokens_read
 
-    def _follow_calls(self, events: Sequence[Event]) -> list[Event]:
-        """The events to pass on. A reply that may make only one call ends with it."""
-        kept = []
+    def _follow_calls(self, events: Sequence[Event]) -> None:
         for event in events:
-            if self._has_complete_call and not self._call.allows_parallel_calls:
-                break
-            kept.append(event)
             if isinstance(event, CallStart):
                 self._is_in_call = True
             elif isinstance(event, CallEnd) and event.is_complete:
                 self._is_in_call = False
                 self._has_complete_call = True
-        return kept
+
+
+def _parser(call: Call, markup: CallMarkup, phase: ReplyPhase) -> ReplyParser:
+    if call.tool_grammar is None:
+        return ReplyParser(markup, call.tools, phase)
+    return ConstrainedReplyParser(markup, call.tools, phase, call.tool_grammar)

@@ -3,6 +3,7 @@
 import json
 
 from dsa_runtime.text.chat.events import Arguments, CallEnd, CallStart, Reasoning, without_incomplete_call
+from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.chat.reply import ReplyParser
 
 D = "｜DSML｜"
@@ -33,8 +34,12 @@ def dsml_calls(calls):
 
 
 def parsed(parts, markup, tools, in_reasoning=False, was_cut=False):
+    phase = ReplyPhase.REASONING if in_reasoning else ReplyPhase.START
+    return pairs_of(ReplyParser(markup, tools, phase), parts, was_cut)
+
+
+def pairs_of(parser, parts, was_cut):
     """A reply as pairs: ("reasoning", text), ("content", text), or a tool's name and its arguments."""
-    parser = ReplyParser(markup, tools, in_reasoning)
     events = [event for part in parts for event in parser.push(part)] + parser.finish(was_cut)
     found = []
     for event in without_incomplete_call(events):

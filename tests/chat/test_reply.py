@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from dsa_runtime.text.chat.events import Arguments, CallEnd, CallStart
 from dsa_runtime.text.chat.markup import DSML_MARKUP, GLM_MARKUP
+from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.chat.reply import ReplyParser
 from tests.chat.replies import D, dsml_calls, glm_calls, parsed
 from tests.chat.replies import glm_call as call
@@ -121,7 +122,7 @@ def test_a_reply_that_a_limit_cuts_makes_no_call_that_was_only_considered_or_quo
 def test_a_string_streams_as_it_is_written(family):
     markup, write = FAMILIES[family]
     before, _, after = write([("find", {"note": "MARK"})]).partition("MARK")
-    parser = ReplyParser(markup, TOOLS, in_reasoning=False)
+    parser = ReplyParser(markup, TOOLS, ReplyPhase.START)
     assert parser.push(before + "a") == [CallStart("find"), Arguments('{"note": "a')]
     assert parser.push('"b"\n') == [Arguments('\\"b\\"\\n')]
     *arguments, end = parser.push(after) + parser.finish(was_cut=False)

@@ -77,23 +77,3 @@ def test_a_plain_completion_stops_inside_think_tags(agent_server, served, monkey
     script(served, monkeypatch, "<think>The Question: is easy</think>")
     completions = client_of(agent_server[0], "secret").completions
     assert completions.create(model="demo", prompt="a", stop="Question").choices[0].text == "<think>The "
-
-
-def test_without_parallel_calls_the_first_is_kept(create, served, monkeypatch):
-    script(served, monkeypatch, TWO_CALLS)
-    [choice] = create(**AGENT, parallel_tool_calls=False).choices
-    [call] = choice.message.tool_calls
-    assert (json.loads(call.function.arguments), choice.finish_reason) == (ARGUMENTS[0], "tool_calls")
-
-
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {}}}}, "response_format"),
-    ],
-)
-def test_constraints_are_refused_by_name(agent_server, fields, param):
-    error = post(agent_server, AGENT | fields).json()["error"]
-    assert (error["param"], error["code"]) == (param, "unsupported_parameter")

@@ -10,6 +10,7 @@ from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.config.compose import compose
 from dsa_runtime.engine.preflight import preflight
 from dsa_runtime.serve.answers import token_text
+from dsa_runtime.serve.calls import completion
 from dsa_runtime.serve.defaults import describe_defaults
 from dsa_runtime.serve.fields import MAX_LOGGED_NAMES, IgnoredFieldLog
 from dsa_runtime.text.tokenizer import Tokenizer
@@ -68,7 +69,7 @@ def test_the_log_of_unknown_fields_is_bounded(caplog):
 @pytest.mark.parametrize("route", BODIES)
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("guided_json", {}), ("regex", "a"), ("min_tokens", 2), ("skip_special_tokens", False), ("prompt_logprobs", 0)],
+    [("structural_tag", {}), ("bad_words", ["a"]), ("skip_special_tokens", False), ("prompt_logprobs", 0)],
 )
 def test_a_result_that_we_cannot_give_is_refused_by_name(url, route, name, value):
     answer = post(url, route, **{name: value})
@@ -161,6 +162,13 @@ def test_defaults_are_the_checkpoints(serving, control, tmp_path):
             greedy, hot = control.generate([prompt] * 2, params)
             assert text_of(post(url, route, max_tokens=6, seed=1).json()["choices"][0]) == greedy.text
             assert text_of(post(url, route, max_tokens=6, seed=1, top_k=0).json()["choices"][0]) == hot.text
+
+
+def test_the_repetition_penalty_is_the_checkpoints(tmp_path):
+    inputs = preflight(compose([checkpoint_with(tmp_path, repetition_penalty=1.25)])).inputs
+    bodies = b'{"prompt": "a"}', b'{"prompt": "a", "repetition_penalty": 1}'
+    assert [completion(body, inputs, "demo").requests[0].params.repetition_penalty for body in bodies] == [1.25, 1]
+    assert describe_defaults(inputs).endswith("repetition_penalty=1.25")
 
 
 def test_a_bad_default_is_blamed_on_the_checkpoint(tmp_path):

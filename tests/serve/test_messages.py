@@ -143,8 +143,8 @@ def test_a_prefilled_reply_goes_on_and_unasked_thinking_is_left_out(create, serv
 
 def test_tool_choice(create, served, monkeypatch):
     prompts = script(served, monkeypatch, TWO_CALLS)
-    single = create(**AGENT, tool_choice={"type": "auto", "disable_parallel_tool_use": True})
-    assert [block.input for block in single.content[2:]] == ARGUMENTS[:1]
+    auto = create(**AGENT, tool_choice={"type": "auto"})
+    assert [block.input for block in auto.content[2:]] == ARGUMENTS
     none = create(**AGENT, tool_choice={"type": "none"})
     assert (none.stop_reason, prompts[1]) == ("end_turn", prompts[0].removeprefix("f;"))
 
@@ -204,10 +204,8 @@ def user_with(*blocks):
         ({"temperature": -1}, "temperature must be"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"tools": [TOOL | {"input_schema": {"a": json.loads("[" * 500 + "]" * 500)}}]}, "tools.0.input_schema"),
-        ({"tools": [TOOL | {"strict": True}]}, "strict is not supported"),
-        ({"tool_choice": {"type": "any"}}, "tool_choice must be auto or none"),
-        ({"output_config": {"format": {"type": "json_schema", "schema": {}}}}, "output_config.format is not supported"),
-        ({"presence_penalty": 1}, "presence_penalty is not supported"),
+        ({"tools": [], "tool_choice": {"type": "any"}}, "there are no tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
         ({"mcp_servers": [{}]}, "mcp_servers is not supported"),
     ],
     ids=lambda value: ascii(value)[:40],

@@ -127,7 +127,7 @@ def test_what_codex_sends(agent_server, served, monkeypatch):
         "prompt_cache_key": "1",
         "client_metadata": {"turn_id": "1"},
     }
-    prompts = script(served, monkeypatch, "</think>" + glm_call("goals__f", a="1") + glm_call("f"))
+    prompts = script(served, monkeypatch, "</think>" + glm_call("goals__f", a="1"))
     [call] = Response.model_validate(post(agent_server, body).json()).output
     assert (call.namespace, call.name, call.arguments) == ("goals", "f", '{"a": "1"}')
     body["input"] += [call.to_dict(), {"type": "function_call_output", "call_id": call.call_id, "output": "ok"}]
@@ -168,10 +168,7 @@ def test_a_failure_ends_the_stream(agent_server, served, monkeypatch):
         ({"tools": [{"type": "namespace", "tools": [{}] * 3000}] * 2}, "at most 4,096 functions"),
         ({"tools": [TOOL, TOOL]}, "Two tools are named f"),
         ({"tools": [TOOL | {"parameters": {"a": float("nan")}}]}, "finite"),
-        ({"tools": [TOOL | {"strict": True}]}, "strict is not supported"),
-        ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice must be auto or none"),
-        ({"text": {"format": {"type": "json_object"}}}, "text.format is not supported"),
-        ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
+        ({"tool_choice": {"type": "function", "name": "h"}}, "tool_choice names h"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

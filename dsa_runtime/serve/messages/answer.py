@@ -1,6 +1,7 @@
 """Writes a reply as Anthropic's message, and an error in Anthropic's shape."""
 
 import json
+import sys
 from collections.abc import Sequence
 
 from dsa_runtime.engine.output_processor import OutputCollector
@@ -104,5 +105,10 @@ def _content_block(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": block.id if block.pieces else ""}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    arguments = json.loads(block.text or "{}")
+    arguments = json.loads(block.text or "{}", parse_float=_finite_float)
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.tool_name, "input": arguments}
+
+
+def _finite_float(text: str) -> float:
+    """JSON can spell a number beyond the largest float, but it cannot spell the infinity that Python makes of that."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))

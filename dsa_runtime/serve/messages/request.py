@@ -6,8 +6,9 @@ from typing import Any
 
 from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.serve.calls import SHARED, Call
-from dsa_runtime.serve.chat_request import ChatRequest, ResponseFormat, ToolChoice, chat_call, render
+from dsa_runtime.serve.chat_request import ChatRequest, ToolChoice, chat_call, render
 from dsa_runtime.serve.fields import read_fields
+from dsa_runtime.serve.formats import ResponseFormat, read_format
 from dsa_runtime.serve.messages.body import (
     MessagesBody,
     PromptBody,
@@ -73,7 +74,8 @@ def _chat_request(given: PromptBody, fields: Mapping[str, Any]) -> ChatRequest:
         reasoning_effort=given.output_config.effort,
         continue_final_message=is_prefilled,
     )
-    return ChatRequest(conversation, fields, _tool_choice(given), _response_format(given), max_tokens=None)
+    wanted = read_format(fields, _response_format(given))
+    return ChatRequest(conversation, fields, _tool_choice(given), wanted, max_tokens=None)
 
 
 def _messages(given: PromptBody) -> list[Json]:
@@ -133,13 +135,13 @@ def _tool_choice(given: PromptBody) -> ToolChoice:
     if option.type == "tool":
         if option.name is None:
             raise Refusal(400, "tool_choice of the type tool needs a name.", "tool_choice")
-        return ToolChoice("required", option.name, allows_parallel_calls)
+        return ToolChoice.one_call_of(option.name)
     return ToolChoice(option.type, None, allows_parallel_calls)
 
 
 def _response_format(given: PromptBody) -> ResponseFormat | None:
     if given.output_config.format is not None:
-        return ResponseFormat("output_config.format", given.output_config.format.json_schema)
+        return ResponseFormat("output_config.format", "json_schema", given.output_config.format.json_schema)
     if given.output_format is not None:
-        return ResponseFormat("output_format", given.output_format.json_schema)
+        return ResponseFormat("output_format", "json_schema", given.output_format.json_schema)
     return None

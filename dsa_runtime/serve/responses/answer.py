@@ -30,7 +30,6 @@ class ResponsesAnswer(BlockAnswer):
             "model": model,
             "temperature": self.results.request.params.temperature,
             "top_p": self.results.request.params.top_p,
-            "text": {"format": {"type": "text"}},
             "truncation": "disabled",
             "store": False,
             "error": None,

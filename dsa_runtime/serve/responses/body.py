@@ -90,13 +90,20 @@ class ForcedFunction(Model):
     name: str
 
 
+class AllowedTools(Model):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[Parts[ForcedFunction], Field(min_length=1)]
+
+
 class ReasoningOption(Model):
     effort: ReasoningEffort | None = None
 
 
 class TextFormat(Model):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonObject = Field(alias="schema", default={"type": "object"})
+    name: str = "response"
+    json_schema: JsonObject | None = Field(alias="schema", default=None)
 
 
 class TextOption(Model):
@@ -108,7 +115,7 @@ class ResponsesBody(Model):
     input: Annotated[Items[InputItem], BeforeValidator(_as_items)]
     instructions: str | None = None
     tools: Items[Annotated[Function | Namespace | WebSearch, BY_TYPE]] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ForcedFunction = "auto"
+    tool_choice: Literal["auto", "none", "required"] | ForcedFunction | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOption = ReasoningOption()
     text: TextOption = TextOption()

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from dsa_runtime.engine.input_processor import InputProcessor
 from dsa_runtime.serve.calls import SHARED, Call
-from dsa_runtime.serve.chat_request import ChatRequest, ResponseFormat, ToolChoice, chat_call
+from dsa_runtime.serve.chat_request import ChatRequest, ToolChoice, chat_call
 from dsa_runtime.serve.fields import IGNORED, MAX_NAME_LENGTH, read_fields, require_neutral
+from dsa_runtime.serve.formats import ANY_OBJECT, ResponseFormat, read_format
 from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.responses.body import (
+    AllowedTools,
     ForcedFunction,
     Function,
     FunctionCall,
@@ -66,11 +68,12 @@ def responses_call(body: bytes, inputs: InputProcessor, model: str) -> Responses
         for name, function in functions.items()
     ]
     conversation = Conversation(_messages(given), read_tools(tools), given.chat_template_kwargs, given.reasoning.effort)
-    request = ChatRequest(conversation, fields, _tool_choice(given), _response_format(given), given.max_output_tokens)
+    wanted = read_format(fields, _response_format(given))
+    request = ChatRequest(conversation, fields, _tool_choice(given), wanted, given.max_output_tokens)
     return ResponsesCall(
         **vars(chat_call(request, inputs)),
         function_names={name.for_model: name for name in functions},
-        repeated_fields=given.model_dump(include=REPEATED),
+        repeated_fields=given.model_dump(include=REPEATED) | {"text": {"format": _repeated_format(given)}},
     )
 
 
@@ -128,13 +131,29 @@ def _declared_functions(given: ResponsesBody) -> Iterator[tuple[FunctionName, Fu
 
 
 def _tool_choice(given: ResponsesBody) -> ToolChoice:
-    if isinstance(given.tool_choice, ForcedFunction):
-        return ToolChoice("required", given.tool_choice.name, given.parallel_tool_calls)
-    return ToolChoice(given.tool_choice, None, given.parallel_tool_calls)
+    option = given.tool_choice
+    if isinstance(option, ForcedFunction):
+        return ToolChoice.one_call_of(option.name)
+    if isinstance(option, AllowedTools):
+        return ToolChoice(option.mode, [tool.name for tool in option.tools], given.parallel_tool_calls)
+    return ToolChoice(option, None, given.parallel_tool_calls)
 
 
 def _response_format(given: ResponsesBody) -> ResponseFormat | None:
     wanted = given.text.format
     if wanted is None or wanted.type == "text":
         return None
-    return ResponseFormat("text.format", wanted.json_schema)
+    if wanted.type == "json_object":
+        return ResponseFormat("text.format", "json_schema", ANY_OBJECT)
+    if wanted.json_schema is None:
+        raise Refusal(400, "text.format of the type json_schema needs a schema.", "text")
+    return ResponseFormat("text.format", "json_schema", wanted.json_schema)
+
+
+def _repeated_format(given: ResponsesBody) -> Json:
+    wanted = given.text.format
+    if wanted is None:
+        return {"type": "text"}
+    if wanted.type == "json_schema":
+        return wanted.model_dump(by_alias=True)
+    return {"type": wanted.type}

@@ -56,6 +56,20 @@ def allows(parameters: Mapping[str, Any], key: str, value: Any, others: Mapping[
     return _Question(parameters, others).of_argument(parameters, key, value) is True
 
 
+def referent(root: Mapping[str, Any], reference: Any) -> Any:
+    """The part of a tool's schema that a `$ref` points to, or None. Nothing is ever fetched."""
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return None
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target[int(name)] if isinstance(target, list) else target[name]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return target
+
+
 def _all_of(verdicts: Iterable[Verdict]) -> Verdict:
     given = [verdict for verdict in verdicts if verdict is not None]
     return all(given) if given else None
@@ -136,23 +150,10 @@ class _Question:
         self.path.append(id(schema))
         included = _list_at(schema, "allOf")
         if "$ref" in schema:
-            included.append(self._referent(schema["$ref"]))
+            included.append(referent(self.root, schema["$ref"]))
         verdict = _all_of([judge(schema), *(self._visit(each, judge) for each in included)])
         self.path.pop()
         return verdict
-
-    def _referent(self, reference: Any) -> Any:
-        """The part of this tool's schema that a `$ref` points to. Nothing is ever fetched."""
-        if not isinstance(reference, str) or not reference.startswith("#/"):
-            return None
-        target: Any = self.root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                name = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(name)] if isinstance(target, list) else target[name]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target
 
     def _property_schemas(self, schema: Mapping[str, Any], key: str) -> list[Any]:
         patterns = islice(_mapping_at(schema, "patternProperties").items(), MAX_ITEMS)

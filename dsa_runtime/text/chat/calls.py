@@ -58,7 +58,7 @@ class CallReader:
 
         if is_declared:
             self.emit(CallStart(name))
-        end = yield from self._read_arguments(opening.end(), ArgumentWriter(self.tools.get(name, {})), write)
+        end = yield from self._read_arguments(name, opening.end(), write)
         markup = self.scanner.text[opening.start() : end]
         self.emit(CallEnd(end is not None, markup) if is_declared else Content(markup))
         return opening.start() + len(markup)
@@ -67,8 +67,9 @@ class CallReader:
         """Whether the reply has nothing but a little space from `position` on."""
         return (yield from self.scanner.match(NOT_SPACE, position)) is None
 
-    def _read_arguments(self, position: int, writer: ArgumentWriter, write: Callable[[str], None]) -> Waits[int | None]:
+    def _read_arguments(self, name: str, position: int, write: Callable[[str], None]) -> Waits[int | None]:
         """Returns where the call ends, or None if the reply ends inside it."""
+        writer = ArgumentWriter(self.tools.get(name, {}))
         while argument := (yield from self.scanner.match(self.markup.value_start, position)):
             stated = argument.groupdict().get("is_string")
             writer.start_value(argument["key"].strip(), None if stated is None else stated == "true")

@@ -4,10 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from dsa_runtime.errors import DsaError
-from dsa_runtime.text.chat.calls import ToolSchemas
 from dsa_runtime.text.chat.conversation import Conversation
 from dsa_runtime.text.chat.markup import GLM_MARKUP, CallMarkup
-from dsa_runtime.text.chat.reply import ReplyParser
 
 GREETING = Conversation([{"role": "user", "content": "Hello."}])  # to try a format with
 
@@ -21,7 +19,7 @@ class ChatPrompt:
 
 
 class ChatFormat(ABC):
-    """Renders conversations as prompts, and makes the parsers of their replies. Any thread may use it."""
+    """Renders conversations as prompts, and names the markup of their replies. Any thread may use it."""
 
     description: str  # for the user
     markup: CallMarkup
@@ -31,10 +29,6 @@ class ChatFormat(ABC):
         if conversation.reasoning_effort == "none" and prompt.in_reasoning:
             raise DsaError("reasoning_effort is none, but the chat format opens the reasoning even so. Leave it out.")
         return prompt
-
-    def parser(self, tools: ToolSchemas, in_reasoning: bool) -> ReplyParser:
-        """A parser for one reply, to a prompt that declared `tools`."""
-        return ReplyParser(self.markup, tools, in_reasoning)
 
     def summary(self) -> str:
         """One line for the user: how the model chats, or why a single message would get no reply."""

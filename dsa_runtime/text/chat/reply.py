@@ -3,20 +3,21 @@
 from dsa_runtime.text.chat.calls import CallReader, ToolSchemas
 from dsa_runtime.text.chat.events import CallEnd, Content, Event, Reasoning
 from dsa_runtime.text.chat.markup import END_THINK, MAX_SPACE, REASONING_START, CallMarkup
+from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.chat.scanner import Scanner, Waits
 
 
 class ReplyParser:
     """Parses one reply as its text arrives. Text whose meaning is not yet certain is held back."""
 
-    def __init__(self, markup: CallMarkup, tools: ToolSchemas, in_reasoning: bool) -> None:
-        """`in_reasoning` says that the prompt has opened <think>. Without `tools`, a call's markup is plain content."""
+    def __init__(self, markup: CallMarkup, tools: ToolSchemas, phase: ReplyPhase) -> None:
+        """`phase` is where the reply begins. Without `tools`, a call's markup is plain content."""
         self._markup = markup
         self._tools = tools
         self._events: list[Event] = []
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, markup, tools, self._events.append)
-        self._reading = self._read_reply(in_reasoning)
+        self._reading = self._read_reply(phase)
 
     def push(self, text: str) -> list[Event]:
         """Take more text, and return the events that it makes certain."""
@@ -32,11 +33,11 @@ class ReplyParser:
         self._scanner.was_cut = was_cut
         return self.push("")
 
-    def _read_reply(self, in_reasoning: bool) -> Waits[None]:
+    def _read_reply(self, phase: ReplyPhase) -> Waits[None]:
         position = 0
-        if in_reasoning:
+        if phase is ReplyPhase.REASONING:
             position = yield from self._read_reasoning(0)
-        elif opening := (yield from self._scanner.match(REASONING_START, 0)):
+        elif phase is ReplyPhase.START and (opening := (yield from self._scanner.match(REASONING_START, 0))):
             position = yield from self._read_reasoning(opening.end())
         yield from self._read_content(position)
 
@@ -63,7 +64,7 @@ class ReplyParser:
 
     def _start_of_final_calls(self, text: str) -> int:
         """Where the calls that end `text` begin. A model may make those without closing its reasoning."""
-        parser = ReplyParser(self._markup, self._tools, in_reasoning=False)
+        parser = ReplyParser(self._markup, self._tools, ReplyPhase.CONTENT)
         start = 0
         position = 0
         for event in parser.push(text) + parser.finish(was_cut=False):

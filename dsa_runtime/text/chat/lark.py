@@ -1,0 +1,27 @@
+"""Pieces of llguidance's Lark. Each function gives an expression that may stand in a terminal."""
+
+import json
+from collections.abc import Iterable
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def any_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def all_of(expressions: Iterable[str]) -> str:
+    return f"({' & '.join(expressions)})"
+
+
+def other_than(expression: str) -> str:
+    """Any other text. A negation alone would also match bytes that are no UTF-8."""
+    return all_of([ANY_TEXT, f"~({expression})"])
+
+
+def text_without(tag: str) -> str:
+    return other_than(f"{ANY_TEXT} {literal(tag)} {ANY_TEXT}")
