@@ -9,6 +9,7 @@ from jsonschema import Draft202012Validator, FormatChecker
 
 from dsa_runtime import DsaError, SamplingParams
 from dsa_runtime.text.chat.constrained_reply import ConstrainedReplyParser
+from dsa_runtime.text.chat.lark import text_without
 from dsa_runtime.text.chat.markup import DSML_MARKUP, GLM_MARKUP
 from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.chat.tool_grammar import CallDemand, tool_grammar
@@ -188,6 +189,28 @@ def test_formats_hold_for_bare_strings(family, name, valid, invalid):
     assert [text for text in valid + invalid if family.allows(demand, family.write([("f", {"a": text})]))] == valid
 
 
+@pytest.mark.parametrize("types", ["string", ["string", "null"], ["string", "boolean", "array"]])
+@pytest.mark.parametrize("bounds", [{"maxLength": 500}, {"minLength": 10, "maxLength": 50_000}])
+def test_long_bounds_on_a_bare_string_leave_its_masks_computable(family, types, bounds):
+    matcher = family.matcher(forced(tool("f", closed(a={"type": types} | bounds))))
+    for token in family.encode(family.write([("f", {"a": "if a < b then </arg or <d"})])):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()
+
+
+def test_text_without_a_tag_is_all_such_text(family):
+    chance = random.Random(0)
+    tag = family.markup.value_end
+    pieces = [tag[:length] for length in range(1, len(tag) + 1)] + [*tag, "\n", "é"]
+    compiled = family.compiler.compile(SamplingParams(grammar=f"start: TEXT\nTEXT: {text_without(tag)}"))
+    for _ in range(500):
+        text = "".join(chance.choices(pieces, k=4))
+        tokens = family.encode(text)
+        matcher = compiled.matcher.deep_copy()
+        assert (matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()) == (tag not in text), text
+
+
 CHAIN = {"$defs": {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(3000)} | {"3000": STRING}}
 LOOP = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}, STRING]}}}
 
@@ -200,7 +223,7 @@ LOOP = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}, STRING]}}}
         (closed(a=STRING | {"format": "path"}), "path"),
         (closed(a=STRING | {"pattern": "^(?!x)"}), "look-around"),
         (closed(a=STRING | {"pattern": "(^a|b)"}), r"\^|anchor|look"),
-        (closed(a=STRING | {"minLength": 3, "maxLength": 2}), "'a' is unsatisfiable"),
+        (closed(a=STRING | {"minLength": 3, "maxLength": 2}), "argument a: no value can satisfy it"),
         (closed(a=STRING | {"maxLength": "2"}), "maxLength"),
         (closed(a={"oneOf": [STRING, {"maxLength": 2}]}), "oneOf"),
         (closed(a={"$ref": "https://example.invalid/a"}), "no pointer"),

@@ -91,10 +91,8 @@ def _own_demands(schema: Json) -> Iterator[Values]:
         yield _union([_of_constant(constant) for constant in _list_at(schema, "enum")])
     if "const" in schema:
         yield _of_constant(schema["const"])
-    if "minLength" in schema:
-        yield _if_string(f"/(?s:.{{{check('minLength', schema['minLength'], Length)},}})/")
-    if "maxLength" in schema:
-        yield _if_string(f"/(?s:.{{0,{check('maxLength', schema['maxLength'], Length)}}})/")
+    if "minLength" in schema or "maxLength" in schema:
+        yield _of_length(schema)
     if "pattern" in schema:
         yield _if_string(_search(check("pattern", schema["pattern"], str)))
     if str(schema.get("format")) in STRING_FORMATS:
@@ -124,6 +122,17 @@ def _of_constant(constant: Any) -> Values:
     if isinstance(constant, str):
         return Values(literal(constant), frozenset())
     return _of_types(set(TYPE_NAMES[type(constant)]))
+
+
+def _of_length(schema: Json) -> Values:
+    """Both bounds are in one expression, which llguidance checks far faster than the intersection of two."""
+    shortest = check("minLength", schema.get("minLength", 0), Length)
+    if "maxLength" not in schema:
+        return _if_string(f"/(?s:.{{{shortest},}})/")
+    longest = check("maxLength", schema["maxLength"], Length)
+    if longest < shortest:
+        return Values(None, JSON_TYPES)
+    return _if_string(f"/(?s:.{{{shortest},{longest}}})/")
 
 
 def _if_string(expression: str) -> Values:

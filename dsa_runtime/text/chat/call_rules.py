@@ -16,15 +16,14 @@ from dsa_runtime.text.chat.markup import MAX_NAME, CallMarkup
 from dsa_runtime.text.chat.tool_schema import Argument
 from dsa_runtime.text.grammar import MAX_GRAMMAR_BYTES, json_schema_text
 
-# How a value of each type begins. The "<" is that of its closing tag.
-JSON_BEGINNINGS = {
-    "null": r"null<",
-    "boolean": r"(true|false)<",
-    "integer": r"-?(0|[1-9][0-9]*)<",
-    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?<",
-    "array": r"\[",
-    "object": r"\{",
+# Where the markup marks no strings, a value is JSON if it is such a scalar, or begins with such a bracket.
+JSON_SCALARS = {
+    "null": r"null",
+    "boolean": r"(true|false)",
+    "integer": r"-?(0|[1-9][0-9]*)",
+    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
+JSON_BRACKETS = {"array": r"\[", "object": r"\{"}
 
 
 @dataclass(frozen=True)
@@ -103,11 +102,20 @@ def _bare_string(values: Values, markup: CallMarkup) -> str:
     text = "BARE" if values.strings == ANY_TEXT else f"(BARE & {values.strings})"
     if markup.spelling.marks_strings or not values.json_types:
         return f"{text} VALUE_END"
-    return all_of([f"({text} VALUE_END)", other_than(f"/{_json_beginning(values)}/ {ANY_TEXT}")])
+    # The closing tag stays outside the intersection, or llguidance would explore every length that a bound allows.
+    like_json = [f"/{_json_beginning(values)}/ {ANY_TEXT}", *(f"/{scalar}/" for scalar in _json_scalars(values))]
+    return f"{all_of([text, other_than(any_of(like_json))])} VALUE_END"
+
+
+def _json_scalars(values: Values) -> list[str]:
+    return [pattern for name, pattern in JSON_SCALARS.items() if name in values.json_types]
 
 
 def _json_beginning(values: Values) -> str:
-    return "|".join(JSON_BEGINNINGS[name] for name in sorted(values.json_types))
+    """A pattern for how the values that are no strings begin. The "<" after a scalar is that of its closing tag."""
+    scalars = [f"{scalar}<" for scalar in _json_scalars(values)]
+    brackets = [pattern for name, pattern in JSON_BRACKETS.items() if name in values.json_types]
+    return "|".join(scalars + brackets)
 
 
 def _repetition(argument: Argument) -> str:

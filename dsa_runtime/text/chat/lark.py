@@ -24,4 +24,15 @@ def other_than(expression: str) -> str:
 
 
 def text_without(tag: str) -> str:
-    return other_than(f"{ANY_TEXT} {literal(tag)} {ANY_TEXT}")
+    """Any text that does not hold a tag, whose first character is its only "<".
+
+    It uses no negation: intersected with a bound on the length, one would exceed llguidance's limit on expressions.
+    """
+    after_bracket = ""  # what may follow a "<" up to the next: it ends, or differs from the tag, before the tag's end
+    for character in reversed(tag.removeprefix("<")):
+        escaped = f"\\x{{{ord(character):x}}}"
+        alternatives = [f"[^<{escaped}][^<]*"]
+        if after_bracket:
+            alternatives.append(escaped + after_bracket)
+        after_bracket = f"({'|'.join(alternatives)})?"
+    return f"/[^<]*(<{after_bracket})*/"
