@@ -104,6 +104,11 @@ def test_the_models_own_text_is_that_of_a_completion(create, agent_server):
     assert response.usage.input_tokens_details.cached_tokens > 0
 
 
+def test_a_request_to_store_is_served_and_told_that_nothing_was(agent_server):
+    response = post(agent_server, {"model": "demo", **PLAIN, "max_output_tokens": 1, "store": True})
+    assert (response.status_code, response.json()["store"]) == (200, False)
+
+
 def test_what_codex_sends(agent_server, served, monkeypatch):
     def message(role, *texts):
         parts = [{"type": "input_text", "text": text} for text in texts]
@@ -160,7 +165,6 @@ def test_a_failure_ends_the_stream(agent_server, served, monkeypatch):
         ({"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"}]}, "not valid JSON"),
         ({"max_output_tokens": 9000}, "can never fit"),
         ({"previous_response_id": "1"}, "previous_response_id is not supported"),
-        ({"store": True}, "store is not supported"),
         ({"background": True}, "background is not supported"),
         ({"truncation": "auto"}, "truncation is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "include cannot have"),

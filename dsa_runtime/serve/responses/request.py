@@ -26,7 +26,8 @@ from dsa_runtime.text.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversa
 from dsa_runtime.text.chat.transcript import Transcript, function_tool
 
 STORED = "previous_response_id", "conversation", "prompt"  # each names something that the server would have kept
-FIELDS = *SHARED, *ResponsesBody.model_fields, *STORED, "truncation"
+# `store` has no effect, and the response says so. It is not refused, since it is on by default, and routers send it.
+FIELDS = *SHARED, *ResponsesBody.model_fields, *STORED, "store", "truncation"
 REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "tool_choice", "tools"}
 LOGPROBS = "message.output_text.logprobs"
 
