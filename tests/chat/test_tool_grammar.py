@@ -189,11 +189,11 @@ def test_formats_hold_for_bare_strings(family, name, valid, invalid):
     assert [text for text in valid + invalid if family.allows(demand, family.write([("f", {"a": text})]))] == valid
 
 
-@pytest.mark.parametrize("types", ["string", ["string", "null"], ["string", "boolean", "array"]])
+@pytest.mark.parametrize("types", ["string", ["string", "null"], ["string", "number", "array"]])
 @pytest.mark.parametrize("bounds", [{"maxLength": 500}, {"minLength": 10, "maxLength": 50_000}])
 def test_long_bounds_on_a_bare_string_leave_its_masks_computable(family, types, bounds):
     matcher = family.matcher(forced(tool("f", closed(a={"type": types} | bounds))))
-    for token in family.encode(family.write([("f", {"a": "if a < b then </arg or <d"})])):
+    for token in family.encode(family.write([("f", {"a": "nullif a < b then </arg or <d"})])):
         matcher.compute_bitmask()
         assert matcher.consume_token(token), matcher.get_error()
     assert matcher.is_accepting()

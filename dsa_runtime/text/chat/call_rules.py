@@ -11,7 +11,7 @@ import regex
 
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.text.chat.argument_values import Values, allowed_values
-from dsa_runtime.text.chat.lark import ANY_TEXT, all_of, any_of, literal, other_than, text_without
+from dsa_runtime.text.chat.lark import ANY_TEXT, all_of, any_of, beginning_with, literal, other_than, text_without
 from dsa_runtime.text.chat.markup import MAX_NAME, CallMarkup
 from dsa_runtime.text.chat.tool_schema import Argument
 from dsa_runtime.text.grammar import MAX_GRAMMAR_BYTES, json_schema_text
@@ -102,8 +102,8 @@ def _bare_string(values: Values, markup: CallMarkup) -> str:
     text = "BARE" if values.strings == ANY_TEXT else f"(BARE & {values.strings})"
     if markup.spelling.marks_strings or not values.json_types:
         return f"{text} VALUE_END"
-    # The closing tag stays outside the intersection, or llguidance would explore every length that a bound allows.
-    like_json = [f"/{_json_beginning(values)}/ {ANY_TEXT}", *(f"/{scalar}/" for scalar in _json_scalars(values))]
+    like_json = [f"/{scalar}/" for scalar in _json_scalars(values)]
+    like_json.append(beginning_with(f"/{_json_beginning(values)}/"))
     return f"{all_of([text, other_than(any_of(like_json))])} VALUE_END"
 
 

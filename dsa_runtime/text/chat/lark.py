@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 ANY_TEXT = "/(?s:.*)/"
+NOTHING = r"/[^\s\S]/"
 
 
 def literal(text: str) -> str:
@@ -23,16 +24,14 @@ def other_than(expression: str) -> str:
     return all_of([ANY_TEXT, f"~({expression})"])
 
 
-def text_without(tag: str) -> str:
-    """Any text that does not hold a tag, whose first character is its only "<".
+def beginning_with(expression: str) -> str:
+    """For use in a negation, where it is important that any bytes may follow, and not just any text.
 
-    It uses no negation: intersected with a bound on the length, one would exceed llguidance's limit on expressions.
+    Only then does llguidance see that the negation can match no more. Otherwise it tries every length that a bound
+    allows, and exceeds its limits.
     """
-    after_bracket = ""  # what may follow a "<" up to the next: it ends, or differs from the tag, before the tag's end
-    for character in reversed(tag.removeprefix("<")):
-        escaped = f"\\x{{{ord(character):x}}}"
-        alternatives = [f"[^<{escaped}][^<]*"]
-        if after_bracket:
-            alternatives.append(escaped + after_bracket)
-        after_bracket = f"({'|'.join(alternatives)})?"
-    return f"/[^<]*(<{after_bracket})*/"
+    return f"({expression} ~({NOTHING}))"
+
+
+def text_without(tag: str) -> str:
+    return other_than(beginning_with(f"{ANY_TEXT} {literal(tag)}"))

@@ -7,7 +7,7 @@ from typing import Any
 from dsa_runtime.text.chat.call_rules import ArgumentRules, free_argument_rules, shared_terminals
 from dsa_runtime.text.chat.conversation import Json
 from dsa_runtime.text.chat.enforced_tools import Compiler, enforced_tools
-from dsa_runtime.text.chat.lark import ANY_TEXT, all_of, any_of, literal, other_than, text_without
+from dsa_runtime.text.chat.lark import all_of, any_of, beginning_with, literal, other_than, text_without
 from dsa_runtime.text.chat.markup import END_THINK, MAX_SPACE, THINK, CallMarkup
 from dsa_runtime.text.grammar import json_schema_text
 
@@ -69,7 +69,7 @@ def _reply_rules(demand: CallDemand, markup: CallMarkup, in_reasoning: bool) -> 
     return (
         f"start: REASONING? reply\n{rules}"
         f"REASONING: {think} {text_without(END_THINK)} {literal(END_THINK)}\n"
-        f"TEXT: {all_of([text, other_than(f'{think} {ANY_TEXT}')])}\n"
+        f"TEXT: {all_of([text, other_than(beginning_with(think))])}\n"
     )
 
 
