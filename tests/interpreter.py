@@ -45,6 +45,13 @@ def enable():
         handle = interpreter.TensorHandle(result.bfloat16().view(torch.int32).numpy(), tl.int32)
         return SimpleNamespace(get_result=lambda index: handle)
 
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed_binary_op(self, left, right, operation):
+        """It gives a comparison its operands' type. Broadcast, that is an integer mask, which Triton 3.9 refuses."""
+        result = binary_op(self, left, right, operation)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_index(tensor, scope):
@@ -52,6 +59,7 @@ def enable():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._convert_float = convert
+    interpreter.InterpreterBuilder.binary_op = typed_binary_op
     interpreter.InterpreterBuilder.create_dot = dot
     interpreter.InterpreterBuilder.create_inline_asm = inline_asm
     interpreter._patch_lang_tensor = patch_index

@@ -23,6 +23,7 @@ ROPE = tl.constexpr(64)
 GROUPS = tl.constexpr(4)
 HALF_BOOST = tl.constexpr(64.0)  # centres float16 on the latents: a group's largest may lie between 1e-4 and 1,000
 LOG2_E = 1.4426950408889634
+LN_2 = tl.constexpr(1 / LOG2_E)
 INVARIANT_HEADS = 256  # the invariant form splits a row's keys as suits a batch with this many, whatever its own
 SLICE_ROWS = 64  # so many rows at a time bound its partial results, which a whole prefill would need GBs for
 
@@ -59,9 +60,16 @@ def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _natural_log_sum(best: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """The natural logarithm of mass * 2 ** best, or -inf where no key has raised `best` from its floor."""
+    return tl.where(best > -1e29, (best + tl.log2(mass)) * LN_2, float("-inf"))
+
+
+@triton.jit
 def _attend_kernel(
     queries: tl.tensor, rotated_queries: tl.tensor, latents: tl.tensor, scales: tl.tensor, rotated: tl.tensor,
-    selection: tl.tensor, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, LATENT_STRIDE: tl.constexpr,
+    selection: tl.tensor, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, cache_scale: tl.tensor,
+    out_log_sums: tl.tensor, LATENT_STRIDE: tl.constexpr,
     ROPE_STRIDE: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -100,8 +108,9 @@ def _attend_kernel(
         slot = tl.load(selection + index, index < limit, -1).to(tl.int64)[:, None]
         if rotated is not None:
             rotated_key = tl.load(rotated + slot * ROPE_STRIDE + rope_column[None, :], slot >= 0, 0.0)
+            rotated_key = rotated_key.to(rotated_query.dtype)
         if scales is None:
-            key = tl.load(latents + slot * LATENT_STRIDE + column[None, :], slot >= 0, 0.0)
+            key = tl.load(latents + slot * LATENT_STRIDE + column[None, :], slot >= 0, 0.0).to(query.dtype)
         else:
             group = tl.arange(0, GROUPS)[None, :, None]
             wide = slot[:, :, None]
@@ -126,15 +135,20 @@ def _attend_kernel(
     norm = tl.maximum(tl.sum(mass, 1), 1e-30)
     part = vector * SPLITS + split
     divisor = norm * HALF_BOOST if HALF else norm
+    if cache_scale is not None:
+        divisor /= cache_scale
     tl.store(out + part[:, None] * LATENT + column[None, :], total * (1 / divisor)[:, None], live[:, None])
     if SPLITS > 1:
         tl.store(log_sums + part, best + tl.log2(norm), live)
+    elif out_log_sums is not None:
+        tl.store(out_log_sums + vector, _natural_log_sum(best, norm), live)
 
 
 @triton.jit
 def _merge_kernel(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
-) -> None:
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, out_log_sums: tl.tensor, SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """Merge the splits' results for some columns of one row's head, weighted by their softmax sums."""
     begin(PDL)
     vector = tl.program_id(0).to(tl.int64)
@@ -144,11 +158,21 @@ def _merge_kernel(
     log_sum = tl.load(log_sums + part)
     weight = tl.exp2(log_sum - tl.max(log_sum))
     tl.store(out + vector * LATENT + column, tl.sum(values * weight, 0) / tl.sum(weight))
+    if out_log_sums is not None:
+        tl.store(out_log_sums + vector, _natural_log_sum(tl.max(log_sum), tl.sum(weight)), tl.program_id(1) == 0)
 
 
 def _attend_in_triton(
-    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, scale: float, tiled_for: int
-) -> Tensor:
+    queries: Tensor,
+    rotated_queries: Tensor,
+    cache: Tensor,
+    selection: Tensor,
+    scale: float,
+    tiled_for: int,
+    out: Tensor,
+    out_log_sums: Tensor | None = None,
+    cache_scale: float | None = None,
+) -> None:
     """Attend in the splits that suit `tiled_for` rows, and merge them. `scale` gives scores in base 2."""
     rows, heads, width = queries.shape
     k = selection.shape[1]
@@ -157,22 +181,22 @@ def _attend_in_triton(
     rotated_queries = rotated_queries.contiguous()
     latents, scales, rotated = latent_parts(cache, rope)
     tile = tiling(tiled_for, heads, k, multiprocessors(cache.device))
-    out = parts = queries.new_empty(queries.shape)
+    parts = out
     log_sums = None
     if tile.splits > 1:
         parts = out.new_empty(rows, heads, tile.splits, width, dtype=torch.float32)
         log_sums = parts.new_empty(rows, heads, tile.splits)
     launch(
         _attend_kernel, (rows * cdiv(heads, tile.heads), tile.splits), queries, rotated_queries, latents, scales,
-        rotated if rope else None, selection, parts, log_sums, scale, LATENT_STRIDE=latents.stride(0),
-        ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
+        rotated if rope else None, selection, parts, log_sums, scale, cache_scale, out_log_sums,
+        LATENT_STRIDE=latents.stride(0), ROPE_STRIDE=rotated.stride(0), HEADS=heads, K=k, SPLITS=tile.splits,
         SPAN=max(power_of_two(k) // tile.splits, tile.keys), BLOCK_HEADS=tile.heads, BLOCK_KEYS=tile.keys,
         num_warps=tile.warps,
     )  # fmt: skip
     if tile.splits > 1:
         block = min(2048 // tile.splits, width)
-        launch(_merge_kernel, (rows * heads, width // block), parts, log_sums, out, SPLITS=tile.splits, BLOCK=block)
-    return out
+        grid = rows * heads, width // block
+        launch(_merge_kernel, grid, parts, log_sums, out, out_log_sums, SPLITS=tile.splits, BLOCK=block)
 
 
 def attend(
@@ -188,17 +212,37 @@ def attend(
     rows, heads, _ = queries.shape
     tiled_for = cdiv(INVARIANT_HEADS, max(heads, 16)) if invariant else rows
     scale *= LOG2_E
-    if backend is Backend.HOPPER and hopper.fits(selection.shape[1]):
-        return hopper.attend(queries, rotated_queries, cache, selection, scale, tiled_for)
-    if not invariant or rows <= SLICE_ROWS:
-        return _attend_in_triton(queries, rotated_queries, cache, selection, scale, tiled_for)
-    results = []
-    for start in range(0, rows, SLICE_ROWS):
-        part = slice(start, start + SLICE_ROWS)
-        results.append(
-            _attend_in_triton(queries[part], rotated_queries[part], cache, selection[part], scale, tiled_for)
-        )
-    return torch.cat(results)
+    out = queries.new_empty(queries.shape)
+    if backend is Backend.HOPPER and hopper.fits(cache, selection.shape[1]):
+        hopper.attend(queries, rotated_queries, cache, selection, scale, tiled_for, out, None)
+    elif not invariant or rows <= SLICE_ROWS:
+        _attend_in_triton(queries, rotated_queries, cache, selection, scale, tiled_for, out)
+    else:
+        for start in range(0, rows, SLICE_ROWS):
+            part = slice(start, start + SLICE_ROWS)
+            _attend_in_triton(queries[part], rotated_queries[part], cache, selection[part], scale, tiled_for, out[part])
+    return out
+
+
+def attend_into(
+    queries: Tensor,
+    rotated_queries: Tensor,
+    cache: Tensor,
+    selection: Tensor,
+    scale: float,
+    out: Tensor,
+    log_sums: Tensor | None,
+    cache_scale: float,
+    *,
+    backend: Backend,
+) -> None:
+    rows = len(queries)
+    scale *= LOG2_E * cache_scale
+    if backend is Backend.HOPPER and hopper.fits(cache, selection.shape[1]):
+        hopper.attend(queries, rotated_queries, cache, selection, scale, rows, out, log_sums)
+    else:
+        factor = None if cache_scale == 1 else cache_scale
+        _attend_in_triton(queries, rotated_queries, cache, selection, scale, rows, out, log_sums, factor)
 
 
 @triton.jit

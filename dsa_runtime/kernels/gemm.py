@@ -73,7 +73,7 @@ def _gemm_kernel(
     counts: tl.tensor, members: tl.tensor, rows: tl.tensor, row_tiles: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, STEPS: tl.constexpr, EXPERTS: tl.constexpr, SPAN: tl.constexpr,
     FANOUT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
-    ADDS: tl.constexpr, PDL: tl.constexpr,
+    ADDS: tl.constexpr, COLUMN_SCALES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of one split of a product: a dense one, or with `members` one of `grouped_linear`'s."""
     begin(PDL)
@@ -120,7 +120,10 @@ def _gemm_kernel(
         a = tl.load(x + step * GROUP, x_live, 0.0)
         w = tl.load(weight + step * GROUP, w_live, 0.0)
         if x_scale is not None:
-            scale = tl.load(x_scale + source * K_GROUPS + split * STEPS + step, live, 0.0)
+            if COLUMN_SCALES:
+                scale = tl.load(x_scale + source + (split * STEPS + step) * tl.cdiv(rows, 4) * 4, live, 0.0)
+            else:
+                scale = tl.load(x_scale + source * K_GROUPS + split * STEPS + step, live, 0.0)
             total += tl.dot(w, tl.trans(a)) * (scale * tl.load(weight_scale + step))[None, :]
         else:
             if weight_scale is not None:
@@ -154,7 +157,8 @@ def _gemm(
         _gemm_kernel, (row_tiles * cdiv(n, tile.outputs), splits), x, x_scale, weight, weight_scale, out, counts,
         members, rows, row_tiles, N=n, K=k, STEPS=steps, EXPERTS=experts,
         SPAN=power_of_two(experts), FANOUT=rows // len(x), BLOCK_ROWS=tile.rows, BLOCK_N=tile.outputs,
-        STAGES=min(tile.stages, steps // unroll), UNROLL=unroll, ADDS=adds, num_warps=tile.warps,
+        STAGES=min(tile.stages, steps // unroll), UNROLL=unroll, ADDS=adds,
+        COLUMN_SCALES=layout.lie_by_column(x_scale), num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -183,7 +187,7 @@ def linear(
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
     elif x_scale is not None and backend is Backend.HOPPER:
-        if thin.fits_linear(x, weight, dtype):
+        if thin.fits_linear(x, weight, dtype) and not layout.lie_by_column(x_scale):
             return thin.linear(x, x_scale, weight, weight_scale)
         if _suits_cublas(x, weight):
             return torch._scaled_mm(x, weight.T, x_scale.T.contiguous().T, weight_scale.T, out_dtype=dtype)

@@ -174,11 +174,15 @@ def prologue(
     *,
     backend: Backend,
     invariant: bool = False,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows = len(x)
     heads = len(query.query_weight) // DIM.value
-    queries = x.new_empty(rows, heads, DIM.value, dtype=index_dtype(target.cache))
-    gates = x.new_empty(rows, heads, dtype=torch.float32)
+    if out is None:
+        queries = x.new_empty(rows, heads, DIM.value, dtype=index_dtype(target.cache))
+        gates = x.new_empty(rows, heads, dtype=torch.float32)
+    else:
+        queries, gates = out
 
     def query_product() -> Tensor:
         if invariant:

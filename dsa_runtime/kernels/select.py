@@ -35,8 +35,8 @@ def _score_kernel(
     pair = first * HEADS + tl.arange(0, ROWS * HEADS)
     token = tl.arange(0, PAGE)
     column = tl.arange(0, DIM)[None, :]
-    waiting = tl.load(requests + row, row < end, -1)
-    length = tl.load(prefix_lens + row, row < end, 0) // POOL
+    waiting = tl.load(requests + row, row < end, -1).to(tl.int32)
+    length = tl.load(prefix_lens + row, row < end, 0).to(tl.int32) // POOL
     if ancestors is not None:
         length = extent(length, tl.load(ancestors + row, row < end, 0))
     query = tl.load(queries + pair[:, None].to(tl.int64) * DIM + column, pair[:, None] < end * HEADS, 0.0)
@@ -102,8 +102,13 @@ def select(
     backend: Backend,
     pool: int = 1,
     invariant: bool = False,
+    out: Tensor | None = None,
+    as_positions: bool = False,
 ) -> Tensor:
-    """Score as many rows at a time as `scratch` holds, and select from each slice before scoring the next."""
+    """Score as many rows at a time as `scratch` holds, and select from each slice before scoring the next.
+
+    `as_positions` gives the winners' positions in their request, in place of their slots.
+    """
     on_hopper = backend is Backend.HOPPER and hopper.fits_score(queries)
     score = hopper.score if on_hopper else _score
     max_query_len = bounds.max_query_len
@@ -111,7 +116,9 @@ def select(
         max_query_len = TILE_COLUMNS  # Triton orders the sum over heads by the tile's shape, so all tiles are full
     rows = len(queries)
     width = _width(bounds.max_seq_len, pool)
-    out = visible.prefix_lens.new_empty(rows, k + pool - 1)
+    if out is None:
+        out = visible.page_table.new_empty(rows, k + pool - 1)
+    slot_table = None if as_positions else visible.page_table
     step = len(scratch) // scratch_words(bounds.max_seq_len, k, backend, pool)
     if 16 < step < rows:  # equal slices, each aligned, so that one compiled kernel serves them all
         slices = cdiv(rows, step - step % 16)
@@ -125,9 +132,7 @@ def select(
         workspace = scratch[size:].view(torch.int32)
         # Launch nothing between these two: Hopper's top-k reads `keys` before it waits. See docs/kernels.md.
         score(scores, queries[part], gates[part], cache, keys, max_query_len, pool)
-        topk_into(
-            slots, scores, keys.prefix_lens, workspace, backend, keys.ancestors, keys.page_table, keys.requests, pool
-        )
+        topk_into(slots, scores, keys.prefix_lens, workspace, backend, keys.ancestors, slot_table, keys.requests, pool)
     return out
 
 
@@ -157,7 +162,7 @@ def _select_all_kernel(
     row = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     table = page_table + tl.load(requests + row).to(tl.int64) * table_stride
-    length = tl.load(prefix_lens + row)
+    length = tl.load(prefix_lens + row).to(tl.int32)
     position = place
     live = place < length
     if ancestors is not None:
@@ -170,9 +175,10 @@ def _select_all_kernel(
     tl.store(out + row * K + place, tl.where(live, slot, -1), place < K)
 
 
-def select_all(visible: VisibleKeys, k: int) -> Tensor:
+def select_all(visible: VisibleKeys, k: int, *, out: Tensor | None = None) -> Tensor:
     rows = len(visible.prefix_lens)
-    out = visible.prefix_lens.new_empty(rows, k)
+    if out is None:
+        out = visible.page_table.new_empty(rows, k)
     block = 512 if visible.ancestors is None else 128
     launch(_select_all_kernel, (rows, cdiv(k, block)), *visible, out, visible.page_table.stride(0), K=k, BLOCK=block)
     return out

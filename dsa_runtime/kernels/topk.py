@@ -70,7 +70,7 @@ def _topk_kernel(
     begin(PDL)
     row = tl.program_id(0).to(tl.int64)
     start = tl.program_id(1) * BLOCK
-    tokens = tl.load(lengths + row)
+    tokens = tl.load(lengths + row).to(tl.int32)
     prefix = tokens // POOL
     length = prefix
     if ancestors is not None:

@@ -11,6 +11,16 @@ FP8_MAX = 448.0
 MIN_AMAX = 1e-4  # keeps the scale of an all-zero group positive
 
 
+def column_strides(rows: int) -> tuple[int, int]:
+    """The strides of an operand's scales [rows, groups] in DeepGEMM: by column, each padded to 16 bytes."""
+    return 1, 4 * cdiv(rows, 4)
+
+
+def lie_by_column(scales: Tensor | None) -> bool:
+    """Whether an operand's scales have the `column_strides`, and are not contiguous as well."""
+    return scales is not None and not scales.is_contiguous() and scales.stride() == column_strides(scales.shape[0])
+
+
 def latent_page(latent: int, rope: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
     """Shape and storage type of a page of the latent cache."""
     if dtype == FP8:
@@ -21,7 +31,8 @@ def latent_page(latent: int, rope: int, dtype: torch.dtype) -> tuple[tuple[int, 
 def latent_parts(cache: Tensor, rope: int) -> tuple[Tensor, Tensor | None, Tensor]:
     """Views by slot: latent values, their scales if quantized, and rotated values.
 
-    An FP8 slot holds its e4m3 values, a float32 scale for each 128 of them, then the rotated values in BF16.
+    An FP8 slot holds its e4m3 values, a float32 scale for each 128 of them, then the rotated values in BF16. That
+    cache has the type uint8. The plain FP8 cache of other engines has the type e4m3, and no scales.
     """
     slots = cache.view(-1, cache.shape[-1])
     if cache.dtype != torch.uint8:

@@ -25,8 +25,27 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
     Both may have any row and head stride that is a multiple of 16 bytes.
     `selection` is int32 [rows, k] of slots, with -1 anywhere for none. A row that selects nothing gives zeros.
     """
-    latents, scales, rotated = latent_parts(cache, rotated_queries.shape[2])
     out = queries.new_empty(queries.shape)
+    attend_into(queries, rotated_queries, cache, selection, scale, out, log_sums=None, cache_scale=1.0)
+    return out
+
+
+def attend_into(
+    queries: Tensor,
+    rotated_queries: Tensor,
+    cache: Tensor,
+    selection: Tensor,
+    scale: float,
+    out: Tensor,
+    log_sums: Tensor | None,
+    cache_scale: float,
+) -> None:
+    """The reference of `attend`, with what only other engines need.
+
+    `log_sums` [rows, heads] takes each head's log-sum-exp of the scaled logits, which is -inf without a key.
+    `cache_scale` multiplies every value of a plain FP8 cache, and is 1 for the other caches.
+    """
+    latents, scales, rotated = latent_parts(cache, rotated_queries.shape[2])
     step = max(2**22 // (selection.shape[1] * queries.shape[2]), 1)
     for start in range(0, len(queries), step):
         part = slice(start, start + step)
@@ -35,9 +54,11 @@ def attend(queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: T
         values = dequantize(latents[slots], None if scales is None else scales[slots])
         values[empty] = 0
         logits = queries[part].float() @ values.mT + rotated_queries[part].float() @ rotated[slots].float().mT
-        weights = (logits * scale).masked_fill(empty[:, None], -torch.inf).softmax(-1)
-        out[part] = weights.masked_fill(empty[:, None], 0) @ values
-    return out
+        logits = (logits * (scale * cache_scale)).masked_fill(empty[:, None], -torch.inf)
+        weights = logits.softmax(-1).masked_fill(empty[:, None], 0)
+        out[part] = weights @ values * cache_scale
+        if log_sums is not None:
+            log_sums[part] = logits.logsumexp(-1)
 
 
 @op("store", tuned=kernels.store_latent, fake=returns_nothing, mutates=("cache",))

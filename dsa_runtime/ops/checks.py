@@ -23,7 +23,7 @@ class Checker:
     def __init__(self, op: str, cache: Tensor) -> None:
         self.op = op
         self.device = cache.device
-        self.sizes = dict[str, int]()
+        self.sizes: dict[str, int] = {}
 
     def require(self, condition: bool, cause: str) -> None:
         if not condition:
@@ -36,10 +36,12 @@ class Checker:
         dtypes: Sequence[torch.dtype],
         shape: Sequence[int | str] | None,
         strided: bool = False,
+        any_strides: bool = False,
     ) -> None:
         """Check a tensor's device, type, shape and layout. Only indices need no alignment.
 
-        `strided` allows gaps between the vectors of the last dimension.
+        `strided` allows gaps between the vectors of the last dimension. `any_strides` is for a tensor whose
+        strides the caller has checked.
         """
         if tensor.device != self.device:
             raise DsaError(f"{self.op}: {name} is on the device {tensor.device}, but cache is on {self.device}.")
@@ -53,7 +55,7 @@ class Checker:
                 for size in shape
             )
             raise DsaError(f"{self.op}: {name} must have the shape [{wanted}], not {list(tensor.shape)}.")
-        if not (tensor.is_contiguous() or (strided and tensor.stride(-1) == 1)):
+        if not (any_strides or tensor.is_contiguous() or (strided and tensor.stride(-1) == 1)):
             part = "in its last dimension" if strided else "as a whole"
             raise DsaError(f"{self.op}: {name} must be contiguous {part}, but has the strides {tensor.stride()}.")
         if tensor.dtype not in (torch.int32, torch.int64) and not _is_aligned(tensor, strided):

@@ -30,7 +30,7 @@ def linear(
     """x [rows, inputs] @ weight [outputs, inputs].T, summed in float32 and returned as `dtype`.
 
     An FP8 weight comes with its block scales. Then x is either what `quantize` made, or unquantized, in which case
-    the weight is rounded to x's type first.
+    the weight is rounded to x's type first. x's scales may also have DeepGEMM's `column_strides`.
     """
     matrix = dequantize_blocks(weight, weight_scale)
     if weight_scale is not None and x_scale is None:

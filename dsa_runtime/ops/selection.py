@@ -75,9 +75,18 @@ def select(
     A key scores sum_h gate_h * relu(query_h . key). `queries` and `gates` come from `prologue`. `scratch` is float32,
     holds at least `scratch_words`, and bounds how many rows are scored at once.
     """
+    positions = select_positions(queries, gates, cache, visible, scratch, bounds, k)
+    requests = visible.requests.masked_fill(positions[:, 0] < 0, 0)  # a padding row may name any entry
+    return slots_at(positions, visible.page_table, requests)
+
+
+def select_positions(
+    queries: Tensor, gates: Tensor, cache: Tensor, visible: VisibleKeys, scratch: Tensor, bounds: Bounds, k: int
+) -> Tensor:
+    """The reference of `select`, up to the winners' positions in their request."""
     page_table, requests, prefix_lens, ancestors = visible
     cached_keys, cached_scales = index_parts(cache)
-    out = prefix_lens.new_empty(len(prefix_lens), k)
+    out = page_table.new_empty(len(prefix_lens), k)
     most_ancestors = 0 if ancestors is None else 64
     for first, end in request_runs(requests):
         width = min(bounds.max_seq_len, int(prefix_lens[first:end].max()) + most_ancestors)
@@ -92,7 +101,7 @@ def select(
             part = slice(start, min(start + step, end))
             mask = _visibility_mask(visible.take(part), width)
             scores = _scores(queries[part], gates[part], keys, scales, mask)
-            out[part] = slots_at(best_positions(scores, mask, k), page_table, requests[part])
+            out[part] = best_positions(scores, mask, k)
     return out
 
 

@@ -136,6 +136,24 @@ def launch_everything(rows, fp8, index_heads=32):
     verify.move_rows([latent], empty(I64, 1, 3), each, each, each)
 
 
+def launch_for_other_engines(rows):
+    """The forms that only the public ops launch: int64 indices, scales by column, plain FP8 slots and log-sum-exps."""
+    each, gain, index = empty(I64, rows), empty(F32, 128), empty(U8, 2, 8448)
+    by_column = empty(F32, 16, -(-rows // 4) * 4).T[:rows]
+    query = parts.QueryProjection(empty(FP8, rows, 2048), by_column, empty(FP8, 4096, 2048), empty(F32, 32, 16))
+    key_side = parts.KeyWeights(empty(BF16, 160, 6144), gain, gain), parts.Rope(empty(F32, 64, 64), each)
+    target, encoding = parts.CacheTarget(each, index, 0), parts.IndexFormat(False, False)
+    x = empty(BF16, rows, 6144)
+    queries, gates = prologue.prologue(x, *key_side, target, True, encoding, query, False, backend=TRITON)
+    visible = parts.VisibleKeys(empty(I32, 2, 32), each, each, None)
+    select.select(queries, gates, index, visible, empty(F32, 2**20), parts.Bounds(2048, 1), 512, backend=TRITON)
+    selection = select.select_all(visible, 2048)
+    for count in (8, 64):
+        absorbed = empty(BF16, rows, count, 512)
+        inputs = absorbed, empty(BF16, rows, count, 64), empty(FP8, 2, 64, 576), selection
+        attend.attend_into(*inputs, 0.1, absorbed, empty(F32, rows, count), 0.5, backend=TRITON)
+
+
 def launch_flash(rows):
     x, streams, each, reals = empty(BF16, rows, 4096), empty(BF16, rows, 4, 4096), empty(I32, rows), empty(F32, 128)
     hyper_weights = parts.HyperWeights(reals, reals, reals, reals)
@@ -223,6 +241,7 @@ if __name__ == "__main__":
     launch_everything(rows=1, fp8=True)
     launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)
+    launch_for_other_engines(rows=70)
     launch_flash(rows=6)
     launch_logits_stage()
     launch_packed(quantization.MODELOPT_NVFP4, rows=1)

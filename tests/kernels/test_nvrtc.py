@@ -19,14 +19,16 @@ def launch_everything():
     """Between them, the calls take both sides of every compile-time branch."""
     for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (48, 64, torch.uint8), (96, 64, BF16)):
         rotated = empty(rows, heads, 0 if rows in (200, 48) else 64)
-        attend.attend(empty(rows, heads, 512), rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0, rows)
+        queries = empty(rows, heads, 512)
+        log_sums = None if rows in (200, 96) else empty(rows, heads)
+        attend.attend(queries, rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0, rows, queries, log_sums)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
-        each = empty(rows, dtype=I32)
+        each = empty(rows, dtype=torch.int64 if pool == 4 else I32)
         table = empty(1, 1)
         visible = parts.VisibleKeys(table, each, each, None)
         select.score(empty(rows, width), empty(rows, heads, 128, dtype=FP8), each, each, visible, rows, pool)
-    for rows, width, pool in ((6, 2**21, 1), (600, 32768, 4)):
-        select.topk_into(empty(rows, 2048), empty(rows, width), each, None, None, None, pool)
+    for rows, width, pool, dtype in ((6, 2**21, 1, I32), (600, 32768, 4, torch.int64)):
+        select.topk_into(empty(rows, 2048), empty(rows, width), empty(rows, dtype=dtype), None, None, None, pool)
     norm.norm(empty(1, 6144), None, each, 1.0)
     for ranks, width in ((2, 256), (8, 8192)):
         all_reduce.AllReduceKernel(0, [0] * ranks, width, each.device, 1.0)(empty(1, width), each)
@@ -46,9 +48,12 @@ def launch_everything():
     thin.experts(operand, parts.Routes(empty(1, 9), each), stacks, 1.0)
 
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
-    key_side = key_gates, parts.KeyWeights(each, each, each), parts.Rope(each, each)
+    by_column = parts.QueryProjection(empty(6, 2048), empty(16, 8).T[:6], empty(4096, 2048), each)
+    prologue.project(empty(6, 6144), empty(160, 6144), by_column)
     for on, cache in ((True, empty(1, dtype=torch.uint8)), (False, empty(1, dtype=BF16))):
-        target = parts.CacheTarget(each, cache, 0)
+        indices = empty(32, dtype=torch.int64 if on else I32)
+        key_side = key_gates, parts.KeyWeights(each, each, each), parts.Rope(each, indices)
+        target = parts.CacheTarget(indices, cache, 0)
         query_side = prologue.QuerySide(each, each, each)
         prologue.finish(*key_side, target, query_side, on, INTERLEAVED=on, HADAMARD=not on, UE8M0=on)
 

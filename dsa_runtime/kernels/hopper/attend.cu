@@ -4,7 +4,8 @@
 // keys, since a request holds its warp for some 50 cycles. Each of the other four owns 128 of the latent's columns,
 // which is one FP8 scale's worth. So a scale multiplies a key's score and its weight, never its values.
 //
-// Constants: FP8; ROPE, 64 or 0; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster.
+// Constants: FP8; ROPE, 64 or 0; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster;
+// LOG_SUMS, if those are written too.
 #include "cluster.cuh"
 #include "mma.cuh"
 
@@ -146,7 +147,16 @@ INLINE void write(u16* out, int heads, float4 total, float2 mass) {
   one(head + 1, total.y, total.w, mass.y);
 }
 
-INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox& inbox, u16* out, int heads) {
+// Writes the log-sum-exps of eight heads, of which `heads` exist. Every warp has them, so only one calls this.
+INLINE void write_log_sums(float* log_sums, int heads, float2 best, float2 mass) {
+  const int lane = threadIdx.x % 32, head = 2 * lane;
+  if (lane >= 4) return;
+  if (head < heads) log_sums[head] = log_sum(best.x, mass.x);
+  if (head + 1 < heads) log_sums[head + 1] = log_sum(best.y, mass.y);
+}
+
+INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox& inbox, u16* out, float* log_sums,
+                  int heads) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, splits = cluster_size(), rank = cluster_rank();
   const int shift = __ffs(splits) - 1, share = 32 >> shift;
   cluster_wait();
@@ -177,13 +187,14 @@ INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox
       total = {total.x + a * d.x, total.y + b * d.y, total.z + a * d.z, total.w + b * d.w};
     }
     write(out + 8 * octet * LATENT + 16 * (rank * share + unit), heads - 8 * octet, total, mass);
+    if (LOG_SUMS && rank == 0 && unit == 0) write_log_sums(log_sums + 8 * octet, heads - 8 * octet, best, mass);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     attend_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                   i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
-                  i64 heads, i64 k, float scale) {
+                  i64 heads, i64 k, float scale, float* log_sums) {
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4;
   const int splits = SPLIT ? cluster_size() : 1, rank = SPLIT ? cluster_rank() : 0, job = blockIdx.x / splits;
   const int head_blocks = cdiv(heads, 8 * OCTETS), first_head = job % head_blocks * 8 * OCTETS;
@@ -297,18 +308,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
 
   // Step 5: sum the weights over the lanes, merge the cluster's splits if there are any, and write the result.
   out += (row * heads + first_head) * LATENT;
+  if (LOG_SUMS) log_sums += row * heads + first_head;
   UNROLL for (Softmax& s : softmax) {
     UNROLL for (int lanes : {4, 8, 16}) {
       s.mass = {s.mass.x + __shfl_xor_sync(WARP, s.mass.x, lanes), s.mass.y + __shfl_xor_sync(WARP, s.mass.y, lanes)};
     }
   }
 #if SPLIT
-  merge(softmax, shared.results, shared.inbox, out, heads - first_head);
+  merge(softmax, shared.results, shared.inbox, out, log_sums, heads - first_head);
 #else
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     UNROLL for (int step = 0; step < STEPS; ++step) {
       u16* at = out + 8 * octet * LATENT + 16 * (warp * STEPS + step);
       write(at, heads - first_head - 8 * octet, softmax[octet].total[step], softmax[octet].mass);
+    }
+    if (LOG_SUMS && warp == 0) {
+      write_log_sums(log_sums + 8 * octet, heads - first_head - 8 * octet, softmax[octet].best, softmax[octet].mass);
     }
   }
 #endif

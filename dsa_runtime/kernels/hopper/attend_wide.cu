@@ -4,7 +4,7 @@
 // half of those keys, and then sums half of the latent's columns over all of them. FP8 keys pass through registers, and
 // become BF16 while the tensor cores score the previous tile.
 //
-// Constants: FP8; ROPE, 64 or 0; SPLITS, 1 or 2.
+// Constants: FP8; ROPE, 64 or 0; SPLITS, 1 or 2; LOG_SUMS, if those are written too.
 #include "cluster.cuh"
 #include "mma.cuh"
 
@@ -63,7 +63,7 @@ INLINE float2 reduce(Shared& shared, float2 x, Combine combine) {
 
 // Block i finishes the columns of warpgroup i, and the key buffers take what the other block has for them. Returns
 // whether this warpgroup has a result.
-INLINE bool merge(Shared& shared, int half, float4 (&total)[4][8], float2 best, float2& mass) {
+INLINE bool merge(Shared& shared, int half, float4 (&total)[4][8], float2& best, float2& mass) {
   auto inbox = [&](int i) -> float4& { return reinterpret_cast<float4*>(shared.keys)[128 * i + threadIdx.x % 128]; };
   fence_async();
   cluster_arrive();
@@ -80,6 +80,7 @@ INLINE bool merge(Shared& shared, int half, float4 (&total)[4][8], float2 best, 
   const float2 a = {fast_exp2(best.x - top.x), fast_exp2(best.y - top.y)};
   const float2 b = {fast_exp2(norm.x - top.x), fast_exp2(norm.y - top.y)};
   mass = {a.x * mass.x + b.x * norm.z, a.y * mass.y + b.y * norm.w};
+  best = top;
   UNROLL for (int j = 0; j < 32; ++j) {
     float4 &d = total[j / 8][j % 8], e = inbox(j);
     d = {a.x * d.x + b.x * e.x, a.x * d.y + b.x * e.y, a.y * d.z + b.y * e.z, a.y * d.w + b.y * e.w};
@@ -90,7 +91,7 @@ INLINE bool merge(Shared& shared, int half, float4 (&total)[4][8], float2 best, 
 extern "C" __global__ void __launch_bounds__(256, 1)
     attend_wide_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                        i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
-                       i64 heads, i64 k, float scale) {
+                       i64 heads, i64 k, float scale, float* log_sums) {
   Shared& shared = shared_memory<Shared>();
   const int half = __shfl_sync(WARP, threadIdx.x / 128, 0), warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
   const int head_blocks = cdiv(heads, HEADS), first_head = blockIdx.x / SPLITS % head_blocks * HEADS;
@@ -217,6 +218,9 @@ extern "C" __global__ void __launch_bounds__(256, 1)
   UNROLL for (int lower = 0; lower < 2; ++lower) {
     const int head = first_head + own_head + 8 * lower;
     const float sum = lower ? mass.y : mass.x, share = sum == 0 ? 0 : __fdividef(1, sum);
+    if (LOG_SUMS && half == 0 && t == 0 && head < heads) {
+      log_sums[row * heads + head] = log_sum(lower ? best.y : best.x, sum);
+    }
     u32* pairs = reinterpret_cast<u32*>(out + (row * heads + head) * LATENT + 256 * half) + t;
     UNROLL for (int j = 0; j < 32; ++j) {
       const float4 d = total[j / 8][j % 8];

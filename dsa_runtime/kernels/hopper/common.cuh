@@ -18,6 +18,14 @@ constexpr int PAGE = 64;
 
 INLINE int cdiv(int a, int b) { return (a + b - 1) / b; }
 
+// An element of an int32 or int64 tensor of indices. Its value fits an int, so only its low word is read.
+template <int BYTES>
+struct Index {
+  int words[BYTES / 4];
+
+  INLINE operator int() const { return words[0]; }
+};
+
 // Wait for the previous kernel's results, then let the next kernel's launch overlap this one's work.
 // Before you move a load above it, or change which kernel precedes another, read "The launch-order contract" in
 // docs/kernels.md.
@@ -66,6 +74,10 @@ INLINE float reciprocal(float x) {
 }
 
 INLINE float fast_exp(float x) { return fast_exp2(__fmul_rn(x, 1.4426950408889634f)); }
+
+// The natural logarithm of a softmax's sum, which is mass * 2^best. It is -inf if the mass is 0.
+INLINE float log_sum(float best, float mass) { return (best + __log2f(mass)) * 0.6931471805599453f; }
+
 INLINE float sigmoid(float x) { return reciprocal(1 + fast_exp(-x)); }
 
 INLINE u32 pack_bf16(float low, float high) {

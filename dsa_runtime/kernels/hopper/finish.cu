@@ -1,7 +1,8 @@
 // The prologue's epilogues. Sixteen lanes hold a vector. A block finishes one key or several queries.
 //
 // Constants: HEADS; FP8; INTERLEAVED; HADAMARD; UE8M0; SPLITS, of the key and gate product; BATCH, the queries that a
-// lane works on; EARLY, if the previous kernel wrote only the two products and has itself waited for all else.
+// lane works on; EARLY, if the previous kernel wrote only the two products and has itself waited for all else;
+// POSITION_BYTES and SLOT_BYTES, of those indices.
 #include "piece.cuh"
 
 constexpr int DIM = 128, VECTORS = 8, WIDTH = DIM + HEADS;
@@ -61,8 +62,8 @@ INLINE float encode(Piece x, u8* vector, bool wanted) {
 
 extern "C" __global__ void __launch_bounds__(16 * VECTORS, RESIDENT)
     finish_kernel(const float* key_gates, const float* gain, const float* bias, const float* table,
-                  const int* positions, const int* slots, u8* cache, i64 reserved, const uint4* raw, u8* queries,
-                  float* gates, i64 rows, float gate_scale) {
+                  const Index<POSITION_BYTES>* positions, const Index<SLOT_BYTES>* slots, u8* cache, i64 reserved,
+                  const uint4* raw, u8* queries, float* gates, i64 rows, float gate_scale) {
   constexpr int VECTOR_BYTES = FP8 ? DIM : 2 * DIM, PAGE_BYTES = PAGE * (VECTOR_BYTES + 4 * FP8);
   // Keys come first. Many rows are faster backwards, from the queries that the GEMM wrote last.
   const int turn = BATCH > 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(16 * VECTORS, RESIDENT)
   constexpr int ROW_BLOCKS = HEADS / VECTORS / BATCH;
   const i64 row = block < 0 ? turn : block / ROW_BLOCKS;
   if (!EARLY) begin();
-  const Rope rotate(table + i64(positions[row]) * 64);
+  const Rope rotate(table + i64(int(positions[row])) * 64);
 
   if (block < 0) {
     float* whole = shared_memory<Shared>().key;

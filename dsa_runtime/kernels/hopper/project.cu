@@ -4,7 +4,7 @@
 // a group of inputs, and 16 outputs by 512 inputs of the BF16 key and gate matrix. Both operands of an MMA take their
 // inputs in the order in which a lane loads them.
 //
-// Constants: OCTETS, the rows over 8.
+// Constants: OCTETS, the rows over 8; COLUMN_SCALES, if the latent's scales lie as DeepGEMM's do.
 #include "mma.cuh"
 
 constexpr int WARPS = 16, GROUP = 128, SPLIT = 32 * WARPS;
@@ -74,7 +74,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     operands.query_weight[i % 2][i / 2] = load(query_weight + (g + i / 2 * 8) * rank, i % 2 * 4 + t, has_group);
   }
   operands.weight_scale = has_group ? weight_scales[first_query / GROUP * groups + warp] : 0;
+#if COLUMN_SCALES
+  operands.latent_scale = has_group && lane <= last ? latent_scales[warp * cdiv(rows, 4) * 4 + lane] : 0;
+#else
   operands.latent_scale = has_group && lane <= last ? latent_scales[lane * groups + warp] : 0;
+#endif
   UNROLL for (int n = 0; n < OCTETS; ++n) operands.x[n] =
       load(x + (8 * n + g) * hidden, t, has_keys && 8 * n + g <= last);
   UNROLL for (int n = 0; n < OCTETS; ++n) {

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels.arguments import CacheTarget, KeyWeights, QueryProjection, Rope
 from dsa_runtime.kernels.hopper.nvrtc import kernel
+from dsa_runtime.memory.layout import lie_by_column
 from dsa_runtime.memory.paging import cdiv
 
 DIM = 128
@@ -47,7 +48,8 @@ def project(x: Tensor, key_gate_weight: Tensor, query: QueryProjection | None = 
     raw = x.new_empty(rows, query_outputs)
     blocks = max(len(key_gates) * key_outputs // 16, query_outputs // 32)
     arguments = x, key_gate_weight, key_gates, rows, hidden, key_outputs, *query_operands, raw, rank, query_outputs
-    kernel("project", OCTETS=cdiv(rows, 8))(blocks, 32 * WARPS, arguments)
+    column_scales = query is not None and lie_by_column(query.latent_scale)
+    kernel("project", OCTETS=cdiv(rows, 8), COLUMN_SCALES=column_scales)(blocks, 32 * WARPS, arguments)
     return key_gates, raw
 
 
@@ -68,7 +70,8 @@ def finish(
     heads = width - DIM
     batch = 1 if rows <= 256 else min(heads // VECTORS, 4)
     fp8 = target.cache.dtype == torch.uint8
-    launch = kernel("finish", HEADS=heads, FP8=fp8, SPLITS=splits, BATCH=batch, EARLY=early, **constants)
+    index_bytes = {"POSITION_BYTES": rope.positions.itemsize, "SLOT_BYTES": target.slots.itemsize}
+    launch = kernel("finish", HEADS=heads, FP8=fp8, SPLITS=splits, BATCH=batch, EARLY=early, **index_bytes, **constants)
     query_blocks = 0 if query_side.raw is None else rows * heads // (VECTORS * batch)
     gate_scale = (heads * DIM) ** -0.5
     arguments = key_gates, weights.gain, weights.bias, *rope, *target, *query_side, rows, gate_scale

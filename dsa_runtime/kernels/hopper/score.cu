@@ -5,7 +5,8 @@
 //
 // Where POOL tokens share a key, a page here is still 64 keys, which come in that many parts: the cache's pages.
 //
-// Constants: HEADS; CHUNKS, in a tile; BLOCKS, on a multiprocessor; ONCE, if no other tile reads the same pages; POOL.
+// Constants: HEADS; CHUNKS, in a tile; BLOCKS, on a multiprocessor; ONCE, if no other tile reads the same pages; POOL;
+// REQUEST_BYTES and LENGTH_BYTES, of those indices.
 #include "cluster.cuh"
 #include "mma.cuh"
 
@@ -86,8 +87,8 @@ INLINE Share balance(Shared& shared, int tiles, int own_pages) {
 
 extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     score_kernel(const u8* queries, const float* all_gates, const u8* cache, const int* page_table, i64 table_stride,
-                 const int* requests, const int* prefix, const u64* ancestors, float* scores, i64 width, i64 rows,
-                 i64 tile_rows, i64 tile_count, i64 table_rows, i64 cache_pages) {
+                 const Index<REQUEST_BYTES>* requests, const Index<LENGTH_BYTES>* prefix, const u64* ancestors,
+                 float* scores, i64 width, i64 rows, i64 tile_rows, i64 tile_count, i64 table_rows, i64 cache_pages) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, t = lane % 4, own_key = 16 * warp + lane / 4 + t % 2 * 8;
   const int tiles = tile_count, own_row = HEADS == 32 ? t / 2 : 0;
@@ -96,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   // Prefetch the first pages while the previous kernel runs. It may yet write what is read here, so none is trusted.
   if (const int index = (share.split + threadIdx.x / POOL * share.splits) * POOL + threadIdx.x % POOL;
       threadIdx.x < 2 * POOL) {
-    const u32 request = __ldcg(requests + share.tile * tile_rows),
-              length = min(__ldcg(prefix + share.tile * tile_rows) / POOL, int(width));
+    const u32 request = __ldcg(requests[share.tile * tile_rows].words),
+              length = min(__ldcg(prefix[share.tile * tile_rows].words) / POOL, int(width));
     if (request < table_rows && index < table_stride && index * PART < length) {
       const u32 page = __ldcg(page_table + request * table_stride + index);
       if (page < cache_pages) prefetch(cache + i64(page) * PART_BYTES, PART_BYTES);
@@ -109,7 +110,8 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
   if (1 < tiles && tiles <= 128) {
     int longest = 0;
     UNROLL for (int i = 0; i < CHUNKS * CHUNK_ROWS; ++i) {
-      longest = max(longest, prefix[min(int(threadIdx.x * tile_rows) + min(i, int(tile_rows) - 1), int(rows) - 1)]);
+      const int row = min(int(threadIdx.x * tile_rows) + min(i, int(tile_rows) - 1), int(rows) - 1);
+      longest = max(longest, int(prefix[row]));
     }
     share = balance(shared, tiles, cdiv(min(longest / POOL, int(width)), PAGE) + (ancestors != nullptr));
     if (share.tile < 0) return;

@@ -20,6 +20,11 @@ def fits_score(queries: Tensor) -> bool:
     return queries.dtype == FP8 and queries.shape[1] in (32, 64)
 
 
+def _index_bytes(requests: Tensor | None, lengths: Tensor) -> dict[str, int]:
+    """The constants that say whether the indices are int32 or int64."""
+    return {"REQUEST_BYTES": 4 if requests is None else requests.itemsize, "LENGTH_BYTES": lengths.itemsize}
+
+
 def score(
     scores: Tensor, queries: Tensor, gates: Tensor, cache: Tensor, visible: VisibleKeys, max_query_len: int, pool: int
 ) -> None:
@@ -35,7 +40,9 @@ def score(
     wave = resident * multiprocessors(cache.device)
     blocks = max(wave, 2 * tiles) if tiles <= BALANCED_TILES else tiles * cdiv(WAVES * wave, tiles)
     blocks = min(blocks, tiles * (width // PAGE + int(tiles > 1)))
-    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=tile_rows == max_query_len, POOL=pool)
+    once = tile_rows == max_query_len
+    index_bytes = _index_bytes(requests, prefix_lens)
+    launch = kernel("score", HEADS=heads, CHUNKS=chunks, BLOCKS=resident, ONCE=once, POOL=pool, **index_bytes)
     keys = cache, page_table, page_table.stride(0), requests, prefix_lens, ancestors
     sizes = width, rows, tile_rows, tiles, len(page_table), len(cache)
     launch(blocks, 128, (queries, gates, *keys, scores, *sizes))
@@ -73,5 +80,5 @@ def topk_into(
     cluster, threads, batch = _topk_tiling(rows, width, out.device)
     table = page_table, 0 if page_table is None else page_table.stride(0), requests
     arguments = scores, scores.stride(0), width, lengths, ancestors, *table, out, k
-    launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch, POOL=pool)
+    launch = kernel("topk", CLUSTER=cluster, THREADS=threads, BATCH=batch, POOL=pool, **_index_bytes(requests, lengths))
     launch(rows * cluster, threads, arguments, 4 * cdiv(width, 16 * cluster), cluster)

@@ -6,6 +6,7 @@
 //
 // Constants: CLUSTER; THREADS; BATCH, the vectors of four scores that a thread loads at once; POOL, the
 // tokens that a score stands for. A winner gives the slots of them all, and the tokens of an unfinished pool follow.
+// REQUEST_BYTES and LENGTH_BYTES are the sizes of those indices.
 #include "cluster.cuh"
 
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, PASSES = 5, FEW = 256;
@@ -311,8 +312,9 @@ struct Run {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
-    topk_kernel(const float* scores, i64 stride, i64 width, const int* lengths, const u64* all_ancestors,
-                const int* page_table, i64 table_stride, const int* requests, int* out, i64 k) {
+    topk_kernel(const float* scores, i64 stride, i64 width, const Index<LENGTH_BYTES>* lengths,
+                const u64* all_ancestors, const int* page_table, i64 table_stride, const Index<REQUEST_BYTES>* requests,
+                int* out, i64 k) {
   Shared& shared = shared_memory<Shared>();
   u32* marks = reinterpret_cast<u32*>(&shared + 1);
   const i64 row = blockIdx.x / CLUSTER;
@@ -329,7 +331,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS == 1024 ? 1 : 2)
   const bool early = page_table;
   if (!early) begin();
 
-  const int tokens = max(lengths[row], 0), prefix = min(tokens / POOL, int(width));
+  const int tokens = max(int(lengths[row]), 0), prefix = min(tokens / POOL, int(width));
   u64 ancestors = all_ancestors ? all_ancestors[row] : 0;
   if (page_table) page_table += requests[row] * table_stride;
   if (width - prefix < 64) ancestors &= (1ull << width - prefix) - 1;
