@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from dsa_runtime.engine.executor import Executor, UniProcExecutor
-from dsa_runtime.engine.host_copies import GLANCE_SECONDS, CopyWatcher
+from dsa_runtime.engine.host_copies import POLL_SECONDS, CopyWatcher
 from dsa_runtime.engine.multiproc_executor import MultiprocExecutor
 from dsa_runtime.engine.preflight import Preflight
 from dsa_runtime.engine.workers import RankLost
@@ -143,7 +143,7 @@ class EngineCore:
                 self._read(self._in_flight)
                 self._in_flight = None
             if not has_requests and self.schedulers.are_copying:
-                time.sleep(GLANCE_SECONDS)
+                time.sleep(POLL_SECONDS)
             self._finish_last_copies()
         return self.schedulers.take_updates()
 
@@ -263,7 +263,7 @@ class EngineCore:
                 self._launch(steps)
             if not schedulers.are_copying:
                 return
-            time.sleep(GLANCE_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _read(self, launched: _Launched) -> None:
         outputs = self.executor.wait(launched.pending)

@@ -14,7 +14,7 @@ from dsa_runtime.engine.worker import follow
 from dsa_runtime.errors import DsaError, blame
 from dsa_runtime.scheduler.messages import Delta, EngineCoreRequest
 
-GLANCE_SECONDS = 0.002  # between two looks at a result, while another thread runs the steps
+POLL_SECONDS = 0.002  # between two looks at a result, while another thread runs the steps
 
 
 class _SharedCore:
@@ -47,7 +47,7 @@ class _SharedCore:
 
     def run_until(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
-            if self.lock.acquire(timeout=GLANCE_SECONDS):
+            if self.lock.acquire(timeout=POLL_SECONDS):
                 try:
                     if not is_ready():
                         self._outputs.process(self.core.step())

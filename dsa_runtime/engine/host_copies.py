@@ -8,7 +8,7 @@ from dsa_runtime.engine.executor import Executor
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.scheduler.host_tier import HostTier
 
-GLANCE_SECONDS = 2e-4  # between two looks at the copies, while nothing else can run
+POLL_SECONDS = 2e-4  # between two looks at the copies, while nothing else can run
 
 
 class CopyWatcher:
@@ -31,7 +31,7 @@ class CopyWatcher:
     def report_finished(self, executor: Executor, host: HostTier) -> None:
         """Tell the host tier's books of the copies that have ended. It raises the error of one that has failed."""
         while not executor.have_others_copied(self.group, self._finished_steps):
-            time.sleep(GLANCE_SECONDS)  # forgotten copies may still write to any page
+            time.sleep(POLL_SECONDS)  # forgotten copies may still write to any page
         while self._under_way and self._has_oldest_ended(executor):
             if (own := self._under_way.popleft()) is not None:
                 own.result()

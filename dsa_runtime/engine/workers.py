@@ -23,7 +23,7 @@ Expected = TypeVar("Expected", bound=Answer)
 
 LEAVING_SECONDS = 10  # that ranks get to shut down by themselves
 NOTICE_SECONDS = 2  # between a collective's failure and the news of the death that caused it
-GLANCE_SECONDS = 0.1  # between two looks at whether a wait should end
+POLL_SECONDS = 0.1  # between two looks at whether a wait should end
 
 
 class RankLost(DsaError):
@@ -88,7 +88,7 @@ class Workers:
             with self.watching():
                 while thread.is_alive():
                     self.check()
-                    thread.join(GLANCE_SECONDS)
+                    thread.join(POLL_SECONDS)
                 return outcome.result()
         finally:
             thread.join(NOTICE_SECONDS)
@@ -176,7 +176,7 @@ class Workers:
                 self.end(f"Rank {rank} did not answer within parallel.timeout_s={self.timeout:g}")
             self.check()
             with suppress(Empty):
-                return self._answers[rank].get(timeout=GLANCE_SECONDS)
+                return self._answers[rank].get(timeout=POLL_SECONDS)
 
     def _say_lost(self, cause: str) -> None:
         for channel in self._channels.values():
@@ -209,7 +209,7 @@ class Workers:
     def _watch_progress(self) -> None:
         seen = None
         since = time.monotonic()
-        while not self._ended.wait(GLANCE_SECONDS):
+        while not self._ended.wait(POLL_SECONDS):
             state = self._exchange, self._groups.count_calls()
             if state != seen or self._exchange is None:
                 seen = state

@@ -20,7 +20,7 @@ SPARE_CONNECTIONS = 64  # at most so many are kept from calls, for /health and f
 HEADER_SECONDS = 10  # that an open connection has to send a request's headers
 UNREAD_SECONDS = 300  # for which a caller may leave its answer unread
 DISCARD_SECONDS = 1  # spent on reading the body of a call that is refused
-GLANCE_SECONDS = 0.01  # between two looks for a free descriptor
+POLL_SECONDS = 0.01  # between two looks for a free descriptor
 
 
 def raise_descriptor_limit() -> None:
@@ -60,7 +60,7 @@ class Connections:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while True:
             while len(self._protocols) + len(self._opening) >= self.max_open:
-                await asyncio.sleep(GLANCE_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             try:
                 connection, _ = await loop.sock_accept(listener)
             except OSError as error:

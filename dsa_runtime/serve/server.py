@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 SWITCH_SECONDS = 2e-4  # Python's default would let the event loop keep the engine waiting for longer than a round
 LAST_WORDS_SECONDS = 5  # after the drain, for telling the open calls that they were cut short
-GLANCE_SECONDS = 0.1  # between two looks at whether the drain is over
+POLL_SECONDS = 0.1  # between two looks at whether the drain is over
 TICKS_PER_SECOND = 10  # of uvicorn's main loop
 
 
@@ -88,7 +88,7 @@ class Server(uvicorn.Server):
         """Wait for as long as calls may finish. Then tell those that are left, and hang up on any that do not read."""
         deadline = time.monotonic() + self.drain_s
         while time.monotonic() < deadline and self._is_worth_draining():
-            await asyncio.sleep(GLANCE_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         self.engine.abandon_jobs()
         await asyncio.sleep(LAST_WORDS_SECONDS)
         self.connections.abort_all()

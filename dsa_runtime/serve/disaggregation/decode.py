@@ -29,7 +29,7 @@ from dsa_runtime.serve.refusal import Refusal
 
 log = logging.getLogger(__name__)
 
-GLANCE_SECONDS = 0.01  # between two looks at whether another transfer has brought a shared prefix
+POLL_SECONDS = 0.01  # between two looks at whether another transfer has brought a shared prefix
 FAILURES = "not_offered", "unknown_peer", "expired", "mismatch", "no_room", "broken", "timed_out", "flushed"
 
 Result = TypeVar("Result")
@@ -162,7 +162,7 @@ class DecodeRole(TransferringRole):
         while (reserved := await self.engine.between_steps(reserve)) is NotReserved.ARRIVING:
             if time.monotonic() > deadline:
                 raise HandoffFailed("timed_out", "an earlier transfer of its prefix has not ended")
-            await asyncio.sleep(GLANCE_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         if reserved is NotReserved.NO_ROOM:
             raise HandoffFailed("no_room", "the host tier has no room for it; raise cache.host_tokens")
         return reserved if isinstance(reserved, HeldPrefix) else None

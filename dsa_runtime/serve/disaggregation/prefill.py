@@ -21,7 +21,7 @@ from dsa_runtime.serve.protocol import Json
 from dsa_runtime.serve.refusal import Refusal
 
 HANDLE_BYTES = 32  # of randomness
-GLANCE_SECONDS = 0.001  # between two looks at whether a prompt's pages have reached the host
+POLL_SECONDS = 0.001  # between two looks at whether a prompt's pages have reached the host
 OUTCOMES = "released", "expired", "not_offered"
 
 
@@ -106,7 +106,7 @@ class PrefillRole(TransferringRole):
             self.handoffs.labels("not_offered").inc()
             return None
         while not await self.engine.between_steps(partial(self.exchanges[prefix.group].is_written, prefix)):
-            await asyncio.sleep(GLANCE_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
         handle = secrets.token_urlsafe(HANDLE_BYTES)
         self._kept[handle] = _Kept(prefix, wire.prompt_digest(request), self._expire_later(handle))
         return handle

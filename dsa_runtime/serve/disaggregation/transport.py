@@ -16,7 +16,7 @@ from dsa_runtime.environment import temporary_variables
 from dsa_runtime.errors import DsaError
 
 LOOPBACK_ONLY = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-GLANCE_SECONDS = 0.002  # between two looks at a transfer
+POLL_SECONDS = 0.002  # between two looks at a transfer
 IDLE_MICROSECONDS = 100_000  # that NIXL's thread sleeps unless the network wakes it
 
 Result = TypeVar("Result")
@@ -93,7 +93,7 @@ class Transport:
             transfer = await self._call(self._prepare, peer, reads)
             status = await self._call(self._agent.postXferReq, transfer, b"")
             while status == self._nixl.NIXL_IN_PROG:
-                await asyncio.sleep(GLANCE_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
                 status = await self._call(self._agent.getXferStatus, transfer)
         except Exception as error:  # a transfer under way fails only with its connection, which NIXL then drops
             if transfer is not None:
