@@ -11,7 +11,44 @@ from contextlib import contextmanager, suppress
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-REMOTE_DECODE = {"do_remote_decode": True, "do_remote_prefill": False, "remote_engine_id": None, "remote_host": None}
+# What vllm-router 0.1.17 adds to the calls that it passes on. test_nixl.py compares this with the real one.
+REMOTE_DECODE = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+SHARED_DEFAULTS = {
+    "stream": False,
+    "no_stop_trim": False,
+    "ignore_eos": False,
+    "skip_special_tokens": True,
+    "return_hidden_states": False,
+}
+ROUTER_DEFAULTS = {
+    "/v1/completions": SHARED_DEFAULTS | {"echo": False},
+    "/v1/chat/completions": SHARED_DEFAULTS
+    | {
+        "logprobs": False,
+        "continue_final_message": False,
+        "separate_reasoning": True,
+        "stream_reasoning": True,
+        "include_reasoning": True,
+    },
+    "/v1/responses": {},
+    "/v1/messages": {},
+}
+# A caller's body for each route, with a prompt that is long enough to be handed over.
+TEXT = "def add(first, second): return first + second\n" * 8
+MESSAGES = [{"role": "user", "content": TEXT}]
+CALLS = {
+    "/v1/completions": {"prompt": TEXT, "max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}},
+    "/v1/chat/completions": {"messages": MESSAGES, "max_completion_tokens": 4, "min_tokens": 2},
+    "/v1/responses": {"input": TEXT, "max_output_tokens": 16},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 4},
+}
 SAMPLING = {"max_tokens": 12, "temperature": 0.7, "seed": 1, "logprobs": 0, "ignore_eos": True}
 
 
@@ -35,15 +72,31 @@ def post(url, body, route="/v1/completions", **options):
     return httpx.post(url + route, json=body, timeout=60, trust_env=False, **options)
 
 
+def prefill_body(body, route="/v1/completions"):
+    """What the router makes of a caller's body for a prefill server."""
+    sent = ROUTER_DEFAULTS[route] | body | {"stream": False, "kv_transfer_params": REMOTE_DECODE}
+    sent.pop("stream_options", None)
+    if route == "/v1/responses":
+        return sent | {"max_output_tokens": 1}
+    if "max_completion_tokens" in sent:
+        sent["max_completion_tokens"] = 1
+    return sent | {"max_tokens": 1, "min_tokens": 1}
+
+
+def decode_body(body, params, route="/v1/completions"):
+    """What the router makes of a caller's body for a decode server."""
+    return ROUTER_DEFAULTS[route] | body | {"kv_transfer_params": params}
+
+
 def prefill(url, prompt, **fields):
     """The router's first call. Returns the `kv_transfer_params` for its second."""
-    response = post(url, {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": REMOTE_DECODE} | fields)
+    response = post(url, prefill_body({"prompt": prompt} | SAMPLING | fields))
     assert response.status_code == 200, response.text
     return response.json()["kv_transfer_params"]
 
 
 def complete(url, prompt, params=None, **fields):
-    response = post(url, {"prompt": prompt, "kv_transfer_params": params} | SAMPLING | fields)
+    response = post(url, decode_body({"prompt": prompt} | SAMPLING | fields, params))
     assert response.status_code == 200, response.text
     return response.json()
 

@@ -11,14 +11,17 @@ from dsa_runtime import Engine
 from dsa_runtime.weights.files import DEMO
 from tests.cache.families import PARAMS, empty_the_device
 from tests.disaggregation.servers import (
+    CALLS,
     REMOTE_DECODE,
     InProcessTransport,
     cached_tokens,
     complete,
+    decode_body,
     handoffs,
     metric,
     post,
     prefill,
+    prefill_body,
     wait_until_nothing_is_held,
 )
 from tests.marks import slow
@@ -151,6 +154,18 @@ def test_a_burst_fetches_a_shared_prefix_once(small):
         )
         assert list(map(cached_tokens, answers)) == [256] * 3
     assert metric(receiver, "received_pages_total") - before == 3 + 3
+
+
+@pytest.mark.parametrize("route", CALLS)
+def test_every_route_takes_the_routers_calls(small, route):
+    _, sender, receiver, _ = small
+    body = CALLS[route] | {"cache_salt": route}
+    before = handoffs(receiver, "received")
+    first = post(sender, prefill_body(body, route), route)
+    assert first.status_code == 200, first.text
+    second = post(receiver, decode_body(body, first.json()["kv_transfer_params"], route), route)
+    assert second.status_code == 200, second.text
+    assert handoffs(receiver, "received") == before + 1
 
 
 def test_several_prompts_and_choices(small):

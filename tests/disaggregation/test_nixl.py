@@ -2,14 +2,17 @@
 
 import asyncio
 import ctypes
+import json
 import os
 import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -19,13 +22,16 @@ import pytest
 from dsa_runtime.serve.disaggregation.transport import Transport
 from tests.cache.families import SOURCE
 from tests.disaggregation.servers import (
+    CALLS,
     cached_tokens,
     command,
     complete,
+    decode_body,
     handoffs,
     metric,
     post,
     prefill,
+    prefill_body,
     wait_until,
     wait_until_nothing_is_held,
 )
@@ -82,6 +88,30 @@ def routed(sender, receiver):
             router.kill()
 
 
+@contextmanager
+def recording(bodies, params):
+    """The URL of a server that appends each call's body to a list, and answers with these `kv_transfer_params`."""
+    answer = json.dumps({"kv_transfer_params": params}).encode()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("content-length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            self.do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 def decode_role(sender):
     return "serve.role=decode", f"serve.prefill_peers=[{sender}]"
 
@@ -98,6 +128,19 @@ def test_from_the_layer_split_to_tensor_ranks(family, serving):
         assert set(listening_addresses(process.pid) + listening_addresses(os.getpid())) == {"0100007F"}
         process.terminate()
         assert process.wait(30) == 0
+
+
+@needs_router
+def test_the_imitation_of_the_router_sends_what_the_real_one_does():
+    bodies = []
+    params = {"do_remote_prefill": True, "handles": ["a"]}
+    with recording(bodies, params) as sender, recording(bodies, params) as receiver, routed(sender, receiver) as served:
+        url, _ = served
+        for route, call in CALLS.items():
+            body = call | {"model": "demo"}
+            bodies.clear()
+            assert post(url, body, route).status_code == 200
+            assert bodies == [prefill_body(body, route), decode_body(body, params, route)]
 
 
 @needs_router
