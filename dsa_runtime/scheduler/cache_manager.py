@@ -1,18 +1,19 @@
 """Where requests get their pages, and leave them for later requests with the same prefix."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
 
 from dsa_runtime.cache.allocator import PageAllocator
 from dsa_runtime.cache.components import Component, Full, Units
-from dsa_runtime.cache.radix import Hit, Keys, RadixTree, common_length, keys_of
+from dsa_runtime.cache.radix import Hit, RadixTree
 from dsa_runtime.config.settings import Settings
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.memory.paging import PAGE, MoveKind
-from dsa_runtime.scheduler.host_hits import HostHit, find_host_hit
+from dsa_runtime.scheduler.host_hits import HostHit
 from dsa_runtime.scheduler.host_tier import HostTier, host_components
 from dsa_runtime.scheduler.output import HostCopy, Move, PageMapping
+from dsa_runtime.scheduler.prefix_lookup import PrefixLookup
 from dsa_runtime.scheduler.request import Holdings, Request, RequestStatus
 from dsa_runtime.scheduler.sliding_window import SlidingWindowPages, pages_in_transit, sliding_window_tokens
 from dsa_runtime.scheduler.snapshots import Snapshots
@@ -49,6 +50,7 @@ class KvCacheManager:
         on_host = host_components(self.components, host_units) if host_units else {}
         self.tree = RadixTree(list(self.components.values()), list(on_host.values()))
         self.host = HostTier(self.tree, self.components, on_host) if on_host else None
+        self.lookup = PrefixLookup(self.tree, self.host, snapshots, reuse, looks_ahead)
 
         self.hits = 0
         self.hit_tokens = 0
@@ -93,40 +95,14 @@ class KvCacheManager:
             return False
         return self.host.units_being_stored("window") > pages_in_transit(self.sliding_window.component.size)
 
-    def match(self, request: Request, prefilling: Iterable[Request]) -> Hit | None:
-        """What a request can reuse. None if it should wait, because more of its prefix is being computed or copied."""
-        reusable = self._reusable_tokens(request)
-        keys = self._keys(request, reusable)
-        hit = self.tree.match(request.namespace, keys)
-        request.expected_hit = hit.length
-        if reusable < hit.length + PAGE:
-            return hit
-        if any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
-            return None
-        if self.host is not None and (host_hit := find_host_hit(self.host, request.namespace, keys, hit)):
-            request.expected_hit = host_hit.length
-            return host_hit if self.host.are_written(host_hit.host_units) else None
-        return hit
-
-    def tokens_on_host(self, request: Request) -> int:
-        """What the host tier could serve of a request now."""
-        if self.host is None:
-            return 0
-        return self.host.match(request.namespace, self._keys(request, self._reusable_tokens(request))).length
+    def will_publish(self, request: Request) -> bool:
+        """Whether a running request has yet to add some of its prompt to the prefix tree."""
+        held = request.held
+        return not request.is_finished and held.published < held.prefill_end and held.flushes == self.flushes
 
     def take_copies(self) -> list[HostCopy]:
         """The copies to and from the host tier that the next step must start, after its moves."""
         return [] if self.host is None else self.host.take_copies()
-
-    def cached_tokens(self, request: Request) -> int:
-        """How much of a request the prefix tree could serve now."""
-        return self.tree.match(request.namespace, self._keys(request, self._reusable_tokens(request))).length
-
-    def tokens_to_compute(self, request: Request) -> int:
-        """About how many tokens a waiting request's prefill will take. The prefix tree is asked only once for that."""
-        if request.expected_hit is None:
-            self.match(request, prefilling=())
-        return len(request.tokens) - (request.expected_hit or 0)
 
     def allocate(self, request: Request, hit: Hit, pages: int, entry: int) -> list[PageMapping] | None:
         """Give a request its first pages, the hit's among them, and its state. None if too few pages are available."""
@@ -170,13 +146,6 @@ class KvCacheManager:
         assert new_pages is not None
         return _add_pages(request.held, new_pages)
 
-    def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
-        """Choose where a newly admitted request's chunks end, so that its snapshots serve others."""
-        if self.snapshots is not None and self.reuse:
-            alike = (other for other in waiting if _share_a_page_after(hit, request, other))
-            shared = (self._common_length(other, request, len(other.tokens) - 1) for other in alike)
-            self.snapshots.plan_cuts(request.held, hit, shared)
-
     def cover(self, request: Request, tokens: int) -> list[PageMapping]:
         """Extend a request's sliding window to these tokens."""
         if self.sliding_window is None:
@@ -206,7 +175,7 @@ class KvCacheManager:
 
         is_whole = all(units.values())  # pages that no snapshot ends could never be hit
         if self.reuse and is_whole and request.error is None and held.flushes == self.flushes:
-            keys = self._keys(request, tokens)
+            keys = self.lookup.keys(request, tokens)
             self.tree.insert(request.namespace, keys, units)
             if self.host is not None:
                 self.host.store(request.namespace, keys, units, with_end=not _is_between_chunks(held, tokens))
@@ -274,55 +243,15 @@ class KvCacheManager:
         if not request.is_finished:
             request.change_status(RequestStatus.RUNNING)
 
-    def _reusable_tokens(self, request: Request) -> int:
-        """The most tokens that a hit may serve. The last must run for its logits, as must all that need a logprob."""
-        if not self.reuse:
-            return 0
-        scored = len(request.prompt_logprobs)
-        if request.params.prompt_logprobs and scored < request.prompt_length - 1:
-            return scored
-        return len(request.tokens) - 1
-
-    def _is_worth_waiting_for(self, other: Request, request: Request, hit: Hit, reusable: int) -> bool:
-        """Whether another request's prefill will add at least a page to a request's hit."""
-        least = hit.length + PAGE
-        if other.held.flushes != self.flushes:
-            return False
-        if not _share_a_page_after(hit, request, other):
-            return False
-        common = self._common_length(request, other, reusable)
-        if common < least:
-            return False
-        return self.snapshots is None or self.snapshots.promise(other.held, least, common)
-
     def _demote(self, request: Request, tokens: int) -> None:
         """Let a long prompt's chunks and a conversation's earlier turns be evicted before another text's end."""
         held = request.held
-        keys = self._keys(request, tokens)
+        keys = self.lookup.keys(request, tokens)
         if _is_between_chunks(held, tokens):
             for component in self.tree.device.others:
                 self.tree.demote(request.namespace, keys, component)
         elif tokens > held.prefill_end and held.hit_length < held.prefill_end - 1:  # a repeat may come again
             self.tree.supersede(request.namespace, keys, held.hit_length)
-
-    def _common_length(self, request: Request, running: Request, tokens: int) -> int:
-        """How many of a request's first tokens a running request's prefill has too."""
-        if running.namespace != request.namespace:
-            return 0
-        return common_length(self._keys(request, tokens), self._keys(running, running.held.prefill_end))
-
-    def _keys(self, request: Request, tokens: int) -> Keys:
-        # They are made anew only for new tokens, since converting a long prompt costs more than matching it.
-        possible_keys = len(request.tokens) - 1 if self.looks_ahead else len(request.tokens)
-        if len(request.keys) < min(tokens, possible_keys):
-            request.keys = keys_of(request.tokens, self.looks_ahead)
-        return request.keys[:tokens]
-
-
-def _share_a_page_after(hit: Hit, request: Request, other: Request) -> bool:
-    """A quick test that spares comparing two long prompts from their start."""
-    end = hit.length + PAGE
-    return request.tokens[hit.length : end] == other.tokens[hit.length : end]
 
 
 def _is_between_chunks(held: Holdings, tokens: int) -> bool:

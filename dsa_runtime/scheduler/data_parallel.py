@@ -75,9 +75,9 @@ class Schedulers:
 
         def merit(group: int) -> tuple[bool, bool, int, int]:
             scheduler = self[group]
-            cached_pages = scheduler.cache.cached_tokens(request) // PAGE
+            cached_pages = scheduler.cache.lookup.device_hit(request).length // PAGE
             has_room = cached_pages + scheduler.cache.available_pages > len(request.tokens) // PAGE
-            pages_in_any_tier = max(cached_pages, scheduler.cache.tokens_on_host(request) // PAGE)
+            pages_in_any_tier = max(cached_pages, scheduler.cache.lookup.tokens_on_host(request) // PAGE)
             return loads[group] <= most_requests, has_room, pages_in_any_tier, -loads[group]
 
         return max(range(len(self)), key=merit)

@@ -9,7 +9,7 @@ from dsa_runtime.cache.radix import keys_of
 from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.errors import DsaError
 from dsa_runtime.scheduler.messages import EngineCoreRequest, FinishReason, RequestUpdate
-from dsa_runtime.scheduler.output import LogitsSettings, NewRequest, Sample
+from dsa_runtime.scheduler.output import LogitsSettings, NewRequest, PrefillChunk, Sample
 from dsa_runtime.text.constraint import Constraint
 from dsa_runtime.text.detokenizer import Detokenizer
 
@@ -122,6 +122,19 @@ class Request:
             seed=self.seed,
             top_logprobs=self.params.top_logprobs,
             logits=self._logits_settings() if self.processes_logits else None,
+        )
+
+    def chunk(self, start: int, end: int) -> PrefillChunk:
+        """A part of the request's prefill, for the device."""
+        scored_end = min(end, self.prompt_length - 1)
+        is_scored = self.params.prompt_logprobs and len(self.prompt_logprobs) < scored_end
+        return PrefillChunk(
+            entry=self.held.entry,
+            start=start,
+            tokens=self.tokens[start:end].tolist(),
+            next_token=None if end == self.held.prefill_end else self.tokens[end],
+            scored_rows=scored_end - start if is_scored else 0,
+            top_logprobs=self.prompt_top_count if is_scored else 0,
         )
 
     def new_constraint(self) -> Constraint | None:

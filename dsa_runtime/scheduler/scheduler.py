@@ -12,7 +12,7 @@ from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
 from dsa_runtime.scheduler.fairness import overtaking
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
-from dsa_runtime.scheduler.output import PrefillChunk, Sample, SchedulerOutput, StepOutput
+from dsa_runtime.scheduler.output import Sample, SchedulerOutput, StepOutput
 from dsa_runtime.scheduler.queue import RequestQueue
 from dsa_runtime.scheduler.request import Request, RequestStatus
 from dsa_runtime.scheduler.stats import SchedulerStats
@@ -210,7 +210,7 @@ class Scheduler:
             if pages_left < 0:  # no one may take the pages that an earlier request needs
                 break
             line.append(request)
-            tokens_to_go.append(self.cache.tokens_to_compute(request))
+            tokens_to_go.append(self.cache.lookup.tokens_to_compute(request))
         return {line[place]: tokens for place, tokens in overtaking(tokens_to_go, budget).items()}
 
     def _schedule_chunk(self, request: Request, tokens_left: int, step: SchedulerOutput) -> int:
@@ -219,7 +219,7 @@ class Scheduler:
         start = held.prefilled
         next_cut = min((cut for cut in held.cuts if cut > start), default=held.prefill_end)
         end = min(next_cut, start + tokens_left)
-        step.prefill.append(_chunk(request, start, end))
+        step.prefill.append(request.chunk(start, end))
         held.prefilled = end
         step.mappings += self.cache.cover(request, end)
         if end < held.prefill_end:  # at the end, the cut a token earlier serves as well
@@ -227,7 +227,7 @@ class Scheduler:
         return end - start
 
     def _try_to_admit(self, request: Request, step: SchedulerOutput) -> Admission:
-        hit = self.cache.match(request, prefilling=filter(_is_prefilling, self.running.values()))
+        hit = self.cache.lookup.match(request, prefilling=filter(self.cache.will_publish, self.running.values()))
         if hit is None:
             return Admission.AWAITS_PREFIX
         mappings = self.cache.allocate(request, hit, self._pages_to_admit(request), self._free_entries[-1])
@@ -236,7 +236,7 @@ class Scheduler:
         self.running[self._free_entries.pop()] = request
         self.waiting.remove(request)
         request.change_status(RequestStatus.LOADING if request.held.is_loading else RequestStatus.RUNNING)
-        self.cache.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
+        self.cache.lookup.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
         step.mappings += mappings
         step.new_requests.append(request.for_device())
         return Admission.AWAITS_PREFIX if request.held.is_loading else Admission.ADMITTED
@@ -295,22 +295,5 @@ def _wants_a_chunk(request: Request) -> bool:
     return request.held.prefilled < request.held.prefill_end and request.status is RequestStatus.RUNNING
 
 
-def _is_prefilling(request: Request) -> bool:
-    return not request.is_finished and request.held.published < request.held.prefill_end
-
-
 def _missing_pages(request: Request, tokens: int) -> int:
     return max(cdiv(tokens, PAGE) - len(request.held.pages), 0)
-
-
-def _chunk(request: Request, start: int, end: int) -> PrefillChunk:
-    scored_end = min(end, request.prompt_length - 1)
-    is_scored = request.params.prompt_logprobs and len(request.prompt_logprobs) < scored_end
-    return PrefillChunk(
-        entry=request.held.entry,
-        start=start,
-        tokens=request.tokens[start:end].tolist(),
-        next_token=None if end == request.held.prefill_end else request.tokens[end],
-        scored_rows=scored_end - start if is_scored else 0,
-        top_logprobs=request.prompt_top_count if is_scored else 0,
-    )
