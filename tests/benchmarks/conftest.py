@@ -111,5 +111,5 @@ def pytest_terminal_summary(terminalreporter, config):
             path.write_text(text)
             if medians:
                 report.chart(medians, device, path.with_suffix(".svg"))
-            elif any(len(by_engine) > 1 for by_engine in engine_seconds.values()):
+            elif any(map(report.speed_up, engine_seconds.values())):
                 path.with_suffix(".svg").write_text(report.engine_chart(engine_seconds, device))

@@ -40,8 +40,17 @@ def kernel_tables(medians):
     return {"Microseconds": rows, "The card's ceilings": [card | {"BF16, TFLOP/s": number(most.bf16 / 1e12, 0)}]}
 
 
-def speed_up(by_engine):
-    return by_engine["SGLang"] / by_engine["ours"] if len(by_engine) > 1 else None
+def speed_up(by_engine, engine="ours"):
+    return by_engine["SGLang"] / by_engine[engine] if {"SGLang", engine} <= by_engine.keys() else None
+
+
+def plugin_columns(cell, by_engine):
+    """SGLang with our plugin must gain 8% for one request at 32K, and lose at most 2% in any cell but start-up."""
+    found = speed_up(by_engine, "plugin")
+    target = 1.08 if cell.startswith("Round, 1 at 32K") else 1 / 1.02
+    missed = ", missed" if found and found < target and not cell.startswith("Start-up") else ""
+    milliseconds = 1e3 * by_engine["plugin"] if "plugin" in by_engine else None
+    return {"SGLang with the plugin": number(milliseconds), "The plugin's speed-up": number(found, 2) + missed}
 
 
 def engine_rows(seconds):
@@ -51,11 +60,12 @@ def engine_rows(seconds):
         milliseconds = {engine: 1e3 * value for engine, value in by_engine.items()}
         times = {"SGLang": number(milliseconds.get("SGLang")), "Ours": number(milliseconds.get("ours"))}
         rows.append({"Cell": cell, **times, "Speed-up": number(speed_up(by_engine), 2)})
+        rows[-1] |= plugin_columns(cell, by_engine)
     return rows
 
 
 def engine_chart(seconds, device):
-    speed_ups = {cell: speed_up(by_engine) for cell, by_engine in seconds.items() if len(by_engine) > 1}
+    speed_ups = {cell: speed_up(by_engine) for cell, by_engine in seconds.items() if speed_up(by_engine)}
     return bars(list(speed_ups), list(speed_ups.values()), f"Our speed over SGLang's, on an {device}")
 
 

@@ -55,13 +55,16 @@ THREE_MTP_DRAFTS = {
 }
 
 
-def rank_config():
+def rank_config(layers=None):
     """GLM-5.2's config.json, with what tensor parallelism divides cut to one rank's part."""
     preset = CONFIGS["glm-5.2"]
     spelled_out = transformers.AutoConfig.for_model(**preset).to_dict()
     config = {key: value for key, value in spelled_out.items() if key != "layer_types"}
     config |= {key: preset[key] // RANKS for key in DIVIDED}
     assert config["vocab_size"] == VOCAB
+    if layers is not None:
+        config["num_hidden_layers"] = layers
+        config |= {key: config[key][:layers] for key in ("indexer_types", "mlp_layer_types")}
     return config | {
         "architectures": ["GlmMoeDsaForCausalLM"],
         "dtype": "bfloat16",
@@ -110,18 +113,18 @@ def run_scheduler(*arguments, **keywords):
 
 
 class Rank:
-    def __init__(self, spec, folder):
+    def __init__(self, spec, folder, layers=None, scheduler=run_scheduler, **options):
         from sglang.srt.entrypoints.engine import Engine
 
         class WithRandomWeights(Engine):
-            run_scheduler_process_func = staticmethod(run_scheduler)
+            run_scheduler_process_func = staticmethod(scheduler)
 
-        (folder / "config.json").write_text(json.dumps(rank_config()))
+        (folder / "config.json").write_text(json.dumps(rank_config(layers)))
         drafts = THREE_MTP_DRAFTS if spec == "mtp" else {}
-        self._engine = WithRandomWeights(model_path=str(folder), **OPTIONS, **drafts)
+        self.engine = WithRandomWeights(model_path=str(folder), **OPTIONS | drafts | options)
 
     def generate(self, prompts, tokens, sampling):
-        outputs = self._engine.generate(input_ids=prompts, sampling_params=_params(tokens, sampling))
+        outputs = self.engine.generate(input_ids=prompts, sampling_params=_params(tokens, sampling))
         reports = [output["meta_info"] for output in outputs]
         assert all(report["completion_tokens"] == tokens for report in reports)
         return max(report.get("spec_verify_ct") or tokens - 1 for report in reports)
@@ -130,15 +133,15 @@ class Rank:
         async def all_of_them():
             return await asyncio.gather(*map(partial(self._stream_one, time.perf_counter()), arrivals))
 
-        return self._engine.loop.run_until_complete(all_of_them())
+        return self.engine.loop.run_until_complete(all_of_them())
 
     def close(self):
-        self._engine.shutdown()
+        self.engine.shutdown()
 
     async def _stream_one(self, started, arrival):
         await asyncio.sleep(arrival.seconds)
         params = _params(arrival.tokens, SAMPLED)
-        chunks = await self._engine.async_generate(input_ids=arrival.prompt, sampling_params=params, stream=True)
+        chunks = await self.engine.async_generate(input_ids=arrival.prompt, sampling_params=params, stream=True)
         return [time.perf_counter() - started async for _ in chunks]
 
 

@@ -1,6 +1,7 @@
 """One full-depth GLM-5.2 rank of eight on the wall clock, beside SGLang's if that is installed. It needs an H200.
 
-Weights are random, the cache is FP8, and there are no collectives. One engine at a time has the card.
+Weights are random, the cache is FP8, and there are no collectives. One engine at a time has the card. The engine
+"plugin" is SGLang with our ops inside it.
 """
 
 import random
@@ -17,7 +18,7 @@ from tests.benchmarks.whole_rank.load import SAMPLED, VOCAB, Arrival
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
 
 LONG = 32768
-ENGINES = {"ours": "ours", "SGLang": "peer"}
+ENGINES = {"ours": "ours", "SGLang": "peer", "plugin": "peer_with_plugin"}
 chance = random.Random(0)
 
 
@@ -52,7 +53,7 @@ class Running:
 @pytest.fixture(scope="module", params=[f"{name} {spec}" for spec in ("none", "mtp") for name in ENGINES])
 def engine(request, tmp_path_factory):
     name, spec = request.param.split()
-    if name == "SGLang" and find_spec("sglang") is None:
+    if name != "ours" and find_spec("sglang") is None:
         pytest.skip("SGLang is not installed")
     running = Running(name, spec, tmp_path_factory.mktemp("rank"))
     yield running

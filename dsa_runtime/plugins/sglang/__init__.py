@@ -1,0 +1,1 @@
+"""The plugin for SGLang. Importing its modules imports SGLang."""

@@ -1,0 +1,1 @@
+"""The plugin for vLLM. Importing its modules imports vLLM."""
