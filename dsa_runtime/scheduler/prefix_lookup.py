@@ -27,13 +27,11 @@ class PrefixLookup:
         reusable = self._reusable_tokens(request)
         keys = self.keys(request, reusable)
         hit = self._tree.match(request.namespace, keys)
-        request.expected_hit = hit.length
         if reusable < hit.length + PAGE:
             return hit
         if any(self._is_worth_waiting_for(other, request, hit, reusable) for other in prefilling):
             return None
         if self._host is not None and (host_hit := find_host_hit(self._host, request.namespace, keys, hit)):
-            request.expected_hit = host_hit.length
             return host_hit if self._host.are_written(host_hit.host_units) else None
         return hit
 
@@ -47,11 +45,20 @@ class PrefixLookup:
             return 0
         return self._host.match(request.namespace, self.keys(request, self._reusable_tokens(request))).length
 
-    def tokens_to_compute(self, request: Request) -> int:
-        """About how many tokens a waiting request's prefill will take. The prefix tree is asked only once for that."""
-        if request.expected_hit is None:
-            self.match(request, prefilling=())
-        return len(request.tokens) - (request.expected_hit or 0)
+    def best_source(self, request: Request, hit: Hit, others: Iterable[Request]) -> tuple[Request | None, int]:
+        """The other request whose prefill will add the most to a hit, if any adds a page, and their common length."""
+        reusable = self._reusable_tokens(request)
+        source = None
+        source_tokens = 0
+        if reusable < hit.length + PAGE:
+            return source, source_tokens
+        for other in others:
+            if _share_a_page_after(hit, request, other):
+                common = self._common_length(request, other, reusable)
+                if common >= hit.length + PAGE and common > max(source_tokens, other.held.published):
+                    source = other
+                    source_tokens = common
+        return source, source_tokens
 
     def plan_cuts(self, request: Request, hit: Hit, waiting: Iterable[Request]) -> None:
         """Choose where a newly admitted request's chunks end, so that its snapshots serve others."""
@@ -87,11 +94,11 @@ class PrefixLookup:
             return False
         return self._snapshots is None or self._snapshots.promise(other.held, least, common)
 
-    def _common_length(self, request: Request, running: Request, tokens: int) -> int:
-        """How many of a request's first tokens a running request's prefill has too."""
-        if running.namespace != request.namespace:
+    def _common_length(self, request: Request, other: Request, tokens: int) -> int:
+        """How many of a request's first tokens another has too."""
+        if other.namespace != request.namespace:
             return 0
-        return common_length(self.keys(request, tokens), self.keys(running, running.held.prefill_end))
+        return common_length(self.keys(request, tokens), self.keys(other, len(other.tokens)))
 
 
 def _share_a_page_after(hit: Hit, request: Request, other: Request) -> bool:

@@ -75,7 +75,6 @@ class Request:
         self.prompt_logprobs: list[float] = []
         self.prompt_top_count = given.prompt_top_logprobs
         self.prompt_top_logprobs: list[dict[int, float]] = []
-        self.expected_hit: int | None = None  # the tokens that the prefix cache could serve, when last asked
         self.cached_tokens: int | None = None  # at its first admission
         self.rounds = 0
         self.finish_reason: FinishReason | None = None

@@ -11,6 +11,7 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.scheduler.cache_manager import KvCacheManager
 from dsa_runtime.scheduler.fairness import overtaking
+from dsa_runtime.scheduler.forecast import Forecaster
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
 from dsa_runtime.scheduler.output import Sample, SchedulerOutput, StepOutput
 from dsa_runtime.scheduler.queue import RequestQueue
@@ -49,6 +50,8 @@ class Scheduler:
         self.waiting = RequestQueue()
         self.running: dict[int, Request] = {}  # by entry, oldest first; those that are finishing too
         self._free_entries = list(range(max_requests, 0, -1))
+        self._forecaster = Forecaster(cache, self._pages_to_admit)
+        self._lacking_pages: Request | None = None  # whose turn it was in vain, until it leaves the queue
         self._unreported: dict[int, Request] = {}  # by id, until its end is in an update
         self._changed: dict[int, Request] = {}  # by id, those that may have an update
 
@@ -68,7 +71,7 @@ class Scheduler:
         if request is None or request.is_finished:
             return
         if request.is_in_queue:
-            self.waiting.remove(request)
+            self._leave_queue(request)
         request.abort()
         self._changed[request.id] = request
 
@@ -184,6 +187,8 @@ class Scheduler:
             if request.status is RequestStatus.RUNNING or self._try_to_admit(request, step) is Admission.ADMITTED:
                 tokens_left -= self._schedule_chunk(request, share, step)
                 served.add(request)
+            else:
+                self._forecaster.forget(request)  # it was wrong
 
         for request in [*begun, *waiting]:
             if not tokens_left:
@@ -195,6 +200,7 @@ class Scheduler:
             if request.status is not RequestStatus.RUNNING:
                 admission = self._try_to_admit(request, step)
                 if admission is Admission.LACKS_PAGES:
+                    self._lacking_pages = request
                     break
                 if admission is Admission.AWAITS_PREFIX:
                     continue
@@ -202,16 +208,13 @@ class Scheduler:
 
     def _overtaking(self, begun: list[Request], waiting: list[Request], budget: int) -> dict[Request, int]:
         """The requests that this step serves out of turn, with the tokens of each."""
-        line = list(begun)
-        tokens_to_go = [request.held.prefill_end - request.held.prefilled for request in begun]
-        pages_left = self.cache.available_pages
-        for request in waiting:
-            pages_left -= self._pages_to_admit(request)
-            if pages_left < 0:  # no one may take the pages that an earlier request needs
-                break
-            line.append(request)
-            tokens_to_go.append(self.cache.lookup.tokens_to_compute(request))
-        return {line[place]: tokens for place, tokens in overtaking(tokens_to_go, budget).items()}
+        tokens_to_go = {request: request.held.prefill_end - request.held.prefilled for request in begun}
+        if self._lacking_pages in waiting:  # that is known, while a forecast may be out of date
+            waiting = waiting[: waiting.index(self._lacking_pages)]
+        if waiting:
+            tokens_to_go |= self._forecaster.ready_requests(waiting, self.running.values())
+        line = list(tokens_to_go)
+        return {line[place]: tokens for place, tokens in overtaking(list(tokens_to_go.values()), budget).items()}
 
     def _schedule_chunk(self, request: Request, tokens_left: int, step: SchedulerOutput) -> int:
         """Add a request's next chunk to a step, and return the number of its tokens."""
@@ -234,12 +237,18 @@ class Scheduler:
         if mappings is None:
             return Admission.LACKS_PAGES
         self.running[self._free_entries.pop()] = request
-        self.waiting.remove(request)
+        self._leave_queue(request)
         request.change_status(RequestStatus.LOADING if request.held.is_loading else RequestStatus.RUNNING)
         self.cache.lookup.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
         step.mappings += mappings
         step.new_requests.append(request.for_device())
         return Admission.AWAITS_PREFIX if request.held.is_loading else Admission.ADMITTED
+
+    def _leave_queue(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self._forecaster.forget(request)
+        if request is self._lacking_pages:
+            self._lacking_pages = None
 
     def _pages_to_admit(self, request: Request) -> int:
         """With room for its first round, or it might be preempted as soon as its prefill is done."""

@@ -108,6 +108,18 @@ def test_arrivals_on_a_warm_prefix(tabulate, tokenizer, text):
     report(tabulate, f"The step that admits {REQUESTS} requests on a cached prefix of 32K", seconds)
 
 
+def test_a_queue_behind_a_long_prompt(tabulate, tokenizer, text):
+    host, prefix = Host(tokenizer, text), text[:32768]
+    first = host.add([*prefix, 0], max_tokens=1)
+    while not first.finish_reason:
+        host.step()
+    host.add([1] * 100_000, max_tokens=1)
+    for number in range(REQUESTS - 1):
+        host.add([*prefix, *[number + 1] * 2000], max_tokens=1)
+    seconds = median(host.step() for _ in range(20))
+    report(tabulate, f"A step while {REQUESTS - 1} turns on a cached prefix of 32K queue behind a long prompt", seconds)
+
+
 def test_end_tokens_in_a_row(tabulate, tokenizer):
     detokenizer, started = Detokenizer(tokenizer, STOPS), time.thread_time()
     assert not any(detokenizer.push(0) for _ in range(8000))

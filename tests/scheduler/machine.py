@@ -200,7 +200,10 @@ class Device:
 class Machine:
     """A scheduler that runs one step ahead of its device, as in the engine's core."""
 
-    def __init__(self, model, seed=0, pages=PAGES, chunk=CHUNK, chunk_while_decoding=None, host_units=None):
+    def __init__(
+        self, model, seed=0, pages=PAGES, chunk=CHUNK, chunk_while_decoding=None, host_units=None, entries=REQUESTS
+    ):
+        """A model that slides takes only the default number of `entries`."""
         self.chance = random.Random(seed)
         self.device = Device(self.chance, model)
         snapshots = Snapshots(SNAPSHOTS) if model.has_state else None
@@ -210,8 +213,9 @@ class Machine:
         method, branching = ("tree", 2) if model.drafts_trees else ("mtp", 1)
         speculative = SpeculativeConfig(method, DEPTH, branching, rows=DEPTH + 1)
         stats = SchedulerStats(DEPTH)
-        self.scheduler = Scheduler(self.cache, speculative, stats, REQUESTS, chunk, pages * PAGE, chunk_while_decoding)
+        self.scheduler = Scheduler(self.cache, speculative, stats, entries, chunk, pages * PAGE, chunk_while_decoding)
         self.chunk = chunk
+        self.entries = entries
         self.in_flight = None
         self.copy_speed = 0.3  # the chance that the oldest copies end before a step
         # These are by a request's id.
@@ -239,7 +243,7 @@ class Machine:
             self.cache.host.finish_oldest_copies()
         step = self.scheduler.schedule()
         previous = self.in_flight
-        assert len(set(step.entries)) == len(step.entries) <= REQUESTS
+        assert len(set(step.entries)) == len(step.entries) <= self.entries
         assert sum(len(chunk.tokens) for chunk in step.prefill) <= self.chunk
         self.in_flight = (step, self.device.run(step)) if step.entries or step.copies else None
         is_moving = self.in_flight or previous or self.device.copies

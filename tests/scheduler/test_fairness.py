@@ -4,6 +4,7 @@ from itertools import count
 
 import pytest
 
+from dsa_runtime.memory.paging import PAGE
 from tests.scheduler.machine import Machine, Model, expected_output
 
 
@@ -74,3 +75,83 @@ def test_prompt_tokens_are_bounded_more_tightly_while_others_decode():
         sizes[bool(step.decode)].add(sum(len(chunk.tokens) for chunk in step.prefill))
         machine.step()
     assert (max(sizes[True]), max(sizes[False])) == (32, 256)
+
+
+def begin_a_long_prompt(machine, tokens=3000):
+    machine.add(machine.tokens(tokens))
+    machine.step()
+
+
+def test_a_turn_is_not_charged_for_a_prefix_that_a_running_request_holds():
+    machine = roomy_machine()
+    prefix = machine.tokens(6000)
+    steps_to_first_tokens(machine, [machine.add([*prefix, 1], max_tokens=200)])
+    begin_a_long_prompt(machine)
+    assert machine.cache.available_pages < len(prefix) // PAGE
+    assert steps_to_first_tokens(machine, [machine.add(prefix + machine.tokens(8))]) == [2]
+
+
+def test_turns_on_one_cached_prefix_are_charged_for_it_once():
+    machine = roomy_machine()
+    prefix = machine.tokens(6000)
+    machine.add(prefix)
+    machine.finish()
+    begin_a_long_prompt(machine)
+    assert steps_to_first_tokens(machine, [machine.add(prefix + machine.tokens(8)) for _ in range(3)]) == [2, 2, 2]
+
+
+@pytest.mark.parametrize("first_copy", ["arrives with it", "has begun", "waits behind another"])
+def test_copies_of_a_prompt_are_charged_for_it_once(first_copy):
+    machine = roomy_machine(entries=32)
+    if first_copy == "waits behind another":
+        begin_a_long_prompt(machine)
+    prompt = machine.tokens(3000)
+    for _ in range(25):
+        machine.add(prompt)
+    if first_copy == "has begun":
+        machine.step()
+    assert steps_to_first_tokens(machine, [machine.add(machine.tokens(8))]) == [2]
+
+
+def test_a_short_prompt_does_not_wait_for_a_queued_one_that_begins_alike():
+    machine = roomy_machine()
+    begin_a_long_prompt(machine)
+    prompt = machine.tokens(3000)
+    machine.add(prompt)
+    assert steps_to_first_tokens(machine, [machine.add(prompt[:100])]) == [2]
+
+
+def test_a_copy_overtakes_once_its_prefix_has_arrived():
+    machine = roomy_machine()
+    prompt = machine.tokens(1000)
+    numbers = [machine.add(prompt), machine.add(prompt)]
+    machine.add(machine.tokens(3000))
+    assert steps_to_first_tokens(machine, numbers) == [5, 7]
+
+
+def test_no_one_overtakes_a_request_that_needs_more_pages_than_was_forecast():
+    machine = Machine(Model(), pages=100, chunk=256, entries=32)
+    prefix = machine.tokens(3000)
+    steps_to_first_tokens(machine, [machine.add([*prefix, 1], max_tokens=400)])
+    begin_a_long_prompt(machine, 1000)
+    large = machine.add(prefix + machine.tokens(1000))
+    machine.step()
+    machine.cache.flush()  # now it needs pages for the prefix too
+    for _ in range(8):
+        machine.step()
+    short = machine.add(machine.tokens(8))
+    while any(request.id == large for request in machine.scheduler.waiting):
+        assert not machine.outputs[short]
+        machine.step()
+
+
+def test_waiting_requests_are_not_looked_up_in_every_step(monkeypatch):
+    machine = roomy_machine(entries=32)
+    begin_a_long_prompt(machine)
+    prompt = machine.tokens(3000)
+    for _ in range(25):
+        machine.add(prompt)
+    machine.step()
+    monkeypatch.setattr(machine.cache.tree, "match", lambda *_: pytest.fail("a request was looked up again"))
+    for _ in range(8):
+        machine.step()

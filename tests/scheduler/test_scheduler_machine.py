@@ -67,7 +67,7 @@ class Clients:
         self.machine.scheduler.abort_request(number)
 
 
-def check_books(machine):
+def check_holdings(machine):
     running = machine.scheduler.running.values()
     held = {page for request in running for page in request.held.pages}
     if machine.cache.host is None:
@@ -118,7 +118,7 @@ def test_every_request_gets_its_own_text_and_nothing_leaks(model, host_units, se
         actions[clients.abort_a_load] = 4
     for action in machine.chance.choices(list(actions), actions.values(), k=3000 if host_units else 2000):
         action()
-        check_books(machine)
+        check_holdings(machine)
     machine.finish()
 
     assert machine.final_updates.keys() == machine.requests.keys()
