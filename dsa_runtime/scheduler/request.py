@@ -61,7 +61,7 @@ class Request:
         self.params = given.params
         self.namespace = given.namespace
         self.stop_tokens = given.stop_tokens
-        self.grammar = given.grammar
+        self._constraint = None if given.grammar is None else Constraint(given.grammar, output=())
         self.processes_logits = given.params.processes_logits
         self.prompt_length = len(given.prompt)
         self.max_length = len(given.prompt) + given.params.max_tokens
@@ -138,7 +138,9 @@ class Request:
 
     def new_constraint(self) -> Constraint | None:
         """The request's place in its grammar, for one admission."""
-        return None if self.grammar is None else Constraint(self.grammar, self.tokens[self.prompt_length :])
+        if self._constraint is not None:
+            self._constraint = self._constraint.resumed(self.tokens[self.prompt_length :])
+        return self._constraint
 
     def append(self, sample: Sample) -> None:
         """Add a token, and end the request if that token does."""
@@ -199,7 +201,7 @@ class Request:
             stop_tokens=list(self.stop_tokens),
             prompt_tokens=[] if params.repetition_penalty == 1 else list(set(prompt)),
             output_tokens=self.tokens[self.prompt_length :].tolist(),
-            is_constrained=self.grammar is not None,
+            is_constrained=self._constraint is not None,
         )
 
     def _device_stop_tokens(self) -> list[int]:

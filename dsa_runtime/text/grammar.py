@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,9 +21,11 @@ from dsa_runtime.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 2**18
 SAFE_GRAMMAR_BYTES = 2**12  # too few to overflow a stack. A larger grammar is tried in another process first
-COMPILE_SECONDS = 10
+COMPILE_SECONDS = 10  # for the verdict on a grammar
+START_SECONDS = 1  # of one core, for a new matcher and its first mask. Each request takes that time again
+MAX_LEXER_STATES = 250_000  # of one request
 COMPILING_THREADS = 4
-CACHED_GRAMMARS = 64
+CACHED_VERDICTS = 64
 MAX_CAUSE_CHARACTERS = 400
 # Enough for deep indentation. Without a bound, a model can fill all of max_tokens with blanks.
 JSON_WHITESPACE = r"[\x20\x09\x0A\x0D]{1,40}"
@@ -30,38 +33,48 @@ JSON_WHITESPACE = r"[\x20\x09\x0A\x0D]{1,40}"
 
 @dataclass(frozen=True)
 class Grammar:
-    """A compiled grammar. Requests share it, and each advances a copy of its matcher."""
+    """A grammar that is known to compile. It has no state, so requests can share it."""
 
-    matcher: LLMatcher  # before any token
+    source: str  # as llguidance reads it
+    vocabulary: Vocabulary
     gate: ReasoningGate | None = None  # if the output begins with reasoning, which the grammar does not bind
+
+    def new_matcher(self) -> LLMatcher:
+        """A matcher before any token. Making one takes milliseconds or more, without the GIL.
+
+        Requests must not share one, nor its `deep_copy`: all copies have one lexer, with one lock and one limit on its
+        states, and fail together.
+        """
+        limits = LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
+        return LLMatcher(self.vocabulary.trie, self.source, log_level=0, limits=limits)
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model on threads of its own, and keeps the latest. Any thread may use it."""
+    """Checks grammars for one model on threads of its own, and keeps the latest verdicts. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos_tokens: Sequence[int]) -> None:
         self.vocabulary = Vocabulary(tokenizer, vocab, eos_tokens)
         self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
-        self._compilation = lru_cache(CACHED_GRAMMARS)(self._start_compiling)
+        self._verdict = lru_cache(CACHED_VERDICTS)(self._start_checking)
 
     def compile(self, params: SamplingParams, after_reasoning: bool = False) -> Grammar:
         """The grammar that a request's settings ask for. One that cannot be enforced is refused with its cause."""
         field, source = _source(params)
         try:
-            compiled = self._compilation(source).result(COMPILE_SECONDS)
+            fault = self._verdict(source).result(COMPILE_SECONDS)
         except TimeoutError:
-            self._compilation.cache_clear()  # a busy machine may be the cause, so the verdict is not kept
+            self._verdict.cache_clear()  # a busy machine may be the cause, so the verdict is not kept
             raise DsaError(f"{field} takes more than {COMPILE_SECONDS} s to compile. Simplify it.") from None
-        if isinstance(compiled, str):
-            raise DsaError(f"{field} cannot be enforced: {compiled}")
-        return Grammar(compiled, self._gate if after_reasoning else None)
+        if fault is not None:
+            raise DsaError(f"{field} cannot be enforced: {fault}")
+        return Grammar(source, self.vocabulary, self._gate if after_reasoning else None)
 
     @cached_property
     def _gate(self) -> ReasoningGate:
         return ReasoningGate(self.vocabulary)
 
-    def _start_compiling(self, source: str) -> Future[LLMatcher | str]:
-        return self._threads.submit(_compile, self.vocabulary, source)
+    def _start_checking(self, source: str) -> Future[str | None]:
+        return self._threads.submit(_fault, Grammar(source, self.vocabulary))
 
 
 def json_schema_text(schema: Mapping[str, Any]) -> str:
@@ -108,16 +121,20 @@ def _checked(field: str, text: str) -> str:
     return text
 
 
-def _compile(vocabulary: Vocabulary, source: str) -> LLMatcher | str:
-    """A matcher, or why there can be none."""
-    if len(source) > SAFE_GRAMMAR_BYTES and (error := trial_error(source, COMPILE_SECONDS)):
+def _fault(grammar: Grammar) -> str | None:
+    """Why a grammar cannot be enforced, or None if it can."""
+    if len(grammar.source) > SAFE_GRAMMAR_BYTES and (error := trial_error(grammar.source, COMPILE_SECONDS)):
         return _in_one_line(error)
-    matcher = LLMatcher(vocabulary.trie, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    started = time.thread_time()
+    matcher = grammar.new_matcher()
     if matcher.is_error():
         return matcher_error(matcher)
 
     # Some faults show only in use: a grammar that admits nothing, and one that cannot take back a rejected draft.
-    trial = matcher.deep_copy()
-    allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
-    trial.rollback(trial.try_consume_tokens([int(np.flatnonzero(allowed)[-1])]))
-    return matcher_error(trial) if trial.is_error() else matcher
+    allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    matcher.rollback(matcher.try_consume_tokens([int(np.flatnonzero(allowed)[-1])]))
+    if matcher.is_error():
+        return matcher_error(matcher)
+    if time.thread_time() - started > START_SECONDS:
+        return f"it takes more than {START_SECONDS} s to allow its first token. Simplify it."
+    return None

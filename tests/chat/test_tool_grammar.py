@@ -53,7 +53,7 @@ class Family:
 
     def matcher(self, demand):
         grammar = self.grammar(demand)
-        return self.compiler.compile(SamplingParams(grammar=grammar.lark)).matcher.deep_copy()
+        return self.compiler.compile(SamplingParams(grammar=grammar.lark)).new_matcher()
 
     def allows(self, demand, text):
         matcher = self.matcher(demand)
@@ -207,7 +207,7 @@ def test_text_without_a_tag_is_all_such_text(family):
     for _ in range(500):
         text = "".join(chance.choices(pieces, k=4))
         tokens = family.encode(text)
-        matcher = compiled.matcher.deep_copy()
+        matcher = compiled.new_matcher()
         assert (matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()) == (tag not in text), text
 
 

@@ -118,15 +118,24 @@ def test_a_grammar_that_runs_into_a_dead_end_fails_alone(engine):
     assert_idle(engine)
 
 
+def test_a_request_that_exhausts_its_lexer_fails_alone(engine, monkeypatch):
+    monkeypatch.setattr("dsa_runtime.text.grammar.MAX_LEXER_STATES", 150)
+    short = SamplingParams(regex="[a-z]{1000}", max_tokens=3)
+    [expected] = engine.generate([PROMPT], short)
+    with pytest.raises(DsaError, match="too many states"):
+        engine.generate([PROMPT], replace(short, max_tokens=500))
+    assert engine.generate([PROMPT], short)[0].text == expected.text
+
+
 @pytest.mark.parametrize("passes_before", [0, 2])
 def test_a_grammar_that_hangs_fails_alone(engine, monkeypatch, passes_before):
     expected = [output.text for output in engine.generate([PROMPT] * 2, [DIGITS, PLAIN])]
     masks, released, passes = Constraint.masks, threading.Event(), []
     slow = SamplingParams(regex="[a-z ]{200}")
-    slow_matcher = engine._core.inputs.process(PROMPT, slow).grammar.matcher
+    slow_source = engine._core.inputs.process(PROMPT, slow).grammar.source
 
     def hang(self, *arguments):
-        if self._grammar.matcher is slow_matcher:
+        if self._grammar.source == slow_source:
             passes.append(None)
             if len(passes) > passes_before:
                 released.wait()

@@ -96,8 +96,30 @@ def test_a_drafted_end_token_is_taken_back_too(tokenizer, compiler):
     assert {EOS, *letter} <= allowed(constraint.masks(letter, [[]])[0])
 
 
-def test_a_grammar_is_compiled_once_and_within_a_time(compiler, monkeypatch):
-    assert compiler.compile(PARAMS).matcher is compiler.compile(SamplingParams(regex=PARAMS.regex)).matcher
+def test_choices_that_share_a_grammar_do_not_share_its_limits(tokenizer, compiler, monkeypatch):
+    monkeypatch.setattr("dsa_runtime.text.grammar.MAX_LEXER_STATES", 300)
+    grammar = compiler.compile(SamplingParams(regex="a{200}|b{200}|c{200}"))
+    for letter in "abc":
+        tokens = 200 * tokenizer.encode(letter, special_tokens=False)
+        assert allowed(Constraint(grammar, tokens).masks([], [[]])[0]) == {EOS}
+
+
+def test_a_long_output_resumes_after_a_preemption(tokenizer, compiler):
+    constraint = Constraint(compiler.compile(SamplingParams(json_schema={"type": "string", "maxLength": 10**6})), [])
+    output = tokenizer.encode('"' + " the" * 25_000, special_tokens=False)
+    for start in range(0, len(output), 100):
+        [mask] = constraint.masks(output[start : start + 100], [[]])
+    assert allowed(constraint.resumed(output).masks([], [[]])[0]) == allowed(mask)
+
+
+def test_a_grammar_is_checked_once_and_within_a_time(compiler, monkeypatch):
+    compiler.compile(PARAMS)
+    with monkeypatch.context() as patch:
+        patch.setattr("dsa_runtime.text.grammar.Grammar.new_matcher", None)
+        compiler.compile(SamplingParams(regex=PARAMS.regex))
+    monkeypatch.setattr("dsa_runtime.text.grammar.START_SECONDS", 0)
+    with pytest.raises(DsaError, match="more than 0 s to allow its first token"):
+        compiler.compile(SamplingParams(regex="b{30}"))
     monkeypatch.setattr("dsa_runtime.text.grammar.COMPILE_SECONDS", 0)
     with pytest.raises(DsaError, match="takes more than 0 s to compile"):
         compiler.compile(SamplingParams(regex="((a{300}){300}){300}"))
