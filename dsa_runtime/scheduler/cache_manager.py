@@ -104,6 +104,10 @@ class KvCacheManager:
         """The copies to and from the host tier that the next step must start, after its moves."""
         return [] if self.host is None else self.host.take_copies()
 
+    def whole_pages(self, hit: Hit) -> list[int]:
+        """Those of a hit's pages that a request would share, and not copy."""
+        return list(hit.units[self.full].values())[: hit.length // PAGE]
+
     def allocate(self, request: Request, hit: Hit, pages: int, entry: int) -> list[PageMapping] | None:
         """Give a request its first pages, the hit's among them, and its state. None if too few pages are available."""
         hit_pages = list(hit.units[self.full].values())

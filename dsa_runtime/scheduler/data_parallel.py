@@ -3,18 +3,23 @@
 They all live on rank 0's host. So the groups agree on a step's sizes without exchanging anything.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from dsa_runtime.memory.paging import PAGE
+from dsa_runtime.memory.paging import PAGE, cdiv
 from dsa_runtime.scheduler.messages import EngineCoreRequest, RequestUpdate
 from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
 from dsa_runtime.scheduler.request import Request
+from dsa_runtime.scheduler.routing import Candidate, best_candidate
 from dsa_runtime.scheduler.scheduler import Scheduler
 
-# A group is much busier than the least busy one if it has more than this many times its requests, and these on top.
-BUSIER_FACTOR = 1.5
-BUSIER_REQUESTS = 4
+
+class _Assignment(NamedTuple):
+    """The group of a request that is yet to be added."""
+
+    group: int
+    shared_pages: int  # those of its prompt that the group has, or gets with an earlier request
+    new_pages: int
 
 
 class Schedulers:
@@ -22,7 +27,7 @@ class Schedulers:
 
     def __init__(self, by_group: Sequence[Scheduler]) -> None:
         self._by_group = list(by_group)
-        self._assigned: dict[int, int] = {}  # the groups of requests that are yet to be added, by their ids
+        self._assigned: dict[int, _Assignment] = {}  # by the request's id
 
     def __iter__(self) -> Iterator[Scheduler]:
         return iter(self._by_group)
@@ -39,15 +44,26 @@ class Schedulers:
 
     def add_request(self, request: EngineCoreRequest) -> None:
         """A request stays in the group that it is given here."""
-        group = self._assigned.pop(request.id, None)
-        if group is None:
-            group = self._best_group(request)
-        self[group].add_request(request)
+        if request.id not in self._assigned:
+            self.assign([request])
+        assignment = self._assigned.pop(request.id)
+        self[assignment.group].add_request(request, assignment.shared_pages)
 
     def assign(self, requests: Sequence[EngineCoreRequest]) -> int:
         """Choose the group for requests of one prompt now, so that its pages can be sent there. They must follow."""
-        group = self._best_group(requests[0])
-        self._assigned |= {request.id: group for request in requests}
+        group = 0
+        shared_pages = 0
+        if len(self) > 1:
+            first = Request(requests[0])
+            best = best_candidate([self._candidate(group, first) for group in range(len(self))])
+            group = best.group
+            shared_pages = best.pages_on_device
+
+        prompt_length = len(requests[0].prompt)
+        for request in requests:
+            new_pages = cdiv(prompt_length, PAGE) - shared_pages
+            self._assigned[request.id] = _Assignment(group, shared_pages, new_pages)
+            shared_pages = (prompt_length - 1) // PAGE  # the others reuse the first one's
         return group
 
     def abort_request(self, request_id: int) -> None:
@@ -64,23 +80,22 @@ class Schedulers:
     def take_updates(self) -> list[RequestUpdate]:
         return [update for scheduler in self for update in scheduler.take_updates()]
 
-    def _best_group(self, given: EngineCoreRequest) -> int:
-        """The group that has the most of a request's prefix, unless it is much busier than another or out of pages."""
-        if len(self) == 1:
-            return 0
-        request = Request(given)
-        assigned = Counter(self._assigned.values())
-        loads = [_load(scheduler) + assigned[group] for group, scheduler in enumerate(self)]
-        most_requests = BUSIER_FACTOR * min(loads) + BUSIER_REQUESTS
+    def _candidate(self, group: int, request: Request) -> Candidate:
+        scheduler = self[group]
+        cache = scheduler.cache
+        assigned = [each for each in self._assigned.values() if each.group == group]
+        pages_left = cache.available_pages - scheduler.waiting.pages - sum(each.new_pages for each in assigned)
 
-        def merit(group: int) -> tuple[bool, bool, int, int]:
-            scheduler = self[group]
-            cached_pages = scheduler.cache.lookup.device_hit(request).length // PAGE
-            has_room = cached_pages + scheduler.cache.available_pages > len(request.tokens) // PAGE
-            pages_in_any_tier = max(cached_pages, scheduler.cache.lookup.tokens_on_host(request) // PAGE)
-            return loads[group] <= most_requests, has_room, pages_in_any_tier, -loads[group]
-
-        return max(range(len(self)), key=merit)
+        hit_pages = cache.whole_pages(cache.lookup.device_hit(request))
+        held_pages = sum(map(cache.allocator.is_held, hit_pages))  # the others count as available
+        cached_pages = max(len(hit_pages), cache.lookup.tokens_on_host(request) // PAGE)
+        return Candidate(
+            group=group,
+            load=len(scheduler.running) + len(scheduler.waiting) + len(assigned),
+            has_room=scheduler.pages_to_admit(request) - held_pages <= pages_left,
+            pages_to_compute=cdiv(len(request.tokens), PAGE) - cached_pages,
+            pages_on_device=len(hit_pages),
+        )
 
     def _join(self, steps: list[SchedulerOutput]) -> None:
         """If any group has a round or a prefill, all must run one, since each holds a part of the experts."""
@@ -100,7 +115,3 @@ class Schedulers:
         by_group = zip(self, entries_by_group, strict=True)
         requests = (scheduler.running[entry] for scheduler, entries in by_group for entry in entries)
         return any(request.processes_logits for request in requests)
-
-
-def _load(scheduler: Scheduler) -> int:
-    return len(scheduler.running) + len(scheduler.waiting)

@@ -73,7 +73,7 @@ class Forecaster:
         lookup = self._cache.lookup
         hit = lookup.device_hit(request)
         cached_tokens = max(hit.length, lookup.tokens_on_host(request))
-        hit_pages = list(hit.units[self._cache.full].values())[: hit.length // PAGE]
+        hit_pages = self._cache.whole_pages(hit)
         source, source_tokens = lookup.best_source(request, hit, earlier)
         return Forecast(len(request.tokens) - cached_tokens, hit_pages, source, source_tokens)
 

@@ -50,7 +50,7 @@ class Scheduler:
         self.waiting = RequestQueue()
         self.running: dict[int, Request] = {}  # by entry, oldest first; those that are finishing too
         self._free_entries = list(range(max_requests, 0, -1))
-        self._forecaster = Forecaster(cache, self._pages_to_admit)
+        self._forecaster = Forecaster(cache, self.pages_to_admit)
         self._lacking_pages: Request | None = None  # whose turn it was in vain, until it leaves the queue
         self._unreported: dict[int, Request] = {}  # by id, until its end is in an update
         self._changed: dict[int, Request] = {}  # by id, those that may have an update
@@ -60,10 +60,11 @@ class Scheduler:
         """Whether every request that holds an entry has ended."""
         return all(request.is_finished for request in self.running.values())
 
-    def add_request(self, given: EngineCoreRequest) -> None:
+    def add_request(self, given: EngineCoreRequest, shared_pages: int = 0) -> None:
+        """Queue a request. Its `shared_pages` are left out of the queue's count of pages."""
         request = Request(given)
         self._unreported[request.id] = request
-        self.waiting.append(request)
+        self.waiting.append(request, self.pages_to_admit(request) - shared_pages)
 
     def abort_request(self, request_id: int) -> None:
         """End a request with the tokens that it has. One that has ended is left alone."""
@@ -153,6 +154,10 @@ class Scheduler:
         self._changed = {}
         return updates
 
+    def pages_to_admit(self, request: Request) -> int:
+        """All pages that a request starts with. They hold its first round, lest it be preempted after its prefill."""
+        return cdiv(self._round_end(request, steps_before=1), PAGE)
+
     def _schedule_round(self, step: SchedulerOutput) -> bool:
         """Add the decoding requests to a step. False if pages are lacking, and what is in flight must end first."""
         while True:
@@ -233,7 +238,7 @@ class Scheduler:
         hit = self.cache.lookup.match(request, prefilling=filter(self.cache.will_publish, self.running.values()))
         if hit is None:
             return Admission.AWAITS_PREFIX
-        mappings = self.cache.allocate(request, hit, self._pages_to_admit(request), self._free_entries[-1])
+        mappings = self.cache.allocate(request, hit, self.pages_to_admit(request), self._free_entries[-1])
         if mappings is None:
             return Admission.LACKS_PAGES
         self.running[self._free_entries.pop()] = request
@@ -249,10 +254,6 @@ class Scheduler:
         self._forecaster.forget(request)
         if request is self._lacking_pages:
             self._lacking_pages = None
-
-    def _pages_to_admit(self, request: Request) -> int:
-        """With room for its first round, or it might be preempted as soon as its prefill is done."""
-        return cdiv(self._round_end(request, steps_before=1), PAGE)
 
     def _round_end(self, request: Request, steps_before: int) -> int:
         """A bound on the tokens that the request has in the cache once a round's rows are written."""
@@ -276,7 +277,7 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._release(request)
         request.change_status(RequestStatus.PREEMPTED)
-        self.waiting.prepend(request)
+        self.waiting.prepend(request, self.pages_to_admit(request))
         self.stats.preemptions += 1
 
     def _release_finished(self) -> None:
