@@ -62,9 +62,11 @@ class Servers:
 
     def assert_computed_here(self, params, outcome):
         before = handoffs(self.receiver, outcome)
+        recomputed = metric(self.receiver, "recomputed_tokens_total")
         answer = complete(self.receiver, self.prompt, params, cache_salt=self.salt)
         assert (answer["choices"][0]["text"], cached_tokens(answer)) == (self.wanted, 0)
         assert handoffs(self.receiver, outcome) == before + 1
+        wait_until(lambda: metric(self.receiver, "recomputed_tokens_total") == recomputed + len(self.prompt) - 1)
 
 
 @pytest.fixture(scope="module")
@@ -186,6 +188,35 @@ def test_full_host_tiers(servers):
     taken = books.tree.take(on_host, 5)
     servers.assert_computed_here(servers.prefill(), "no_room")
     on_host.allocator.release(taken)
+
+
+def test_a_prompt_that_arrives_in_part_is_counted_and_logged(started, serving, family, caplog):
+    overrides, prompt = family(SMALL)
+    cramped = "cache.host_tokens=128", "scheduler.chunk_tokens=64"
+    with (
+        serving(*overrides, *cramped, "serve.role=prefill") as (sender, _),
+        serving(*overrides, "serve.role=decode", f"serve.prefill_peers=[{sender}]") as (receiver, _),
+    ):
+
+        def hand_over(prompt):
+            answer = complete(receiver, prompt, prefill(sender, prompt))
+            wait_until_nothing_is_held(receiver)
+            wait_until_nothing_is_held(sender)
+            return answer
+
+        def counts():
+            outcomes = [handoffs(receiver, outcome) for outcome in ("partial", "received", "not_needed")]
+            return outcomes, metric(receiver, "recomputed_tokens_total")
+
+        answer = hand_over(prompt)
+        assert (answer["choices"][0]["text"], cached_tokens(answer)) == (started.wanted, 128)
+        wait_until(lambda: counts() == ([1, 0, 0], 199 - 128))
+        assert "only 128 of its 200 tokens" in caplog.text
+
+        hand_over(prompt)  # it has all of this one by now
+        wait_until(lambda: counts() == ([1, 0, 1], 71))
+        hand_over(prompt[:130] + [1] * 100)  # it has all that is offered of this one, but that is not all
+        wait_until(lambda: counts() == ([2, 0, 1], 71 + 99))
 
 
 def test_the_routes_between_servers_need_the_key(started, serving, family):

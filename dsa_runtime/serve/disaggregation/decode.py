@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,7 +34,17 @@ POLL_SECONDS = 0.01  # between two looks at whether another transfer has brought
 FAILURES = "not_offered", "unknown_peer", "expired", "mismatch", "no_room", "broken", "timed_out", "flushed"
 
 Result = TypeVar("Result")
-Fetch = asyncio.Task[HeldPrefix | None]  # None if this server needs nothing
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """What a handoff has brought of one prompt."""
+
+    prefix: HeldPrefix | None  # None if this server needs nothing of what was offered
+    shortfall: str | None = None  # why it must still compute a page or more
+
+
+Fetch = asyncio.Task[Fetched]
 
 
 class DecodeRole(TransferringRole):
@@ -43,13 +54,17 @@ class DecodeRole(TransferringRole):
         super().__init__(engine)
         self.peers = Peers(self.settings.prefill_peers, key)
         self.pages = Counter("received_pages", "Pages read from prefill servers", namespace=PREFIX, registry=None)
+        self.recomputed_tokens = Counter(
+            "recomputed_tokens", "Tokens of handed-over prompts that were computed again", [], PREFIX, registry=None
+        )
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop keeps only weak references
-        for outcome in ("received", "not_needed", *FAILURES):
+        for outcome in ("received", "not_needed", "partial", *FAILURES):
             self.handoffs.labels(outcome)
 
     def attach(self, app: FastAPI, admission: Admission, registry: CollectorRegistry) -> None:
         super().attach(app, admission, registry)
         registry.register(self.pages)
+        registry.register(self.recomputed_tokens)
 
     def check(self, call: Call) -> None:
         params = wire.read_params(call.kv_transfer_params)
@@ -77,6 +92,7 @@ class DecodeRole(TransferringRole):
         for fetch in fetches:
             self.handoffs.labels(_outcome(fetch)).inc()
             self._spawn(self._hold_until_begun(fetch, job))
+        self._spawn(self._count_recomputed_tokens(call, job))
         return job
 
     async def close(self) -> None:
@@ -100,9 +116,16 @@ class DecodeRole(TransferringRole):
     async def _hold_until_begun(self, fetch: Fetch, job: Job) -> None:
         """Keep a prefix from eviction while its requests wait in the queue."""
         with suppress(HandoffFailed):
-            if (prefix := await fetch) is not None:
+            if (prefix := (await fetch).prefix) is not None:
                 await job.has_begun.wait()
                 self.release_prefix(prefix)
+
+    async def _count_recomputed_tokens(self, call: Call, job: Job) -> None:
+        """A prompt's last token is not counted, since it always runs here."""
+        await job.has_begun.wait()
+        for collector in job.collectors[:: call.n]:
+            if collector.generated_tokens:  # otherwise it was aborted first
+                self.recomputed_tokens.inc(len(collector.request.prompt) - 1 - collector.cached_tokens)
 
     async def _fetch(
         self,
@@ -111,14 +134,14 @@ class DecodeRole(TransferringRole):
         request: EngineCoreRequest,
         exchange: PrefixExchange,
         deadline: float,
-    ) -> HeldPrefix | None:
+    ) -> Fetched:
         """Bring one prompt's pages into the host tier, where they are then held. It raises `HandoffFailed`."""
         if params.version != wire.VERSION:
             raise HandoffFailed("mismatch", f"its {wire.FIELD} are not of version {wire.VERSION}")
         handle = params.handles[number]
         if handle is None:
             if len(request.prompt) <= LEAST_GAIN_TOKENS:
-                return None
+                return Fetched(None)
             raise HandoffFailed("not_offered", "the prefill server had no room to keep it")
 
         url = await self.peers.find(params.remote_engine_id)
@@ -126,12 +149,13 @@ class DecodeRole(TransferringRole):
         prefix = None
         try:
             self._require_match(offer, request, url)
+            shortfall = await self._shortfall(exchange, request, offer.length, url)
             prefix = await self._reserve(exchange, request, offer.length, deadline)
         finally:
             if prefix is None:
                 self._spawn(self._release_unread(url, handle))
         if prefix is None:
-            return None
+            return Fetched(None, shortfall)
 
         try:
             await self._read(offer, prefix, url, handle)
@@ -141,7 +165,7 @@ class DecodeRole(TransferringRole):
             self.release_prefix(prefix)
             raise
         self.pages.inc(len(prefix.empty["full"]))
-        return prefix
+        return Fetched(prefix, shortfall)
 
     def _require_match(self, offer: wire.Offer, request: EngineCoreRequest, url: str) -> None:
         for subject, digest in self.fingerprint.items():
@@ -152,6 +176,18 @@ class DecodeRole(TransferringRole):
         for name, component in self.exchanges[0].host.components.items():
             if set(offer.addresses.get(name, ())) != set(component.needs(offer.length)):
                 raise HandoffFailed("mismatch", f"{url} offers other pages than the prompt needs")
+
+    async def _shortfall(
+        self, exchange: PrefixExchange, request: EngineCoreRequest, length: int, url: str
+    ) -> str | None:
+        """The cause to log, if an offer of this length and the own cache both lack a page or more of a prompt."""
+        enough = len(request.prompt) - LEAST_GAIN_TOKENS
+        if length >= enough or request.params.prompt_logprobs:
+            return None
+        cached = await self.engine.between_steps(partial(exchange.cached_tokens, request.namespace, request.prompt))
+        if cached >= enough:
+            return None
+        return f"{url} kept only {length:,} of its {len(request.prompt):,} tokens; raise cache.host_tokens there"
 
     async def _reserve(
         self, exchange: PrefixExchange, request: EngineCoreRequest, length: int, deadline: float
@@ -193,7 +229,11 @@ def _outcome(fetch: Fetch) -> str:
     try:
         if not fetch.done():
             raise HandoffFailed("timed_out", "its pages did not arrive within serve.handoff_s")
-        return "not_needed" if fetch.result() is None else "received"
+        fetched = fetch.result()
     except HandoffFailed as failure:
         log.warning("A prompt is computed here, since %s.", failure)
         return failure.outcome
+    if fetched.shortfall is not None:
+        log.warning("A part of a prompt is computed here, since %s.", fetched.shortfall)
+        return "partial"
+    return "not_needed" if fetched.prefix is None else "received"
