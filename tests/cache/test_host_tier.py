@@ -8,6 +8,7 @@ import pytest
 from dsa_runtime import DsaError, Engine
 from dsa_runtime.runner.host_copier import HostCopier
 from dsa_runtime.scheduler.request import RequestStatus
+from tests.cache import blocked_worker
 from tests.cache.families import PARAMS, assert_same, empty_the_device, held_units
 from tests.marks import slow
 from tests.ranks import Followers
@@ -155,6 +156,27 @@ def test_others_go_on_while_a_request_loads(family, monkeypatch, ending):
         assert loading.result().finish_reason == ("length" if ending == "result" else "abort")
         assert held_units(engine._core) == 0
         assert_same(engine.generate([prompt], PARAMS)[0], wanted)
+
+
+def test_a_load_ends_only_when_every_rank_has_copied(family, monkeypatch, tmp_path):
+    overrides, prompt = family("embedded none model.layers=1")
+    blocker = tmp_path / "blocker"
+    monkeypatch.setattr("dsa_runtime.engine.multiproc_executor.WORKER", blocked_worker.__name__)
+    monkeypatch.setenv(blocked_worker.BLOCKER, str(blocker))
+    with Engine.from_overrides([*overrides, *HOST, "parallel.tp=2"]) as engine:
+        [wanted] = engine.generate([prompt], PARAMS)
+        empty_the_device(engine._core)
+        blocker.touch()
+        try:
+            loading = engine.submit(prompt, PARAMS)
+            step(engine)
+            engine._core.runner.host_copier.wait()  # rank 0 has done its part
+            for _ in range(3):
+                step(engine)
+            assert [request.status for request in running(engine)] == [RequestStatus.LOADING]
+        finally:
+            blocker.unlink()
+        assert_same(loading.result(), wanted)
 
 
 def test_plan_counts_the_host_tier(run_json):

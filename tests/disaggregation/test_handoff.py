@@ -1,6 +1,7 @@
 """A prompt that is handed from a prefill server to a decode server gives what an undisturbed run gives."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from dsa_runtime import Engine
+from dsa_runtime.engine.core import EngineCore
+from dsa_runtime.runner.host_copier import HostCopier
+from dsa_runtime.scheduler.prefix_exchange import PrefixExchange
 from dsa_runtime.weights.files import DEMO
 from tests.cache.families import PARAMS, empty_the_device
 from tests.disaggregation.servers import (
@@ -22,6 +26,7 @@ from tests.disaggregation.servers import (
     post,
     prefill,
     prefill_body,
+    wait_until,
     wait_until_nothing_is_held,
 )
 from tests.marks import slow
@@ -154,6 +159,29 @@ def test_a_burst_fetches_a_shared_prefix_once(small):
         )
         assert list(map(cached_tokens, answers)) == [256] * 3
     assert metric(receiver, "received_pages_total") - before == 3 + 3
+
+
+def test_no_handle_is_given_out_before_its_pages_have_reached_the_host(small, monkeypatch):
+    prompt, sender, receiver, _ = small
+    may_copy = threading.Event()
+    copy_all = HostCopier._copy_all
+    monkeypatch.setattr(HostCopier, "_copy_all", lambda *arguments: may_copy.wait(30) and copy_all(*arguments))
+    # An idle engine waits for its copies before it answers. A busy one does not, and this one acts like that.
+    monkeypatch.setattr(EngineCore, "_finish_last_copies", lambda self: None)
+    polls = []
+    is_written = PrefixExchange.is_written
+    monkeypatch.setattr(PrefixExchange, "is_written", lambda *arguments: polls.append(1) or is_written(*arguments))
+
+    with ThreadPoolExecutor(1) as thread:
+        params = thread.submit(prefill, sender, prompt, cache_salt="blocked")
+        try:
+            wait_until(lambda: params.done() or len(polls) > 3)
+            assert not params.done() and metric(sender, "open_handles") == 0
+        finally:
+            may_copy.set()
+    answer = complete(receiver, prompt, params.result(), cache_salt="blocked")
+    assert cached_tokens(answer) == len(prompt) - 1
+    assert answer["choices"][0]["text"] == complete(sender, prompt, cache_salt="cold")["choices"][0]["text"]
 
 
 @pytest.mark.parametrize("route", CALLS)
