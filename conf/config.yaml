@@ -21,6 +21,7 @@ lora:
 device: auto
 kernels: auto
 compile: false
+warm_up: false
 deterministic: false
 
 indexer:
@@ -56,6 +57,7 @@ spec:
 graphs:
   enabled: true
   max_streams: 2
+  prompt_tokens: 0
 
 sampling:
   max_tokens: 128

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -28,6 +29,8 @@ class Batch:
     max_query_len: int  # no request has more rows than this
     committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
     most_rows: int = 0  # in any data-parallel group's batch of this pass, or 0 if all have as many as this one
+    # If only some requests' rows are committed: the batches whose rows, in this order, are this one's.
+    parts: tuple["Batch", ...] = ()
 
     def take(self, rows: Tensor) -> "Batch":
         """Some rows, at most one of each request, as they are once their ancestors are committed."""
@@ -48,7 +51,7 @@ class Batch:
         )
 
     def followed_by(self, other: "Batch") -> "Batch":
-        """These rows, and then those of other requests. Neither batch may have `ancestors`."""
+        """These rows, and then those of other requests, which have no `ancestors`."""
         return replace(
             self,
             tokens=torch.cat([self.tokens, other.tokens]),
@@ -56,8 +59,19 @@ class Batch:
             requests=torch.cat([self.requests, other.requests]),
             slots=torch.cat([self.slots, other.slots]),
             prefix_lens=torch.cat([self.prefix_lens, other.prefix_lens]),
+            ancestors=None if self.ancestors is None else F.pad(self.ancestors, (0, len(other.tokens))),
             row_starts=torch.cat([self.row_starts, other.row_starts[1:] + len(self.tokens)]),
+            max_query_len=max(self.max_query_len, other.max_query_len),
         )
+
+    def mixed_with(self, prompts: "Batch") -> "Batch":
+        """Verify windows and then prompt chunks, for one pass of the model."""
+        return replace(self.followed_by(prompts), parts=(self, prompts))
+
+    def with_padding(self, is_padding: Tensor) -> "Batch":
+        """The same batch, in which some rows have become padding."""
+        slots = self.slots.masked_fill(is_padding, -1)
+        return replace(self, slots=slots, prefix_lens=self.prefix_lens.masked_fill(is_padding, 0))
 
 
 Forward = Callable[[Batch], Tensor]  # a pass of the model over its KV cache, which gives each row's final state

@@ -1,6 +1,5 @@
 """The engine's core: a scheduler and an executor, one step apart. Every front end holds one."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -14,10 +13,11 @@ from dsa_runtime.engine.executor import Executor, UniProcExecutor
 from dsa_runtime.engine.host_copies import POLL_SECONDS, CopyWatcher
 from dsa_runtime.engine.multiproc_executor import MultiprocExecutor
 from dsa_runtime.engine.preflight import Preflight
+from dsa_runtime.engine.startup_report import describe_path, report, report_loaded
 from dsa_runtime.engine.workers import RankLost
 from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.variants import count_variants
 from dsa_runtime.memory.paging import PAGE
-from dsa_runtime.parallel.nccl import excess_streams_warning
 from dsa_runtime.runner.capacity import has_host_tier, host_units
 from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.model_runner import ModelRunner
@@ -54,6 +54,7 @@ class EngineCore:
         self.all_reduce = executor.all_reduce
         self.host_layout = HostLayout.of(config, self.capacity) if has_host_tier(config.settings) else None
         self.inputs = replace(checked.inputs, cache_tokens=self.capacity.tokens)
+        self._path = describe_path(config, self.capacity, self.host_layout, self.all_reduce)
 
         # The buffers and graphs outlive whatever mode the caller is in.
         with (
@@ -61,19 +62,15 @@ class EngineCore:
             torch.inference_mode(False),
             torch.autocast(config.execution.device.type, enabled=False),
         ):
-            _report(self._path())
+            report(self._path)
             streams = executor.load()
             runner = executor.runner
             policy_type = METHODS[config.speculative.method].policy
             self.window_policy = policy_type(config.speculative, runner.round.rows, runner.round.contexts)
             calibration = self.window_policy.calibrate(executor.time_round if runner.placement.can_rehearse else None)
         self._streams = {region: count or "not measured" for region, count in streams.items()}
-        self._report_streams(streams["round"])
-        _report(calibration)
-        for notice in runner.weight_notices:
-            _report({"weights": notice})
-        for warning in runner.memory_warnings:
-            _report({"memory": warning})
+        self._variants_at_start = count_variants()
+        report_loaded(runner, streams, calibration)
 
         self._stats = SchedulerStats(max_drafts=config.speculative.depth)
         self.schedulers = self._new_schedulers()
@@ -173,13 +170,14 @@ class EngineCore:
         groups = [self._group_stats(scheduler) for scheduler in self.schedulers]
         totals = _summed(groups)
         return {
-            "path": self._path(),
+            "path": dict(self._path),
             **totals,
             "waiting": totals["waiting"] + len(self._arrivals),
             "groups": groups,
             **self._stats.report(),
             "windows": self.window_policy.report(),
             "streams": dict(self._streams),
+            "late_compilations": count_variants() - self._variants_at_start,
             **self._memory_stats(),
         }
 
@@ -295,24 +293,6 @@ class EngineCore:
             chunk_tokens_while_decoding=settings.scheduler.chunk_tokens_while_decoding,
         )
 
-    def _path(self) -> dict[str, str]:
-        path = self.config.describe()
-        path["capacity"] = self.capacity.describe(self.config.settings.cache.prefix)
-        if self.config.layout.dp > 1:
-            path["capacity"] += ", in each group"
-        if self.host_layout is not None:
-            path["host"] = self.host_layout.describe()
-        if self.all_reduce is not None:
-            path["reduce"] = self.all_reduce.description
-        return path
-
-    def _report_streams(self, in_a_round: int | None) -> None:
-        bound = self.config.settings.graphs.max_streams
-        if self.config.execution.captured:
-            _report({"streams": f"{self._streams['round']} in a round"})
-        if in_a_round is not None and in_a_round > bound:
-            _report({"warning": excess_streams_warning(bound, self.runner.groups.nccl_left_alone)})
-
     def _group_stats(self, scheduler: Scheduler) -> dict[str, Any]:
         return {
             "capacity_tokens": self.capacity.tokens,
@@ -346,8 +326,3 @@ def _summed(reports: list[Any]) -> Any:
     if isinstance(reports[0], Mapping):
         return {key: _summed([report[key] for report in reports]) for key in reports[0]}
     return sum(reports)
-
-
-def _report(lines: Mapping[str, str]) -> None:
-    for subject, text in lines.items():
-        print(f"{subject:<9}{text}", file=sys.stderr)

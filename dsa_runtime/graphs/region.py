@@ -1,24 +1,14 @@
-"""The unit of capture: the only code that pads, captures and replays."""
+"""The unit of capture: a function over static buffers, whose work is padded to a bucket."""
 
-import gc
-import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from dsa_runtime.errors import DsaError
+from dsa_runtime.graphs.bucketed import Bucket, BucketedGraphs
 from dsa_runtime.graphs.ranges import stage
-from dsa_runtime.graphs.streams import capture_stream, count_streams
-
-_capturing = threading.Lock()  # torch allows one capture at a time, and CUPTI traces the whole process
-
-
-class TooManyStreams(DsaError):
-    pass
 
 
 def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,16 +23,11 @@ def download(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
-class Region:
-    """A function over static buffers, run at the smallest bucket of rows and context that holds the work.
+class Region(BucketedGraphs):
+    """A function of one vector, run at the smallest bucket of rows and context that holds the work.
 
-    `function(inputs, context)` returns a row of output for each row of input. It reads no device value on the host,
-    and treats an input of 0 as padding. Regions nest by calling each other's functions. Until `capture`, the same
-    buffers and padding run uncaptured.
-
-    With `widths`, each bucket has a graph for each of those, and the function takes it as a third argument.
-
-    A function may hold collectives, so all ranks must run, capture and replay the same buckets in the same order.
+    `function(inputs, context)` returns a row of output for each row of input. Regions nest by calling each other's
+    functions. With `widths`, each bucket has a graph for each of those, and the function takes it as a third argument.
     """
 
     def __init__(
@@ -55,90 +40,98 @@ class Region:
         contexts: Sequence[int],
         widths: Sequence[int] = (),
     ) -> None:
-        self.name = name
+        super().__init__(name)
         self.function = function
         self.inputs = inputs
         self.outputs = outputs
         self.rows = sorted(rows)
         self.contexts = sorted(contexts)
         self.widths = sorted(widths)
-        self.graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
-        self.streams: int | None = None  # in a replay, if that was measured
-        self.launches = 0  # of graphs
 
     def __call__(self, values: Sequence[int], context: int, width: int = 0) -> Tensor:
         """The result is a view of the output buffer, which the next call overwrites."""
-        rows = self.rows[bisect_left(self.rows, len(values))]
-        context = self.contexts[bisect_left(self.contexts, context)]
-        bucket = (rows, context, width) if self.widths else (rows, context)
-        padded = [*values, *[0] * (rows - len(values))]
+        rows = _round_up(len(values), self.rows)
+        context = _round_up(context, self.contexts)
         with stage(self.name):
-            staged = torch.tensor(padded, dtype=self.inputs.dtype, device="cpu", pin_memory=self.inputs.is_cuda)
-            self.inputs[:rows].copy_(staged, non_blocking=True)
-            if self.graphs:
-                self.graphs[bucket].replay()
-                self.launches += 1
-            else:
-                self._run(*bucket)
+            _fill(self.inputs[:rows], values)
+            self._launch((rows, context, width) if self.widths else (rows, context))
         return self.outputs[: len(values)]
 
-    def buckets(self) -> list[tuple[int, ...]]:
-        """The sizes of each graph."""
+    def buckets(self) -> list[Bucket]:
         axes = [self.rows, self.contexts, self.widths] if self.widths else [self.rows, self.contexts]
         return list(product(*axes))
 
-    def capture(self, max_streams: int | None) -> int:
-        """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes.
+    def _input_buffers(self) -> list[Tensor]:
+        return [self.inputs]
 
-        Without `max_streams` they are only counted.
-        """
-        with _capturing:
-            taken = self._capture()
-            self._check_streams(max_streams)
-        return taken
-
-    def release(self) -> None:
-        """Destroy the graphs now, whoever still refers to one. NCCL cannot shut down while they hold its kernels."""
-        for graph in self.graphs.values():
-            graph.reset()
-        self.graphs = {}
-
-    @contextmanager
-    def uncaptured(self) -> Iterator[None]:
-        """Run the function itself meanwhile, so that its ranges and hooks fire."""
-        graphs = self.graphs
-        self.graphs = {}
-        try:
-            yield
-        finally:
-            self.graphs = graphs
-
-    def _capture(self) -> int:
-        # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
-        buckets = sorted(self.buckets(), reverse=True)
-        self.inputs.zero_()
-        for bucket in buckets:
-            self._run(*bucket)  # compiles and loads the kernels, which a capture cannot do
-        gc.collect()  # a graph of a dead engine that was collected during capture would end it
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        self.graphs = graphs = {bucket: torch.cuda.CUDAGraph() for bucket in buckets}
-        pool, stream = torch.cuda.graph_pool_handle(), capture_stream(graphs.values(), self.inputs.device)
-        for bucket, graph in graphs.items():
-            with stage(self.name), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                self._run(*bucket)
-        return torch.cuda.memory_reserved() - before
-
-    def _check_streams(self, most: int | None) -> None:
-        # The longest context has all the forks. The inputs are still padding, so these replays change nothing.
+    def _buckets_with_all_forks(self) -> list[Bucket]:
+        """The fewest and the most rows, at the longest context."""
         sizes = (self.contexts[-1], self.widths[0]) if self.widths else (self.contexts[-1],)
-        graphs = [self.graphs[rows, *sizes] for rows in sorted({self.rows[0], self.rows[-1]})]
-        self.streams = count_streams(*(graph.replay for graph in graphs))
-        if self.streams is not None and most is not None and self.streams > most:
-            raise TooManyStreams(
-                f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "
-                "Raise the bound, or turn overlap off with graphs.max_streams=1."
-            )
+        return [(rows, *sizes) for rows in sorted({self.rows[0], self.rows[-1]})]
 
-    def _run(self, rows: int, *sizes: int) -> None:
-        self.outputs[:rows] = self.function(self.inputs[:rows], *sizes)
+    def _run(self, *sizes: int) -> None:
+        rows, *other_sizes = sizes
+        self.outputs[:rows] = self.function(self.inputs[:rows], *other_sizes)
+
+
+class TokenRegion(BucketedGraphs):
+    """A function of named vectors, run at the smallest bucket of requests, tokens and context that holds the work.
+
+    `function(inputs, requests, tokens, context)` gets the whole input buffers, and the bucket's sizes. It returns a
+    tensor for each output buffer, with a row for each request.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Mapping[str, Tensor],
+        outputs: Sequence[Tensor],
+        requests: Sequence[int],
+        tokens: Sequence[int],
+        contexts: Sequence[int],
+    ) -> None:
+        super().__init__(name)
+        self.function = function
+        self.inputs = inputs
+        self.outputs = outputs
+        self.requests = sorted(requests)
+        self.tokens = sorted(tokens)
+        self.contexts = sorted(contexts)
+
+    def __call__(
+        self, values: Mapping[str, Sequence[int]], requests: int, tokens: int, context: int
+    ) -> Sequence[Tensor]:
+        """The result is the output buffers, which the next call overwrites."""
+        bucket = _round_up(requests, self.requests), _round_up(tokens, self.tokens), _round_up(context, self.contexts)
+        with stage(self.name):
+            for name, buffer in self.inputs.items():
+                _fill(buffer, values[name])
+            self._launch(bucket)
+        return self.outputs
+
+    def buckets(self) -> list[Bucket]:
+        return list(product(self.requests, self.tokens, self.contexts))
+
+    def _input_buffers(self) -> list[Tensor]:
+        return list(self.inputs.values())
+
+    def _buckets_with_all_forks(self) -> list[Bucket]:
+        """The fewest and the most rows, at the longest context."""
+        smallest = self.requests[0], self.tokens[0], self.contexts[-1]
+        largest = self.requests[-1], self.tokens[-1], self.contexts[-1]
+        return sorted({smallest, largest})
+
+    def _run(self, *sizes: int) -> None:
+        for buffer, result in zip(self.outputs, self.function(self.inputs, *sizes), strict=True):
+            buffer[: len(result)] = result
+
+
+def _round_up(size: int, buckets: Sequence[int]) -> int:
+    return buckets[bisect_left(buckets, size)]
+
+
+def _fill(buffer: Tensor, values: Sequence[int]) -> None:
+    """Write host values and then padding into a buffer, without waiting for the device."""
+    padded = [*values, *[0] * (len(buffer) - len(values))]
+    buffer.copy_(torch.tensor(padded, dtype=buffer.dtype, device="cpu", pin_memory=buffer.is_cuda), non_blocking=True)

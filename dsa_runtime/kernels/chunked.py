@@ -57,7 +57,7 @@ def chunked_readings(
 ) -> Tensor:
     """Each row's reading of its state, for `vectors` that are the queries, keys and values.
 
-    It commits every row, so none may be padding.
+    It commits every row, so padding must be a sequence of its own, for an entry that nothing reads.
     """
     entries = requests[row_starts[:-1]]
     # With `use_graph` it lists the chunks on the device. Otherwise it would wait there for the rows' starts.

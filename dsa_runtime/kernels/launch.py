@@ -14,6 +14,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MAX_SHARED = 227 * 1024  # bytes for one block: what Hopper offers, and the kernels' tiles assume
 
+launched_variants: set[object] = set()  # Triton keeps its compiled kernels for the whole process, and so does this
+
 
 @cache
 def device_obstacle(device: torch.device) -> str | None:
@@ -39,7 +41,9 @@ def has_dependent_launch(device: torch.device) -> bool:
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: object, **options: object) -> None:
     """Launch a kernel, with PDL where the device has it. Every program must call `begin(PDL)` before it writes."""
     pdl = has_dependent_launch(first.device)
-    kernel[grid](first, *args, PDL=pdl, launch_pdl=pdl, **options)
+    variant = kernel[grid](first, *args, PDL=pdl, launch_pdl=pdl, **options)
+    if variant is not None:  # the interpreter compiles nothing
+        launched_variants.add(variant)
 
 
 def power_of_two(n: int) -> int:

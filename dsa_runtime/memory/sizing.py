@@ -28,6 +28,16 @@ def request_buckets(max_requests: int, pages: int) -> list[int]:
     return buckets_up_to(min(max_requests, pages), sizes)
 
 
+def mixed_request_buckets(max_requests: int, pages: int) -> list[int]:
+    """The same for a mixed round. They are coarser, since each has a graph for every bucket of tokens."""
+    return buckets_up_to(min(max_requests, pages), (1, 4, 16, 64, 256))
+
+
+def token_buckets(most_tokens: int) -> list[int]:
+    """The numbers of prompt tokens for which a mixed round is captured."""
+    return buckets_up_to(most_tokens, (32, 128, 256, 512, *range(1024, most_tokens, 1024)))
+
+
 def context_buckets(shapes: Shapes, pages: int) -> list[int]:
     """The contexts for which a round is captured.
 

@@ -53,14 +53,27 @@ class Kda(nn.Module):
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Returns a share of the output. It is called like `Attention`, but the selection only passes through."""
-        recurrence = kv_cache.recurrent[self.layer]
         qkv, low_rank_gates, strength = self.down(x, quantized).split(self.down_widths, dim=1)
         forget, output_gate = self.per_head(low_rank_gates.unflatten(1, (2, -1)), self.up.mT).unbind(1)
-        records = None if batch.committed else recurrence.records  # without records, the op advances the state
-        inputs = arguments.KdaInputs(qkv, forget, strength)
-        state = arguments.KdaState(recurrence.history.live, recurrence.state.live)
-        readings = self.kda(inputs, output_gate, records, state, self.constants, _chains(batch))
+        readings = self._recur(arguments.KdaInputs(qkv, forget, strength), output_gate, batch, kv_cache)
         return self.out(readings), selection
+
+    def _recur(self, inputs: arguments.KdaInputs, gate: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+        """Each row's reading of its request's state. The op commits all of its rows or none, so it takes one part."""
+        if batch.parts:
+            readings = []
+            start = 0
+            for part in batch.parts:
+                rows = slice(start, start + len(part.tokens))
+                own_inputs = arguments.KdaInputs(*(each[rows] for each in inputs))
+                readings.append(self._recur(own_inputs, gate[rows], part, kv_cache))
+                start = rows.stop
+            return torch.cat(readings)
+
+        recurrence = kv_cache.recurrent[self.layer]
+        records = None if batch.committed else recurrence.records  # without records, the op advances the state
+        state = arguments.KdaState(recurrence.history.live, recurrence.state.live)
+        return self.kda(inputs, gate, records, state, self.constants, _chains(batch))
 
 
 class Replay:

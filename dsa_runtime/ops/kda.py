@@ -73,7 +73,7 @@ def kda(
     come last. With `records` the state stays as it is, and each row's inputs go there side by side, for `replay`.
 
     Rows with a negative slot touch nothing and give zeros. A batch whose `max_query_len` exceeds `MAX_SERIAL` must have
-    neither such rows nor records.
+    no records and no empty request, and such rows only as requests of entry 0, whose state they spoil.
     """
     live = chains.slots >= 0
     joined = torch.cat(inputs, dim=1)

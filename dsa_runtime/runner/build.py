@@ -5,7 +5,7 @@ Every lasting allocation is made from here. On torch's meta device the same code
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -18,17 +18,18 @@ from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.memory.sizing import request_buckets
+from dsa_runtime.memory.sizing import mixed_request_buckets, request_buckets, token_buckets
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.kda import Replay
 from dsa_runtime.models.parts import Build
 from dsa_runtime.parallel.communicator import Communicator
 from dsa_runtime.parallel.groups import Groups
-from dsa_runtime.runner.capacity import Capacity
+from dsa_runtime.runner.capacity import Capacity, captured_prompt_tokens
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.context_parallel import context_parallel_forward
 from dsa_runtime.runner.layer_split import LayerSplit
+from dsa_runtime.runner.mixed_path import MixedPath
 from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.processed_path import ProcessedPath
@@ -42,6 +43,7 @@ from dsa_runtime.sampling.request_table import RequestTable
 from dsa_runtime.sampling.sampler import RESULT_WORDS, Sampler, SamplerOps
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts
 from dsa_runtime.speculation.methods import METHODS
+from dsa_runtime.speculation.mixed_round import MixedRound
 from dsa_runtime.speculation.round import Round
 from dsa_runtime.weights.checkpoint import WholeCheckpoint
 from dsa_runtime.weights.loader import Weights
@@ -61,6 +63,7 @@ class StepParts:
     forward_for: ForwardBySize
     prefill: Prefill
     round: Region
+    mixed: MixedPath | None
     processed: ProcessedPath
     transfer: Transfer
 
@@ -109,9 +112,9 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
     mover = Mover(ledger, kv_cache, config.shapes.layers, backend)
     replay = Replay(build, model.recurrences, kv_cache) if model.recurrences else None
 
-    def build_round(name: str, sampler: Sampler, drafter: Drafter) -> Region:
-        run_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
+    plain_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
 
+    def build_round(name: str, run_round: Round) -> Region:
         def function(entries: Tensor, size: int, width: int = 0) -> Tensor:
             return run_round(forward_for(size), entries, min(size, capacity.max_context), width)
 
@@ -125,20 +128,45 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
             widths=config.speculative.widths,
         )
 
-    round_region = build_round("round", sampler, drafter)
+    round_region = build_round("round", plain_round)
     mailbox = _build_mailbox(config, ledger)
     processing = _build_processing_sampler(config, groups, ledger, model, table, mailbox)
+    processed_round = replace(plain_round, sampler=processing, drafter=drafter.with_sampler(processing))
     processed = ProcessedPath(
         processor=processing.processor,
         masks=None if mailbox is None else MaskMaker(mailbox),
-        round=build_round("processed round", processing, drafter.with_sampler(processing)),
+        round=build_round("processed round", processed_round),
         prefill=Prefill(processing, drafter),
     )
     transfer = Transfer(
         ledger, table.page_tables, backend, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
     )
+    mixed = _build_mixed_path(config, capacity, ledger, plain_round, forward_for, placement)
     return StepParts(
-        placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, processed, transfer
+        placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, mixed, processed, transfer
+    )
+
+
+def _build_mixed_path(
+    config: RunnerConfig,
+    capacity: Capacity,
+    ledger: Ledger,
+    plain_round: Round,
+    forward_for: ForwardBySize,
+    placement: CachePlacement,
+) -> MixedPath | None:
+    most_tokens = captured_prompt_tokens(config, capacity.pages)
+    if not most_tokens:
+        return None
+    # Beside a prompt, a few rows more cost too little to be worth graphs for each width.
+    mixed_round = MixedRound(plain_round, width=max(config.speculative.widths, default=0))
+    return MixedPath(
+        ledger,
+        mixed_round,
+        forward_for(capacity.max_context),  # only the layer split's pass depends on its size
+        requests=mixed_request_buckets(config.settings.scheduler.max_requests, capacity.pages),
+        tokens=token_buckets(most_tokens),
+        contexts=placement.round_sizes,
     )
 
 

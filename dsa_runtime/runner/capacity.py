@@ -97,6 +97,11 @@ def prefill_rows(config: RunnerConfig, pages: int) -> int:
     return min(config.settings.scheduler.chunk_tokens, pages * PAGE)
 
 
+def captured_prompt_tokens(config: RunnerConfig, pages: int) -> int:
+    """The most prompt tokens in a mixed round, or 0 if there is none."""
+    return min(config.settings.graphs.prompt_tokens, prefill_rows(config, pages))
+
+
 def round_rows(config: RunnerConfig) -> int:
     """The most rows in any pass of a round."""
     return config.settings.scheduler.max_requests * config.speculative.widest_pass

@@ -15,7 +15,15 @@ from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_caches, build_model, build_step
-from dsa_runtime.runner.capacity import Capacity, fixed_tokens, has_host_tier, prefill_rows, round_rows, wanted_capacity
+from dsa_runtime.runner.capacity import (
+    Capacity,
+    captured_prompt_tokens,
+    fixed_tokens,
+    has_host_tier,
+    prefill_rows,
+    round_rows,
+    wanted_capacity,
+)
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.host_copier import allocate_staging
 from dsa_runtime.runner.host_memory import HostLayout
@@ -100,6 +108,8 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     build, model = build_model(config, wanted, groups, ledger, stand_in, adapter)
     parts = build_step(config, wanted, groups, build, model)
     graphs = len(parts.round.buckets()) + len(parts.processed.round.buckets())
+    if parts.mixed is not None:
+        graphs += len(parts.mixed.region.buckets())
     if has_host_tier(config.settings):
         allocate_staging(ledger, HostLayout.of(config, wanted))
 
@@ -164,10 +174,17 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
         "processed graphs": working_bytes(round_rows(config), round_rows(config) * 3 // 2),  # a copy of the logits
         "prefill": working_bytes(prefill_rows(config, capacity.pages), sizing.LOGIT_ROWS),
     }
+    prompt_passes = ["prefill"]
+    if prompt_tokens := captured_prompt_tokens(config, capacity.pages):
+        requests = config.settings.scheduler.max_requests
+        sampled_rows = round_rows(config) + requests
+        estimated["mixed graphs"] = working_bytes(sampled_rows + prompt_tokens, sampled_rows)
+        prompt_passes.append("mixed graphs")
     if tuned:  # KDA's chunked kernels read one copy of a layer's states, and write another
         states = (spec for _, spec in config.share.cache_specs if isinstance(spec, KdaStateSpec))
         state_bytes = max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
-        estimated["prefill"] += 2 * config.settings.scheduler.max_requests * state_bytes
+        for owner in prompt_passes:
+            estimated[owner] += 2 * config.settings.scheduler.max_requests * state_bytes
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
         if layout.cp > 1 or layout.dp > 1:  # the exchanges double a layer's kernels

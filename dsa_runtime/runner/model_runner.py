@@ -1,24 +1,26 @@
 """One rank's device side: it builds the model, its caches and its graphs, and launches the scheduler's steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 import torch
 
+from dsa_runtime.graphs.bucketed import BucketedGraphs
 from dsa_runtime.graphs.region import Region, download
 from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_model, build_step
-from dsa_runtime.runner.capacity import Capacity, has_host_tier
+from dsa_runtime.runner.capacity import Capacity, has_host_tier, prefill_rows
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.host_copier import HostCopier
 from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.runner.prefill import Prefill
 from dsa_runtime.runner.rehearsal import Rehearsal
+from dsa_runtime.runner.warm_up import warm_up_prefills
 from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
 from dsa_runtime.weights.checkpoint import joined, open_folders, shard_paths
 from dsa_runtime.weights.lora import read_adapter
@@ -68,7 +70,10 @@ class ModelRunner:
         self.round = parts.round
         self.processed = parts.processed
         self.transfer = parts.transfer
-        self.regions = [parts.round, parts.transfer.region]
+        self.mixed = parts.mixed
+        self.regions: list[BucketedGraphs] = [parts.round, parts.transfer.region]
+        if parts.mixed is not None:
+            self.regions.append(parts.mixed.region)
         self._prefill = parts.prefill
         self._forward_for = parts.forward_for
         self.host_copier = None
@@ -82,8 +87,22 @@ class ModelRunner:
             bound = None if self.groups.nccl_left_alone else self.config.settings.graphs.max_streams
             for region in self.regions:
                 self.ledger.record("graphs", region.capture(bound))
+        if self.config.settings.warm_up:
+            self.warm_up()
         self.ledger.mark("after capture")
         return {region.name: region.streams for region in self.regions}
+
+    def warm_up(self) -> None:
+        """Do now what would otherwise hold up all requests at its first use."""
+        self._capture_processed_round()
+        rows = prefill_rows(self.config, self.capacity.pages)
+        max_requests = self.config.settings.scheduler.max_requests
+        with self._launching():
+            for prefill in warm_up_prefills(rows, self.capacity.max_context, max_requests):
+                step = prefill.step()
+                self._launch_prefill(step, prefill.joint_pass(), PendingStep(step))
+        self.synchronize()
+        self._return_spare_memory()
 
     def load_weights(self) -> None:
         with self._on_stream():
@@ -102,10 +121,8 @@ class ModelRunner:
             self.transfer(step.moves, step.mappings)
             if self.host_copier is not None and step.copies:
                 pending.copies = self.host_copier.launch(step.copies)
-            if step.decode or step.joint_round:
-                self._launch_round(step, step.joint_round or self._lone_pass(step.decode), pending)
-            if step.prefill or step.joint_prefill:
-                self._launch_prefill(step, step.joint_prefill or self._lone_pass(step.prompt_ends), pending)
+            self._launch_model(step, pending)
+            self.transfer(step.snapshots)
             if self.device.type == "cuda":
                 pending.done = torch.cuda.Event()
                 pending.done.record()
@@ -122,7 +139,9 @@ class ModelRunner:
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
         """Run the regions' functions themselves meanwhile, so that their ranges and hooks fire."""
-        with self.round.uncaptured(), self.processed.round.uncaptured(), self.transfer.region.uncaptured():
+        with ExitStack() as stack:
+            for region in (*self.regions, self.processed.round):
+                stack.enter_context(region.uncaptured())
             yield
 
     def synchronize(self) -> None:
@@ -143,12 +162,21 @@ class ModelRunner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             yield
 
-    def _lone_pass(self, entries: list[int]) -> JointPass:
-        """The pass of an engine that has one data-parallel group."""
-        return JointPass([entries], self.processed.processor.applies_to(entries))
+    def _launch_model(self, step: SchedulerOutput, pending: PendingStep) -> None:
+        """Run a step's rows in one pass if a graph holds them. Otherwise the round and the prefill each have theirs."""
+        applies_to = self.processed.processor.applies_to
+        round_pass = step.joint_round or JointPass([step.decode], applies_to(step.decode))
+        prefill_pass = step.joint_prefill or JointPass.of_prefills([step], applies_to(step.prompt_ends))
+        if self.mixed is not None and self.mixed.takes(round_pass, prefill_pass):
+            self.mixed.launch(step, round_pass, prefill_pass, pending)
+            return
+        if round_pass.most_requests:
+            self._launch_round(step, round_pass, pending)
+        if prefill_pass.most_rows:
+            self._launch_prefill(step, prefill_pass, pending)
 
-    def _capture_on_first_use(self) -> None:
-        """The processed round has graphs of its own, which an engine with only plain requests never makes."""
+    def _capture_processed_round(self) -> None:
+        """The processed round has graphs of its own. Without a warm-up, they are made at their first use."""
         if self.round.graphs and not self.processed.round.graphs:
             if self.host_copier is not None:
                 self.host_copier.wait()  # a capture frees memory and synchronizes the device
@@ -166,7 +194,7 @@ class ModelRunner:
 
     def _launch_round(self, step: SchedulerOutput, joint: JointPass, pending: PendingStep) -> None:
         if joint.processes_logits:
-            self._capture_on_first_use()
+            self._capture_processed_round()
         size = self.placement.prepare_round(step)
         entries = step.decode + [0] * (joint.most_requests - len(step.decode))
         with self._path_for(joint, pending) as (region, _):
@@ -180,7 +208,6 @@ class ModelRunner:
         size = self.placement.prepare_prefill(step)
         with self._path_for(joint, pending) as (_, prefill):
             first_tokens, prompt_scores = prefill(self._forward_for(size), step.prefill, joint)
-        self.transfer(step.snapshots)
         if first_tokens is not None:
             pending.first_tokens = download(first_tokens)
         if prompt_scores is not None:

@@ -13,7 +13,7 @@ from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.sampling.sampler import Sampler, Scores
-from dsa_runtime.scheduler.output import JointPass, PrefillChunk
+from dsa_runtime.scheduler.output import PADDING_ENTRY, JointPass, PrefillChunk
 from dsa_runtime.speculation.drafter import Drafter
 
 
@@ -42,7 +42,7 @@ class Prefill:
             missing_ends = joint.most_requests - len(ends)
             padded = batch.followed_by(self._padding_row()) if missing_ends else batch
             last_rows = self._upload(ends + [len(batch.tokens)] * missing_ends)
-            following = [token for chunk in chunks for token in _next_tokens(chunk)]
+            following = [token for chunk in chunks for token in chunk.next_tokens]
             next_tokens = self._upload(following + [0] * (len(padded.tokens) - len(following)))
 
             prompt_ends = padded.take(last_rows) if len(last_rows) else None
@@ -68,7 +68,7 @@ class Prefill:
         return PrefillResults(first_tokens, prompt_scores)
 
     def _batch(self, chunks: Sequence[PrefillChunk], starts: list[int]) -> Batch:
-        return self.table.committed_rows(
+        batch = self.table.committed_rows(
             tokens=self._upload([token for chunk in chunks for token in chunk.tokens]),
             positions=self._upload([position for chunk in chunks for position in range(chunk.start, chunk.end)]),
             entries=self._upload([chunk.entry for chunk in chunks for _ in chunk.tokens]),
@@ -76,18 +76,16 @@ class Prefill:
             max_seq_len=max(chunk.end for chunk in chunks),
             max_query_len=max(len(chunk.tokens) for chunk in chunks),
         )
+        if chunks[0].entry == PADDING_ENTRY:  # as in the warm-up
+            return batch.with_padding(batch.requests == PADDING_ENTRY)
+        return batch
 
     def _padding_row(self) -> Batch:
-        padding_entry = self._upload([0])
+        padding_entry = self._upload([PADDING_ENTRY])
         return replace(self.table.new_rows(padding_entry, padding_entry[:, None], max_seq_len=1), committed=True)
 
     def _upload(self, values: Sequence[int]) -> Tensor:
         return upload(values, torch.int32, self.table.device)
-
-
-def _next_tokens(chunk: PrefillChunk) -> list[int]:
-    """The token after each row. One that has yet to be sampled is 0."""
-    return [*chunk.tokens[1:], chunk.next_token or 0]
 
 
 def _scored_rows(chunk: PrefillChunk, first_row: int) -> range:

@@ -48,7 +48,8 @@ def _single_row(batch: Batch, row: int) -> Batch:
     if batch.ancestors is not None:
         fields.append("ancestors")
     values = {field: getattr(batch, field)[row : row + 1].clone() for field in fields}
-    return replace(batch, row_starts=batch.row_starts.new_tensor([0, 1]), max_query_len=1, most_rows=0, **values)
+    row_starts = batch.row_starts.new_tensor([0, 1])
+    return replace(batch, row_starts=row_starts, max_query_len=1, most_rows=0, parts=(), **values)
 
 
 def sampler_ops_by_row(ops: SamplerOps) -> SamplerOps:

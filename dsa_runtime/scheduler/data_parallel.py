@@ -105,8 +105,7 @@ class Schedulers:
             joint_round = JointPass(entries, self._processes_logits(entries))
         if any(step.prefill for step in steps):
             entries = [step.prompt_ends for step in steps]
-            rows = max(sum(len(chunk.tokens) for chunk in step.prefill) for step in steps)
-            joint_prefill = JointPass(entries, self._processes_logits(entries), rows)
+            joint_prefill = JointPass.of_prefills(steps, self._processes_logits(entries))
         for step in steps:
             step.joint_round = joint_round
             step.joint_prefill = joint_prefill

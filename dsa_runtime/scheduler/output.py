@@ -9,6 +9,8 @@ from msgspec import Struct, field
 
 from dsa_runtime.memory.paging import MoveKind
 
+PADDING_ENTRY = 0  # no request ever has it
+
 
 class LogitsSettings(Struct, frozen=True):
     """How a request's logits are processed before sampling, and the history that this depends on."""
@@ -57,6 +59,11 @@ class PrefillChunk(Struct, frozen=True):
     def is_last(self) -> bool:
         return self.next_token is None
 
+    @property
+    def next_tokens(self) -> list[int]:
+        """The token after each row. One that has yet to be sampled is 0."""
+        return [*self.tokens[1:], self.next_token or 0]
+
 
 class Move(NamedTuple):
     """A copy of a page or of a recurrent state, for the prefix cache."""
@@ -92,7 +99,21 @@ class JointPass(Struct, frozen=True):
 
     entries: list[list[int]]  # by group, the requests for which it samples
     processes_logits: bool  # for any of those
-    most_rows: int = 0  # of any group's prefill
+    # Only for a prefill
+    most_rows: int = 0  # of any group
+    most_chunks: int = 0
+    scores_prompts: bool = False
+
+    @classmethod
+    def of_prefills(cls, steps: list["SchedulerOutput"], processes_logits: bool) -> "JointPass":
+        """From each group's part of a step."""
+        return cls(
+            entries=[step.prompt_ends for step in steps],
+            processes_logits=processes_logits,
+            most_rows=max(sum(len(chunk.tokens) for chunk in step.prefill) for step in steps),
+            most_chunks=max(len(step.prefill) for step in steps),
+            scores_prompts=any(chunk.scored_rows for step in steps for chunk in step.prefill),
+        )
 
     @property
     def most_requests(self) -> int:
@@ -144,7 +165,7 @@ class DraftForecast(Struct, frozen=True):
 
     survival: list[list[float]]  # for each draft, the chance that it and all before it are accepted
     window_rows: list[int]  # those that were verified
-    seconds: float
+    seconds: float | None  # None if the round also ran prompt chunks
 
 
 class StepOutput(Struct, frozen=True):

@@ -24,6 +24,7 @@ COUNTERS = {
     "generated_tokens": "Tokens generated",
     "decode_steps": "Rounds, each for all running requests",
     "preemptions": "Times that a request gave up its pages",
+    "late_compilations": "Variants of kernels that were first used after start-up",
 }
 HOST_COUNTERS = {
     "loads": "Hits that were loaded from the host tier",

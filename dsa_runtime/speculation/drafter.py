@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from dsa_runtime.models.parts import Build
 from dsa_runtime.sampling.sampler import Sampler
 from dsa_runtime.scheduler.output import DraftForecast
 
+Results = TypeVar("Results")
 PendingForecast = Callable[[], DraftForecast]  # to be called once the round has ended
 
 
@@ -60,7 +61,7 @@ class Drafter(ABC):
         """The likeliest of `draft`'s rows, `width` for each request on average. Only a `WindowPolicy` asks for it."""
         raise NotImplementedError
 
-    def run_round(self, launch: Callable[[], Tensor], requests: int) -> tuple[Tensor, PendingForecast | None]:
+    def run_round(self, launch: Callable[[], Results], requests: int) -> tuple[Results, PendingForecast | None]:
         """Launch a round. A drafter whose `WindowPolicy` learns from its rounds adds what it expected of this one."""
         return launch(), None
 

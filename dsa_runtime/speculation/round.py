@@ -27,19 +27,27 @@ class Round:
     def __call__(self, forward: Forward, entries: Tensor, max_seq_len: int, width: int) -> Tensor:
         """Results [requests, depth + 1, RESULT_WORDS]. A request that had already stopped gets no token."""
         with stage("draft"):
-            batch = self.drafter.draft(entries, max_seq_len)
-            if width:
-                batch = self.drafter.shorten(batch, width)
+            batch = self.draft(entries, max_seq_len, width)
             self.sampler.announce(batch)
         with stage("verify"):
             states = forward(batch)
         with stage("accept"):
             verdict = self.sampler.accept(states, batch, self.depth)
         with stage("commit"):
-            if batch.ancestors is not None:  # otherwise the accepted rows already lie in order
-                self.mover(batch.row_starts, batch.slots, verdict.final_slots)
-            accepted = replace(batch, slots=verdict.final_slots, committed=True)
-            if self.replay is not None and not batch.committed:
-                self.replay(accepted)
+            accepted = self.keep_accepted(batch, verdict.final_slots)
             self.drafter.observe(accepted, states, verdict.tokens, verdict.last_rows)
         return verdict.results
+
+    def draft(self, entries: Tensor, max_seq_len: int, width: int) -> Batch:
+        """The verify windows: `width` rows for each request on average, or with 0 all that were drafted."""
+        batch = self.drafter.draft(entries, max_seq_len)
+        return self.drafter.shorten(batch, width) if width else batch
+
+    def keep_accepted(self, batch: Batch, final_slots: Tensor) -> Batch:
+        """Commit the accepted rows to the model's caches. In the batch that it returns, only they have a slot."""
+        if batch.ancestors is not None:  # otherwise the accepted rows already lie in order
+            self.mover(batch.row_starts, batch.slots, final_slots)
+        accepted = replace(batch, slots=final_slots, committed=True)
+        if self.replay is not None and not batch.committed:
+            self.replay(accepted)
+        return accepted

@@ -39,6 +39,19 @@ def test_against_transformers(wide_flash, overrides, lengths, params):
             assert errors[: len(prompt)].mean() < 0.04 and errors[len(prompt) - 1 :].mean() < 0.04
 
 
+@pytest.mark.parametrize(("lengths", "tokens"), [slow([5, 1], 2), on_gpu([131, 1, 58, 300], 30)])
+def test_mixed_rounds_against_transformers(wide_flash, lengths, tokens):
+    """On a GPU, the chunked recurrence runs inside the graph, with padding."""
+    prompts = random_prompts(*lengths)
+    chunk = f"scheduler.chunk_tokens={max(lengths) // 2}"
+    with wide_flash.engine(*TUNED, "spec=mtp", "spec.steps=1", "graphs.prompt_tokens=256", chunk) as engine:
+        outputs = engine.generate(prompts, replace(PARAMS, max_tokens=tokens, prompt_logprobs=False))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        rows = range(len(prompt) - 1, len(prompt) - 1 + len(output.token_ids))
+        expected = wide_flash.logprobs(prompt + output.token_ids)[rows, output.token_ids]
+        assert (torch.tensor(output.logprobs) - expected).abs().mean() < 0.04
+
+
 @pytest.mark.gpu
 def test_a_follow_up_turn_resumes_from_the_replayed_state(wide_flash):
     [prompt] = random_prompts(100)

@@ -14,7 +14,7 @@ from dsa_runtime.ops.allot import allot
 from dsa_runtime.ops.sample import logprob
 from dsa_runtime.sampling.drafts import Drafts
 from dsa_runtime.scheduler.output import DraftForecast
-from dsa_runtime.speculation.drafter import Drafter, DrafterParts, PendingForecast
+from dsa_runtime.speculation.drafter import Drafter, DrafterParts, PendingForecast, Results
 
 
 class BlockDrafter(Drafter):
@@ -74,7 +74,7 @@ class BlockDrafter(Drafter):
         torch.sub(row_starts[1:], row_starts[:-1], out=self.window_rows[:requests])
         return replace(batch, row_starts=row_starts, **RowFields(*kept)._asdict())
 
-    def run_round(self, launch: Callable[[], Tensor], requests: int) -> tuple[Tensor, PendingForecast]:
+    def run_round(self, launch: Callable[[], Results], requests: int) -> tuple[Results, PendingForecast]:
         with Stopwatch(self.table.device) as stopwatch:
             results = launch()
         survival = download(self.survival[:requests])

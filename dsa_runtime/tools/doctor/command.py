@@ -13,7 +13,7 @@ from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.engine.core import EngineCore
 from dsa_runtime.engine.preflight import default_sampling_params, preflight
 from dsa_runtime.errors import DsaError
-from dsa_runtime.graphs.region import TooManyStreams
+from dsa_runtime.graphs.bucketed import TooManyStreams
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.all_reduce_choice import WrongSum
 from dsa_runtime.runner.config import RunnerConfig

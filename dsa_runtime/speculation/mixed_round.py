@@ -1,0 +1,98 @@
+"""The mixed round: a round whose pass of the model also takes prompt chunks, so that the weights are read once.
+
+Its shapes depend only on its bucket. It has as many chunks as requests, and one more that takes the rows left over. A
+chunk that is padding still has one row, since the chunked recurrence takes no empty sequence.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsa_runtime.batch import Batch, Forward
+from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.scheduler.output import PADDING_ENTRY, PrefillChunk
+from dsa_runtime.speculation.round import Round
+
+Vector = TypeVar("Vector")
+
+
+class MixedInputs(NamedTuple, Generic[Vector]):
+    """A step's requests and prompt rows, as lists on the host or tensors on the device. In all of them 0 is padding."""
+
+    # By request
+    decode_entries: Vector
+    chunk_lengths: Vector
+    prompt_ends: Vector  # for each prompt that ends, the rows up to and including its last
+    # By prompt row
+    entries: Vector
+    tokens: Vector
+    positions: Vector
+    next_tokens: Vector  # 0 where it has yet to be sampled
+
+
+def mixed_inputs(decode_entries: list[int], chunks: Sequence[PrefillChunk]) -> MixedInputs[list[int]]:
+    lengths = [len(chunk.tokens) for chunk in chunks]
+    return MixedInputs(
+        decode_entries=decode_entries,
+        chunk_lengths=lengths,
+        prompt_ends=[end for chunk, end in zip(chunks, accumulate(lengths), strict=True) if chunk.is_last],
+        entries=[chunk.entry for chunk in chunks for _ in chunk.tokens],
+        tokens=[token for chunk in chunks for token in chunk.tokens],
+        positions=[position for chunk in chunks for position in range(chunk.start, chunk.end)],
+        next_tokens=[token for chunk in chunks for token in chunk.next_tokens],
+    )
+
+
+def input_lengths(requests: int, tokens: int) -> MixedInputs[int]:
+    """How long each input is in a bucket. The prompt rows have room for the chunks that are padding."""
+    rows = tokens + requests
+    return MixedInputs(requests, requests, requests, rows, rows, rows, rows)
+
+
+@dataclass(frozen=True)
+class MixedRound:
+    round: Round
+    width: int  # of its verify windows, as in `Round`
+
+    def __call__(self, forward: Forward, inputs: MixedInputs[Tensor], max_seq_len: int) -> tuple[Tensor, Tensor]:
+        """The round's results, and in the same form those of the prompts that end."""
+        sampler = self.round.sampler
+        requests = len(inputs.decode_entries)
+        with stage("draft"):
+            windows = self.round.draft(inputs.decode_entries, max_seq_len, self.width)
+        window_rows = len(windows.tokens)
+        prompts = self._prompt_rows(inputs, max_seq_len)
+        last_rows = (inputs.prompt_ends - 1) % len(prompts.tokens)  # padding names the final row, which is padding too
+
+        with stage("verify"):
+            states = forward(windows.mixed_with(prompts))
+        with stage("accept"):
+            # A prompt's last row is sampled as a window without drafts.
+            sampled_rows = windows.followed_by(prompts.take(last_rows))
+            sampled_states = torch.cat([states[:window_rows], states[window_rows + last_rows]])
+            verdict = sampler.accept(sampled_states, sampled_rows, self.round.depth)
+        with stage("commit"):
+            accepted = self.round.keep_accepted(windows, verdict.final_slots[:window_rows])
+            after_prompt_rows = inputs.next_tokens.index_put((last_rows,), verdict.tokens[window_rows:])
+            next_tokens = torch.cat([verdict.tokens[:window_rows], after_prompt_rows])
+            rows_to_draft_from = torch.cat([verdict.last_rows[:requests], window_rows + last_rows])
+            self.round.drafter.observe(accepted.followed_by(prompts), states, next_tokens, rows_to_draft_from)
+        return verdict.results[:requests], verdict.results[requests:]
+
+    def _prompt_rows(self, inputs: MixedInputs[Tensor], max_seq_len: int) -> Batch:
+        rows = len(inputs.tokens)
+        chunk_ends = inputs.chunk_lengths.clamp(min=1).cumsum(0, dtype=torch.int32)
+        batch = self.round.sampler.table.committed_rows(
+            tokens=inputs.tokens,
+            positions=inputs.positions,
+            entries=inputs.entries,
+            row_starts=F.pad(F.pad(chunk_ends, (1, 0)), (0, 1), value=rows),
+            max_seq_len=max_seq_len,
+            max_query_len=rows - len(chunk_ends),
+        )
+        return batch.with_padding(inputs.entries == PADDING_ENTRY)

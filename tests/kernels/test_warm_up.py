@@ -1,0 +1,77 @@
+"""After the warm-up, no step needs a variant of a kernel that has not been launched yet."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.kernels import launch
+from tests.cache.families import assert_same, family  # noqa: F401
+from tests.marks import slow
+from tests.parallel.test_layouts import followers  # noqa: F401
+from tests.speculation.test_mixed_round import arrivals, poison
+
+RANK = "model.layers=4 cache.dtype=fp8 parallel.tp=8 parallel.alone=true cache.tokens=1100000"
+SMALL = "model.layers=4 parallel.tp=8 parallel.alone=true cache.tokens=20000 scheduler.max_requests=4"
+
+
+@pytest.mark.parametrize(
+    ("steps", "overrides"),
+    [
+        (60, f"model=glm-5.2 spec=mtp {SMALL} graphs.prompt_tokens=32 scheduler.chunk_tokens=600"),
+        slow(500, f"model=glm-5.2 spec=mtp {RANK} graphs.prompt_tokens=1024"),
+        slow(500, f"model=glm-5.2 spec=none {RANK} deterministic=true"),
+        slow(500, f"model=glm-5.2-nvfp4 spec=mtp {RANK}"),
+        slow(500, f"model=glm-5.3-flash spec=mtp {RANK} graphs.prompt_tokens=256"),
+        slow(500, f"model=deepseek-v3.2 spec=tree {RANK}"),
+        slow(500, "model=glm-5.2 spec=none model.layers=4 parallel.dp=8 parallel.alone=true cache.tokens=500000"),
+        slow(500, "model=demo spec=dspark graphs.prompt_tokens=256 cache.tokens=16384"),
+    ],
+)
+def test_random_steps_on_a_dry_hopper_need_no_other_variant(steps, overrides):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.late_variants", str(steps), *overrides.split()]
+    run = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-4000:]
+    variants = json.loads(run.stdout)
+    assert variants["late"] == {} and variants["warm"] > variants["captured"]
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("flash mtp", None),
+        slow("glm dspark", None),
+        slow("sharded mtp", "dp=2"),
+        slow("sharded mtp", "cp=2 layer_split=true"),
+    ],
+)
+def test_the_warm_up_writes_to_no_cache_and_changes_no_output(family, followers, monkeypatch, model, layout):  # noqa: F811
+    overrides, text = family(model)
+    overrides = [*overrides, "cache.tokens=512", "scheduler.chunk_tokens=20", "spec.steps=1", "spec.rows=null"]
+    with Engine.from_overrides(overrides) as engine:
+        expected = arrivals(engine, text)
+        caches = poison(engine)
+        engine._core.runner.warm_up()
+        assert all(cache.isnan().all() for cache in caches)
+    ranks = followers.lead(layout, monkeypatch) if layout else []
+    with Engine.from_overrides([*overrides, "warm_up=true", *ranks]) as engine:
+        assert "warm-up" in engine.stats()["path"]
+        for found, wanted in zip(arrivals(engine, text), expected, strict=True):
+            assert_same(found, wanted)
+
+
+def test_a_variant_that_is_first_launched_after_start_up_is_counted_once(monkeypatch):
+    monkeypatch.setattr(launch, "launched_variants", variants := set())
+    monkeypatch.setattr("dsa_runtime.kernels.variants.launched_variants", variants)
+    kernel = {(1,): lambda first, *, BLOCK, **_: f"compiled for {BLOCK}"}
+    with Engine.from_overrides(["device=cpu", "spec=none"]) as engine:
+        engine.generate(["x"], SamplingParams(max_tokens=1))
+        assert engine.stats()["late_compilations"] == 0
+        for block in (16, 32, 16):
+            launch.launch(kernel, (1,), engine._core.runner.table.lengths, BLOCK=block)
+        assert engine.stats()["late_compilations"] == 2

@@ -1,0 +1,177 @@
+"""The mixed round: prompts and verify windows in one pass give what two passes give."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsa_runtime import DsaError, Engine, SamplingParams
+from dsa_runtime.models.decoder import Decoder
+from tests.cache.families import assert_same, family  # noqa: F401
+from tests.checkpoints import random_prompts
+from tests.engine.test_batching import assert_idle
+from tests.marks import slow
+from tests.parallel.test_layouts import followers  # noqa: F401
+from tests.stepping import step
+
+SAMPLED = SamplingParams(max_tokens=9, temperature=0.7, seed=1, logprobs=True, ignore_eos=True)
+ROOM = "scheduler.max_requests=5", "scheduler.chunk_tokens=70", "cache.tokens=1024"
+MIXED = "graphs.prompt_tokens=70"
+
+
+def arrivals(engine, text):
+    """Prompts join while others decode: alone and together, whole and in chunks, and one after a cached prefix."""
+    generations = []
+    for prompts in ([text[:32]], [], [text[1:2], text[2:35], text[3:8]], [text[4:150]], [], [], [text[4:160]]):
+        generations += [engine.submit(prompt, SAMPLED) for prompt in prompts]
+        step(engine)
+    return [generation.result() for generation in generations]
+
+
+def poison(engine):
+    kv_cache = engine._core.runner.kv_cache
+    caches = [*kv_cache.paged(), *(state.live for state in kv_cache.states())]
+    for tensor in caches:
+        tensor.fill_(torch.nan)
+    return caches
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each pass of the model, the rows that are no padding."""
+    rows, forward = [], Decoder.forward
+
+    def counted(self, batch, kv_cache):
+        rows.append(int((batch.slots >= 0).sum()))
+        return forward(self, batch, kv_cache)
+
+    monkeypatch.setattr(Decoder, "forward", counted)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "embedded mtp",
+        "glm tree",
+        "glm dspark",
+        "flash mtp",
+        slow("flash none"),
+        slow("deepseek none"),
+        slow("deepseek mtp indexer.fused=false"),
+        slow("embedded tree"),
+    ],
+)
+def test_one_pass_leaves_the_outputs_and_the_poisoned_caches_of_two(family, passes, model):  # noqa: F811
+    overrides, text = family(model)
+    overrides = [*overrides, *ROOM, *(["spec.windows=equal"] if "dspark" in model else [])]
+    with Engine.from_overrides(overrides) as engine:
+        expected_caches = poison(engine)
+        expected = arrivals(engine, text)
+    two_passes = passes.copy()
+    passes.clear()
+    with Engine.from_overrides([*overrides, MIXED]) as engine:
+        caches = poison(engine)
+        outputs = arrivals(engine, text)
+        assert_idle(engine)
+
+    assert sum(passes) == sum(two_passes) and len(passes) <= len(two_passes) - 4
+    assert outputs[-1].cached_tokens > 0
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert_same(found, wanted)
+    for found, wanted in zip(caches, expected_caches, strict=True):
+        torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("overrides", ["spec=tree cache.tokens=192", slow("spec=none scheduler.chunk_tokens=7")])
+def test_against_transformers_when_some_steps_fit_and_others_do_not(checkpoint, overrides):
+    model, prompts = checkpoint("glm", False, True), random_prompts(5, 50, 118, 1, 61)
+    with model.engine("graphs.prompt_tokens=40", "scheduler.chunk_tokens=48", *overrides.split()) as engine:
+        outputs = engine.generate(prompts, replace(SAMPLED, max_tokens=70))
+        assert bool(engine.stats()["preemptions"]) == ("192" in overrides)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = model.logprobs(prompt + output.token_ids)[range(len(prompt) - 1, len(prompt) + 69), output.token_ids]
+        assert output.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_grammars_and_prompt_logprobs_hold_beside_plain_prompts():
+    odd = replace(SAMPLED, regex="(q7z){20}")
+    scored = replace(SAMPLED, prompt_logprobs=True)
+    results = []
+    for overrides in (["spec=none"], ["spec=mtp", MIXED]):
+        with Engine.from_overrides(["model.dtype=float32", *ROOM, *overrides]) as engine:
+            generations = []
+            for number, params in enumerate([SAMPLED, scored, odd, SAMPLED]):  # each joins others that decode
+                generations.append(engine.submit(f"{number} + x", params))
+                step(engine)
+            results.append([generation.result() for generation in generations])
+    for found, wanted in zip(*results, strict=True):
+        assert found.text == wanted.text and found.prompt_logprobs == pytest.approx(wanted.prompt_logprobs, abs=1e-4)
+    assert results[1][1].prompt_logprobs and results[1][2].text.startswith("q7zq7z")
+
+
+@pytest.mark.slow
+def test_compiled(family):  # noqa: F811
+    overrides, text = family("flash mtp")
+    outputs = []
+    for more in ([], [MIXED, "compile=true"]):
+        with Engine.from_overrides([*overrides, *ROOM, *more]) as engine:
+            outputs.append(engine.generate([text[:5], text[:90]], SAMPLED))
+    for found, wanted in zip(*outputs, strict=True):
+        assert_same(found, wanted)
+
+
+def test_with_deterministic_the_bits_are_the_same(checkpoint):
+    model, prompts = checkpoint("deepseek-scaled", False, True), random_prompts(21, 3)
+    params = replace(SAMPLED, max_tokens=4)
+    with model.engine("deterministic=true", "spec=none") as engine:
+        expected = [engine.generate([prompt], params)[0].logprobs for prompt in prompts]
+    with model.engine("deterministic=true", "spec=mtp", "scheduler.chunk_tokens=8", MIXED) as engine:
+        assert [output.logprobs for output in engine.generate(prompts, params)] == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        ("dp=2", "embedded mtp"),
+        slow("tp=2", "flash mtp"),
+        slow("cp=2", "sharded tree"),
+        slow("dp=2 tp=2", "sharded mtp"),
+        slow("dp=2 experts=whole", "flash none"),
+    ],
+)
+def test_on_several_ranks(family, followers, monkeypatch, layout, model):  # noqa: F811
+    overrides, text = family(model)
+    with Engine.from_overrides([*overrides, *ROOM]) as engine:
+        expected = arrivals(engine, text)
+    with Engine.from_overrides([*overrides, *ROOM, MIXED, *followers.lead(layout, monkeypatch)]) as engine:
+        monkeypatch.setattr(engine._core.runner, "_launch_prefill", pytest.fail)
+        outputs = arrivals(engine, text)
+    for found, wanted in zip(outputs, expected, strict=True):
+        assert_same(found, wanted)
+
+
+def test_a_mixed_rounds_time_does_not_teach_the_budget_of_rows(monkeypatch):
+    with Engine.from_overrides([*ROOM, MIXED, "spec=dspark", "spec.windows=confidence", "spec.calibration_s=0"]) as one:
+        timed = []
+        monkeypatch.setattr(one._core.window_policy.budget, "observe", lambda *arguments: timed.append(arguments))
+        first = one.submit("import ", replace(SAMPLED, max_tokens=100))
+        step(one)
+        for _ in range(4):
+            one.submit("x", replace(SAMPLED, max_tokens=1))
+            step(one)
+        assert not timed and sum(one.stats()["windows"]["rounds_by_rows"]) == 3
+        first.result()
+        assert timed
+
+
+def test_plan_counts_the_graphs(run_json):
+    def estimated(*overrides):
+        return run_json("plan", "model=glm-5.2", "gpu=h200", "parallel.tp=8", "model.layers=4", *overrides)[1]
+
+    assert "mixed graphs" in str(estimated("graphs.prompt_tokens=1024")) and "mixed graphs" not in str(estimated())
+
+
+def test_the_layer_split_refuses_it():
+    with pytest.raises(DsaError, match="runs prompts apart from the round"):
+        Engine.from_overrides(["parallel.cp=2", "parallel.layer_split=true", MIXED])
