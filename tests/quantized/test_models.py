@@ -170,7 +170,6 @@ def test_the_tuned_kernels_run_a_whole_model(checkpoint, tmp_path, recipe):
 
 @pytest.mark.slow
 def test_compiled(quantized, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)  # probing the CPU takes a minute
     model = quantized("modelopt-dense")
     with model.engine("compile=true", "spec=none") as engine:
         assert worst_distance(model, engine) < 1e-3
