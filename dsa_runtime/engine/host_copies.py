@@ -24,12 +24,12 @@ class CopyWatcher:
         self._under_way.append(pending.copies if self.group == 0 else None)
 
     def forget(self) -> None:
-        """After a reset, the host tier's new books know nothing of the copies under way."""
+        """After a reset, the new host tier knows nothing of the copies under way."""
         self._finished_steps += len(self._under_way)
         self._under_way.clear()
 
     def report_finished(self, executor: Executor, host: HostTier) -> None:
-        """Tell the host tier's books of the copies that have ended. It raises the error of one that has failed."""
+        """Tell the host tier of the copies that have ended. It raises the error of one that has failed."""
         while not executor.have_others_copied(self.group, self._finished_steps):
             time.sleep(POLL_SECONDS)  # forgotten copies may still write to any page
         while self._under_way and self._has_oldest_ended(executor):

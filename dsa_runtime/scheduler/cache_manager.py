@@ -20,7 +20,7 @@ from dsa_runtime.scheduler.snapshots import Snapshots
 
 
 class KvCacheManager:
-    """The host's books of the KV cache: the pages that each request holds, and the prefix tree over them."""
+    """Keeps track of the pages that each request holds, and of the prefix tree over them. It holds no tensor."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The books of the host tier: what the host's memory has of the prefix cache, and the copies to and from it.
+"""Keeps track of the host tier: what the host's memory has of the prefix cache, and the copies to and from it.
 
 What a request publishes is *stored*, which copies it to the host at once. So evicting it from the device later needs no
 copy and no wait. A hit on the host is *loaded* into the request's own pages.

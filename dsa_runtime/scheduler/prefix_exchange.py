@@ -1,4 +1,4 @@
-"""Prefixes that leave the host tier for another server, or enter it from one. These are only the books."""
+"""Prefixes that leave the host tier for another server, or enter it from one. No bytes are moved here."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field

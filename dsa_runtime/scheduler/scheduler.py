@@ -19,7 +19,9 @@ from dsa_runtime.scheduler.request import Request, RequestStatus
 from dsa_runtime.scheduler.stats import SchedulerStats
 
 
-class Admission(Enum):
+class AdmitResult(Enum):
+    """What came of trying to admit a waiting request."""
+
     ADMITTED = auto()
     AWAITS_PREFIX = auto()  # it is being computed or copied; those behind may go ahead
     LACKS_PAGES = auto()  # those behind must wait too
@@ -189,7 +191,7 @@ class Scheduler:
         shares = self._overtaking(begun, waiting, tokens_left)
         served = set()
         for request, share in shares.items():
-            if request.status is RequestStatus.RUNNING or self._try_to_admit(request, step) is Admission.ADMITTED:
+            if request.status is RequestStatus.RUNNING or self._try_to_admit(request, step) is AdmitResult.ADMITTED:
                 tokens_left -= self._schedule_chunk(request, share, step)
                 served.add(request)
             else:
@@ -203,11 +205,11 @@ class Scheduler:
             if request.status is RequestStatus.LOADING:
                 continue
             if request.status is not RequestStatus.RUNNING:
-                admission = self._try_to_admit(request, step)
-                if admission is Admission.LACKS_PAGES:
+                result = self._try_to_admit(request, step)
+                if result is AdmitResult.LACKS_PAGES:
                     self._lacking_pages = request
                     break
-                if admission is Admission.AWAITS_PREFIX:
+                if result is AdmitResult.AWAITS_PREFIX:
                     continue
             tokens_left -= self._schedule_chunk(request, tokens_left, step)
 
@@ -234,20 +236,20 @@ class Scheduler:
             step.snapshots += self.cache.snapshot(request, end)
         return end - start
 
-    def _try_to_admit(self, request: Request, step: SchedulerOutput) -> Admission:
+    def _try_to_admit(self, request: Request, step: SchedulerOutput) -> AdmitResult:
         hit = self.cache.lookup.match(request, prefilling=filter(self.cache.will_publish, self.running.values()))
         if hit is None:
-            return Admission.AWAITS_PREFIX
+            return AdmitResult.AWAITS_PREFIX
         mappings = self.cache.allocate(request, hit, self.pages_to_admit(request), self._free_entries[-1])
         if mappings is None:
-            return Admission.LACKS_PAGES
+            return AdmitResult.LACKS_PAGES
         self.running[self._free_entries.pop()] = request
         self._leave_queue(request)
         request.change_status(RequestStatus.LOADING if request.held.is_loading else RequestStatus.RUNNING)
         self.cache.lookup.plan_cuts(request, hit, islice(self.waiting, len(self._free_entries)))
         step.mappings += mappings
         step.new_requests.append(request.for_device())
-        return Admission.AWAITS_PREFIX if request.held.is_loading else Admission.ADMITTED
+        return AdmitResult.AWAITS_PREFIX if request.held.is_loading else AdmitResult.ADMITTED
 
     def _leave_queue(self, request: Request) -> None:
         self.waiting.remove(request)

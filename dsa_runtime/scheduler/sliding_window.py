@@ -29,7 +29,7 @@ def pages_in_transit(sliding_tokens: int) -> int:
 
 
 class SlidingWindowPages:
-    """The host's books of those pages. There are enough for all requests at once, so none ever waits for one."""
+    """Keeps track of those pages. There are enough for all requests at once, so none ever waits for one."""
 
     def __init__(self, pages: int, sliding_tokens: int, first_row: int) -> None:
         """Their page table lies below that of the other pages, from `first_row` on."""

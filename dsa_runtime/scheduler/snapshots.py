@@ -11,7 +11,7 @@ from dsa_runtime.scheduler.request import Holdings
 
 
 class Snapshots:
-    """The host's books of the saved recurrent states.
+    """Keeps track of the saved recurrent states.
 
     Moves run in the order in which they were made, so a snapshot may be evicted once its load has been queued.
     """

@@ -73,30 +73,30 @@ def test_decoding_while_pages_move_out(engine, tabulate):
     decoded[0] = stored[0] + 1
     engine.flush_cache()
     engine.generate([stored], FIRST_TOKEN)
-    books = engine._core.scheduler.cache
+    cache = engine._core.scheduler.cache
     keys = keys_of(stored, looks_ahead=False)
 
     def run(is_storing):
         for _ in range(STEPS):
-            if is_storing and not books.is_copying:
-                pages = books.host.components["full"]
-                pages.allocator.release(books.tree.take(pages, pages.allocator.capacity))
-                books.host.store(None, keys, books.tree.match(None, keys).units, with_end=True)
+            if is_storing and not cache.is_copying:
+                pages = cache.host.components["full"]
+                pages.allocator.release(cache.tree.take(pages, pages.allocator.capacity))
+                cache.host.store(None, keys, cache.tree.match(None, keys).units, with_end=True)
             step(engine)
 
     def timed(is_storing):
-        while books.is_copying:
+        while cache.is_copying:
             step(engine)
         return seconds_of(lambda: run(is_storing)) / STEPS
 
     with engine.submit(decoded, SamplingParams(max_tokens=10 * STEPS, ignore_eos=True)) as generation:
         prefill(engine, [generation])
         run(is_storing=False)
-        pages_before = books.host.counts["stored_pages"]
+        pages_before = cache.host.counts["stored_pages"]
         pairs = [(timed(is_storing=False), timed(is_storing=True)) for _ in range(3)]
         assert not generation._collector.finish_reason
     alone, beside = map(median, zip(*pairs, strict=True))
-    moved = (books.host.counts["stored_pages"] - pages_before) * engine._core.host_layout.record_bytes("full")
+    moved = (cache.host.counts["stored_pages"] - pages_before) * engine._core.host_layout.record_bytes("full")
     row = {"Step, ms": f"{alone * 1e3:.2f}", "Beside stores, ms": f"{beside * 1e3:.2f}"}
     row |= {"Stored, GB/s": f"{moved / (3 * STEPS * beside) / 1e9:.1f}", "Slower by": f"{beside / alone - 1:.1%}"}
     row |= {"Target": against("5%", beside <= 1.05 * alone)}

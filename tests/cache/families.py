@@ -50,9 +50,9 @@ def assert_same(found, wanted):
 
 def empty_the_device(core):
     """Evict all that the device has cached. Rank 0's memory is then filled with NaN, so that none of it can be used."""
-    books = core.scheduler.cache
-    for component in books.components.values():
-        component.allocator.release(books.tree.take(component, component.allocator.capacity))
+    cache = core.scheduler.cache
+    for component in cache.components.values():
+        component.allocator.release(cache.tree.take(component, component.allocator.capacity))
     kv_cache = core.runner.kv_cache
     for tensor in (*kv_cache.paged(), *(state.snapshots for state in kv_cache.states())):
         tensor.view(torch.uint8).fill_(0xFF)

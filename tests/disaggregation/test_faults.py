@@ -183,9 +183,9 @@ def test_full_host_tiers(servers):
     for params in kept:
         post(servers.sender, {"handle": params["handles"][0]}, "/kv_transfer/release")
 
-    books = servers.engine.core.scheduler.cache
-    on_host = books.host.components["full"]
-    taken = books.tree.take(on_host, 5)
+    cache = servers.engine.core.scheduler.cache
+    on_host = cache.host.components["full"]
+    taken = cache.tree.take(on_host, 5)
     servers.assert_computed_here(servers.prefill(), "no_room")
     on_host.allocator.release(taken)
 

@@ -140,9 +140,9 @@ def test_only_pages_that_the_decode_side_lacks_are_sent(small):
     assert pages_sent(small, prompt[:130] + prompt) == (4, 329)  # two whole pages are there
     empty_the_device(engine.core)
     assert pages_sent(small, prompt) == (0, 199)  # from its own host tier
-    books = engine.core.scheduler.cache
-    on_host = books.host.components["full"]
-    on_host.allocator.release(books.tree.take(on_host, on_host.allocator.capacity))
+    cache = engine.core.scheduler.cache
+    on_host = cache.host.components["full"]
+    on_host.allocator.release(cache.tree.take(on_host, on_host.allocator.capacity))
     assert pages_sent(small, prompt * 2) == (4, 399)  # three whole pages are on its device
     assert pages_sent(small, prompt, cache_salt="other") == (4, 199)
     assert pages_sent(small, prompt[:64], cache_salt="short") == (0, 0)
