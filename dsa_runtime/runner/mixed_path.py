@@ -1,6 +1,7 @@
 """The launch of a step with few prompt tokens, which is one graph."""
 
 from functools import partial
+from itertools import product
 
 import torch
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.sampling.sampler import RESULT_WORDS
 from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
-from dsa_runtime.speculation.mixed_round import MixedInputs, MixedRound, input_lengths, mixed_inputs
+from dsa_runtime.speculation.mixed_round import MixedInputs, MixedRound, mixed_inputs
 
 
 class MixedPath:
@@ -28,8 +29,9 @@ class MixedPath:
         contexts: list[int],
     ) -> None:
         self._drafter = mixed_round.round.drafter
-        lengths = input_lengths(max(requests), max(tokens))._asdict()
-        inputs = {name: ledger.zeros("region buffers", (length,), torch.int32) for name, length in lengths.items()}
+        by_bucket = [mixed_round.input_lengths(*sizes) for sizes in product(requests, tokens)]
+        longest = MixedInputs(*map(max, zip(*by_bucket, strict=True)))._asdict()
+        inputs = {name: ledger.zeros("region buffers", (length,), torch.int32) for name, length in longest.items()}
         result_shape = max(requests), mixed_round.round.depth + 1, RESULT_WORDS
         outputs = [ledger.zeros("region buffers", result_shape, torch.int32) for _ in ("decoded", "first tokens")]
         function = partial(_run_bucket, mixed_round, forward)
@@ -61,6 +63,6 @@ class MixedPath:
 def _run_bucket(
     mixed_round: MixedRound, forward: Forward, buffers: dict[str, Tensor], requests: int, tokens: int, context: int
 ) -> tuple[Tensor, Tensor]:
-    lengths = input_lengths(requests, tokens)._asdict()
+    lengths = mixed_round.input_lengths(requests, tokens)._asdict()
     inputs = MixedInputs(**{name: buffers[name][:length] for name, length in lengths.items()})
     return mixed_round(forward, inputs, context)

@@ -15,8 +15,11 @@ from torch import Tensor
 
 from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.scheduler.output import PADDING_ENTRY, PrefillChunk
 from dsa_runtime.speculation.round import Round
+
+ROW_MULTIPLE = 4  # cuBLAS's block-scaled GEMM, which is the fastest on many rows, takes no other numbers of them
 
 Vector = TypeVar("Vector")
 
@@ -48,16 +51,17 @@ def mixed_inputs(decode_entries: list[int], chunks: Sequence[PrefillChunk]) -> M
     )
 
 
-def input_lengths(requests: int, tokens: int) -> MixedInputs[int]:
-    """How long each input is in a bucket. The prompt rows have room for the chunks that are padding."""
-    rows = tokens + requests
-    return MixedInputs(requests, requests, requests, rows, rows, rows, rows)
-
-
 @dataclass(frozen=True)
 class MixedRound:
     round: Round
     width: int  # of its verify windows, as in `Round`
+
+    def input_lengths(self, requests: int, tokens: int) -> MixedInputs[int]:
+        """How long each input is in a bucket. The prompt rows have room for the chunks that are padding."""
+        window_rows = requests * (self.width or self.round.drafter.speculative.rows)
+        all_rows = ROW_MULTIPLE * cdiv(window_rows + tokens + requests, ROW_MULTIPLE)
+        rows = all_rows - window_rows
+        return MixedInputs(requests, requests, requests, rows, rows, rows, rows)
 
     def __call__(self, forward: Forward, inputs: MixedInputs[Tensor], max_seq_len: int) -> tuple[Tensor, Tensor]:
         """The round's results, and in the same form those of the prompts that end."""

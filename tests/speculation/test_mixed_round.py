@@ -1,6 +1,7 @@
 """The mixed round: prompts and verify windows in one pass give what two passes give."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -149,6 +150,16 @@ def test_on_several_ranks(family, followers, monkeypatch, layout, model):  # noq
         outputs = arrivals(engine, text)
     for found, wanted in zip(outputs, expected, strict=True):
         assert_same(found, wanted)
+
+
+@pytest.mark.parametrize("spec", ["spec=none", "spec=mtp spec.steps=2", "spec=dspark spec.rows=3"])
+def test_every_bucket_has_a_number_of_rows_that_cublas_takes(spec):
+    with Engine.from_overrides([*ROOM, MIXED, "device=cpu", *spec.split()]) as engine:
+        runner, rows = engine._core.runner, []
+        runner.model.register_forward_pre_hook(lambda model, arguments: rows.append(len(arguments[0].tokens)))
+        for requests, tokens in product([1, 5], [32, 70]):
+            runner.mixed.region._run(requests, tokens, 1)
+    assert [count % 4 for count in rows] == [0] * 4
 
 
 def test_a_mixed_rounds_time_does_not_teach_the_budget_of_rows(monkeypatch):
