@@ -112,6 +112,15 @@ def test_a_long_output_resumes_after_a_preemption(tokenizer, compiler):
     assert allowed(constraint.resumed(output).masks([], [[]])[0]) == allowed(mask)
 
 
+def test_a_bounded_string_may_have_100_000_characters(tokenizer, compiler):
+    """Each byte of the string has a state of its own in the lexer."""
+    constraint = Constraint(compiler.compile(SamplingParams(json_schema={"type": "string", "maxLength": 100_000})), [])
+    output = tokenizer.encode('"' + "語" * 100_000 + '"', special_tokens=False)
+    for start in range(0, len(output), 300):
+        [mask] = constraint.masks(output[start : start + 300], [[]])
+    assert allowed(mask) == {EOS}
+
+
 def test_a_grammar_is_checked_once_and_within_a_time(compiler, monkeypatch):
     compiler.compile(PARAMS)
     with monkeypatch.context() as patch:
