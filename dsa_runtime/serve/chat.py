@@ -13,7 +13,7 @@ from dsa_runtime.scheduler.messages import Delta
 from dsa_runtime.serve.answers import LEAST_LOGPROB, ChoicesAnswer, scored_tokens, token_text
 from dsa_runtime.serve.calls import COMMON, Call
 from dsa_runtime.serve.chat_request import ChatRequest, ToolChoice, chat_call
-from dsa_runtime.serve.fields import read_fields, require_neutral
+from dsa_runtime.serve.fields import IGNORED, read_fields, require_neutral
 from dsa_runtime.serve.formats import read_format
 from dsa_runtime.serve.protocol import Json, new_id
 from dsa_runtime.serve.refusal import Refusal
@@ -21,6 +21,7 @@ from dsa_runtime.serve.replies import Reply
 from dsa_runtime.serve.validation import Model, Parts, TokenCount, validate
 from dsa_runtime.text.chat.conversation import Conversation, ReasoningEffort, read_messages, read_tools
 from dsa_runtime.text.chat.events import Arguments, CallStart, Content, Event, Reasoning
+from dsa_runtime.text.misplaced_schema import misplaced_key
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -76,6 +77,7 @@ def chat(body: bytes, inputs: InputProcessor, model: str) -> Call:
         reasoning_effort=_effort(fields.get("reasoning_effort")),
         continue_final_message=given.continue_final_message,
     )
+    fields[IGNORED] += _misplaced_tool_keys(conversation.tools)
     request = ChatRequest(
         conversation,
         fields,
@@ -95,6 +97,19 @@ def _messages(given: object) -> list[Json]:
     for number, message in enumerate(messages):
         check(f"messages[{number}].role", message["role"], Role)
     return messages
+
+
+def _misplaced_tool_keys(tools: Sequence[Json]) -> set[str]:
+    """Keys that are meant to bind a tool's arguments, and do not. The template may still show them to the model."""
+    names = set()
+    for tool in tools:
+        if tool.get("strict"):
+            names.add("tools.strict")
+        if key := misplaced_key(tool):
+            names.add(f"tools.{key}")
+        if (key := misplaced_key(tool["function"])) and not tool["function"].get("parameters"):
+            names.add(f"tools.function.{key}")
+    return names
 
 
 def _effort(given: object) -> ReasoningEffort | None:

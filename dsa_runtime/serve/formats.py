@@ -17,11 +17,14 @@ from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.validation import MAX_ERROR_LENGTH, JsonObject, Model, validate
 from dsa_runtime.text.chat.lark import any_of, literal
 from dsa_runtime.text.grammar import MAX_GRAMMAR_BYTES
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 
 MAX_CHOICES = 16_384
 MAX_GBNF_LENGTH = 16_384  # characters; Python converts it, in a time that grows faster than its length
 GBNF_ROOT = re.compile(r"^[ \t]*root\s{0,64}::=", re.MULTILINE)
 ANY_OBJECT: JsonObject = {"type": "object"}
+SCHEMA_LABELS = "name", "description", "strict"  # the keys that stand beside a format's schema
+WHERE_A_SCHEMA_GOES = 'Send {"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}.'
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class ResponseFormat:
 
 
 class NamedSchema(Model):
-    json_schema: JsonObject = Field(alias="schema", default=ANY_OBJECT)
+    json_schema: JsonObject | None = Field(alias="schema", default=None)
 
 
 class FormatOption(Model):
@@ -92,15 +95,23 @@ def _checked(field: str, value: object, annotation: object) -> Any:
         raise refusal_of(field, str(error)) from error
 
 
-def _response_format(field: str, value: object) -> ResponseFormat | None:
+def _response_format(field: str, value: Any) -> ResponseFormat | None:
     option = validate(FormatBody, {field: value}).response_format
-    if option.type == "text":
-        return None
-    if option.type == "json_object":
-        return ResponseFormat(field, "json_schema", ANY_OBJECT)
+    if option.type != "json_schema":
+        refuse_misplaced_schema(field, value, WHERE_A_SCHEMA_GOES)
+        return None if option.type == "text" else ResponseFormat(field, "json_schema", ANY_OBJECT)
     if option.json_schema is None:
-        raise refusal_of(field, f"{field} of the type json_schema needs the key json_schema, with the schema inside.")
-    return ResponseFormat(field, "json_schema", option.json_schema.json_schema)
+        raise refusal_of(field, f"{field} of the type json_schema needs the key json_schema. {WHERE_A_SCHEMA_GOES}")
+    if option.json_schema.json_schema is not None:
+        return ResponseFormat(field, "json_schema", option.json_schema.json_schema)
+
+    # OpenAI lets a format have no schema. But then any other key is likely to be a part of one.
+    for key, item in value["json_schema"].items():
+        if key not in SCHEMA_LABELS and item is not None:
+            found = f"{field}.json_schema has the key {key[:MAX_NAME_LENGTH]}, which would be ignored."
+            raise refusal_of(field, f"{found} Put the schema under the key schema.")
+    refuse_misplaced_schema(field, value | {"json_schema": None}, WHERE_A_SCHEMA_GOES)
+    return ResponseFormat(field, "json_schema", ANY_OBJECT)
 
 
 def _json_schema(field: str, value: object) -> ResponseFormat:

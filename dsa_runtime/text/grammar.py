@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.errors import DsaError
 from dsa_runtime.text.grammar_trial import trial_error
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 from dsa_runtime.text.reasoning_gate import ReasoningGate
 from dsa_runtime.text.tokenizer import Tokenizer
 from dsa_runtime.text.vocabulary import Vocabulary
@@ -103,6 +104,8 @@ def _in_one_line(error: str) -> str:
 def _source(params: SamplingParams) -> tuple[str, str]:
     """The field that holds a request's grammar, and that grammar as llguidance reads it."""
     if params.json_schema is not None:
+        if not params.json_schema.keys() & {"type", "properties"}:  # it may be a wrapper, which would allow any JSON
+            refuse_misplaced_schema("json_schema", params.json_schema, "Give the schema itself.")
         text = _checked("json_schema", json_schema_text(params.json_schema))
         return "json_schema", LLMatcher.grammar_from_lark(f"start: %json {text}")
     if params.regex is not None:

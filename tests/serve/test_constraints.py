@@ -220,6 +220,19 @@ def test_a_number_beyond_floats_stays_json(agent_server, post, monkeypatch):
 CHAT = "chat/completions"
 
 
+def json_format(**keys):
+    return {"response_format": {"type": "json_schema"} | keys}
+
+
+def one_tool(**keys):
+    return {"tools": [{"type": "function", "function": {"name": "f"} | keys}]}
+
+
+def test_a_misplaced_schema_of_a_plain_tool_is_logged(post, caplog):
+    post(CHAT, **one_tool(input_schema=CITY), max_tokens=1).raise_for_status()
+    assert "tools.function.input_schema" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("route", "fields", "beginning"),
     [
@@ -242,6 +255,19 @@ CHAT = "chat/completions"
         (CHAT, {"regex": "a"} | with_tools(CHAT), "regex cannot be used with tools"),
         (CHAT, with_tools(CHAT, UNENFORCEABLE, strict=True), "The strict tool f cannot be enforced: .*uniqueItems"),
         (CHAT, {"tool_choice": named(CHAT, "h")} | with_tools(CHAT), "tool_choice names h, which is not in tools"),
+        (CHAT, json_format(json_schema=CITY), "response_format.json_schema has the key type, .* the key schema"),
+        (CHAT, json_format(json_schema={"parameters": CITY}), "response_format.json_schema has the key parameters"),
+        (CHAT, json_format(json_schema={"name": "a"}, schema=CITY), "response_format has the key schema"),
+        (CHAT, json_format(type="json_object", schema=CITY), "response_format has the key schema, .*json_schema"),
+        (CHAT, json_format(type="text", json_schema={"schema": CITY}), "response_format has the key json_schema"),
+        ("responses", {"text": {"format": {"type": "json_object", "schema": CITY}}}, "text.format has the key schema"),
+        ("responses", {"text": {"format": {"type": "json_schema", "json_schema": {}}}}, "text.format .* key schema"),
+        ("responses", {"text": {"schema": CITY}}, "text has the key schema, .*text.format"),
+        ("messages", {"output_config": {"schema": CITY}}, "output_config has the key schema, .*output_config.format"),
+        (CHAT, {"guided_json": {"name": "a", "schema": CITY}}, "guided_json has the key schema, .* itself"),
+        (CHAT, one_tool(input_schema=CITY, strict=True), "The tool f has the key input_schema, .*parameters"),
+        (CHAT, one_tool(schema=CITY) | {"tool_choice": "required"}, "The tool f has the key schema"),
+        ("responses", {"tools": [{"type": "function", "name": "f", "schema": CITY}]}, "The tool f has the key schema"),
         (CHAT, {"frequency_penalty": 3}, "frequency_penalty must be"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",

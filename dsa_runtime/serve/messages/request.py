@@ -24,10 +24,12 @@ from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.validation import validate
 from dsa_runtime.text.chat.conversation import Conversation, Json, read_tools
 from dsa_runtime.text.chat.transcript import Transcript, function_tool
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 
 HINTS = "cache_control", "context_management", "service_tier"  # on how Anthropic is to run a call; they do not apply
 FIELDS = *SHARED, *MessagesBody.model_fields, *HINTS
 MAX_COUNTED_CHARACTERS = 8_000_000
+WHERE_A_SCHEMA_GOES = 'Send {"type": "json_schema", "schema": ...} as output_config.format.'
 # Claude Code's first system block. It differs between conversations, so they could share no cached prefix.
 BILLING_HEADER = "x-anthropic-billing-header:"
 
@@ -74,6 +76,8 @@ def _chat_request(given: PromptBody, fields: Mapping[str, Any]) -> ChatRequest:
         reasoning_effort=given.output_config.effort,
         continue_final_message=is_prefilled,
     )
+    if given.output_config.format is None:
+        refuse_misplaced_schema("output_config", fields.get("output_config"), WHERE_A_SCHEMA_GOES)
     wanted = read_format(fields, _response_format(given))
     return ChatRequest(conversation, fields, _tool_choice(given), wanted, max_tokens=None)
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from dsa_runtime.serve.validation import Items, JsonObject, Model, Parts, TokenCount, text_as_part
 from dsa_runtime.text.chat.conversation import ReasoningEffort
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_parameters
 
 BY_TYPE = Field(discriminator="type")
 
@@ -70,6 +71,13 @@ class Function(Model):
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_schema_in_place(cls, given: object) -> object:
+        if isinstance(given, dict):
+            refuse_misplaced_parameters(given)
+        return given
 
 
 class Namespace(Model):

@@ -24,12 +24,14 @@ from dsa_runtime.serve.responses.body import (
 from dsa_runtime.serve.validation import validate
 from dsa_runtime.text.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Json, read_tools
 from dsa_runtime.text.chat.transcript import Transcript, function_tool
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 
 STORED = "previous_response_id", "conversation", "prompt"  # each names something that the server would have kept
 # `store` has no effect, and the response says so. It is not refused, since it is on by default, and routers send it.
 FIELDS = *SHARED, *ResponsesBody.model_fields, *STORED, "store", "truncation"
 REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "tool_choice", "tools"}
 LOGPROBS = "message.output_text.logprobs"
+WHERE_A_SCHEMA_GOES = 'Send {"type": "json_schema", "name": ..., "schema": ...} as text.format.'
 
 
 class FunctionName(NamedTuple):
@@ -69,7 +71,7 @@ def responses_call(body: bytes, inputs: InputProcessor, model: str) -> Responses
         for name, function in functions.items()
     ]
     conversation = Conversation(_messages(given), read_tools(tools), given.chat_template_kwargs, given.reasoning.effort)
-    wanted = read_format(fields, _response_format(given))
+    wanted = read_format(fields, _response_format(given, fields.get("text", {})))
     request = ChatRequest(conversation, fields, _tool_choice(given), wanted, given.max_output_tokens)
     return ResponsesCall(
         **vars(chat_call(request, inputs)),
@@ -140,14 +142,17 @@ def _tool_choice(given: ResponsesBody) -> ToolChoice:
     return ToolChoice(option, None, given.parallel_tool_calls)
 
 
-def _response_format(given: ResponsesBody) -> ResponseFormat | None:
+def _response_format(given: ResponsesBody, text_field: Json) -> ResponseFormat | None:
+    """`text_field` is `given.text` as it was sent, with its unknown keys."""
     wanted = given.text.format
-    if wanted is None or wanted.type == "text":
+    if wanted is None:
+        refuse_misplaced_schema("text", text_field, WHERE_A_SCHEMA_GOES)
         return None
-    if wanted.type == "json_object":
-        return ResponseFormat("text.format", "json_schema", ANY_OBJECT)
+    if wanted.type != "json_schema":
+        refuse_misplaced_schema("text.format", text_field["format"], WHERE_A_SCHEMA_GOES)
+        return None if wanted.type == "text" else ResponseFormat("text.format", "json_schema", ANY_OBJECT)
     if wanted.json_schema is None:
-        raise Refusal(400, "text.format of the type json_schema needs a schema.", "text")
+        raise Refusal(400, f"text.format of the type json_schema needs the key schema. {WHERE_A_SCHEMA_GOES}", "text")
     return ResponseFormat("text.format", "json_schema", wanted.json_schema)
 
 

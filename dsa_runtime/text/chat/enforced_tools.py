@@ -13,6 +13,7 @@ from dsa_runtime.text.chat.conversation import Json
 from dsa_runtime.text.chat.markup import CallMarkup
 from dsa_runtime.text.chat.tool_schema import ToolSchema
 from dsa_runtime.text.grammar import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, json_schema_text
+from dsa_runtime.text.misplaced_schema import refuse_misplaced_parameters
 
 MAX_OPTIONAL_BYTES = MAX_GRAMMAR_BYTES // 2  # the rules of tools that are not strict may fill the grammar so far
 MAX_OPTIONAL_TOOLS = 256
@@ -37,6 +38,10 @@ def enforced_tools(
     functions: Mapping[str, Json], is_forced: bool, markup: CallMarkup, compiler: Compiler
 ) -> dict[str, ArgumentRules]:
     """The rules for the arguments of each such tool, by its name. A strict tool that can have none is refused."""
+    for function in functions.values():
+        if is_forced or function.get("strict"):
+            refuse_misplaced_parameters(function)
+
     deadline = time.monotonic() + COMPILE_SECONDS
     candidates = _strict_candidates(functions, markup)
     if is_forced:
