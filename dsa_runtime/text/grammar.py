@@ -17,6 +17,7 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.text.grammar_trial import trial_error
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 from dsa_runtime.text.reasoning_gate import ReasoningGate
+from dsa_runtime.text.schema_narrowing import narrowed
 from dsa_runtime.text.tokenizer import Tokenizer
 from dsa_runtime.text.vocabulary import Vocabulary
 
@@ -106,7 +107,8 @@ def _source(params: SamplingParams) -> tuple[str, str]:
     if params.json_schema is not None:
         if not params.json_schema.keys() & {"type", "properties"}:  # it may be a wrapper, which would allow any JSON
             refuse_misplaced_schema("json_schema", params.json_schema, "Give the schema itself.")
-        text = _checked("json_schema", json_schema_text(params.json_schema))
+        _checked("json_schema", json_schema_text(params.json_schema))  # before any work on it
+        text = _checked("json_schema", json_schema_text(narrowed(params.json_schema)))
         return "json_schema", LLMatcher.grammar_from_lark(f"start: %json {text}")
     if params.regex is not None:
         return "regex", LLMatcher.grammar_from_regex(_checked("regex", params.regex))

@@ -220,7 +220,7 @@ LOOP = {"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}, STRING]}}}
     [
         (closed(a={"type": "array", "uniqueItems": True}), "uniqueItems"),
         (closed(a=STRING | {"not": {"const": "x"}}), "not"),
-        (closed(a=STRING | {"format": "path"}), "path"),
+        (closed(a=STRING | {"format": "isbn"}), "isbn"),
         (closed(a=STRING | {"pattern": "^(?!x)"}), "look-around"),
         (closed(a=STRING | {"pattern": "(^a|b)"}), r"\^|anchor|look"),
         (closed(a=STRING | {"minLength": 3, "maxLength": 2}), "argument a: no value can satisfy it"),
@@ -243,7 +243,7 @@ def test_only_a_strict_tool_is_refused_for_its_schema(family, parameters, words)
 
 
 def test_a_forced_tool_that_is_not_strict_keeps_what_can_be_enforced(family):
-    schema = closed(a={"type": "array", "uniqueItems": True}, b=STRING | {"format": "path"})
+    schema = closed(a={"type": "array", "uniqueItems": True}, b=STRING | {"format": "isbn"})
     demand = forced(tool("f", schema, strict=False), tool("g", {"anyOf": [schema]}, strict=False))
     assert family.allows(demand, family.write([("f", {"a": [1, 1], "b": "x"}), ("g", {"any": 1})]))
     assert not family.allows(demand, family.write([("f", {"a": 1, "b": "x"})]))

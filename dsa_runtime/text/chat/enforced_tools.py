@@ -14,6 +14,7 @@ from dsa_runtime.text.chat.markup import CallMarkup
 from dsa_runtime.text.chat.tool_schema import ToolSchema
 from dsa_runtime.text.grammar import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, json_schema_text
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_parameters
+from dsa_runtime.text.schema_narrowing import narrowed
 
 MAX_OPTIONAL_BYTES = MAX_GRAMMAR_BYTES // 2  # the rules of tools that are not strict may fill the grammar so far
 MAX_OPTIONAL_TOOLS = 256
@@ -43,7 +44,7 @@ def enforced_tools(
             refuse_misplaced_parameters(function)
 
     deadline = time.monotonic() + COMPILE_SECONDS
-    candidates = _strict_candidates(functions, markup)
+    candidates = _strict_candidates(functions, markup, deadline)
     if is_forced:
         candidates += _optional_candidates(functions, markup, candidates, deadline)
 
@@ -59,7 +60,7 @@ def _refusal(name: str) -> str:
     return f"The strict tool {name} cannot be enforced"
 
 
-def _strict_candidates(functions: Mapping[str, Json], markup: CallMarkup) -> list[_Candidate]:
+def _strict_candidates(functions: Mapping[str, Json], markup: CallMarkup, deadline: float) -> list[_Candidate]:
     candidates = []
     size = 0
     for number, (name, function) in enumerate(functions.items()):
@@ -69,6 +70,8 @@ def _strict_candidates(functions: Mapping[str, Json], markup: CallMarkup) -> lis
             size += len(candidates[-1].rules.lark)
             if size > MAX_GRAMMAR_BYTES:
                 raise DsaError(f"The strict tools' grammar has more than {MAX_GRAMMAR_BYTES:,} bytes. Send fewer.")
+            if time.monotonic() > deadline:
+                raise DsaError(f"The strict tools take more than {COMPILE_SECONDS} s to compile. Simplify them.")
     return candidates
 
 
@@ -92,7 +95,7 @@ def _optional_candidates(
 
 def _candidate(number: int, function: Json, markup: CallMarkup) -> _Candidate:
     is_strict = bool(function.get("strict"))
-    schema = ToolSchema(function.get("parameters") or {}, is_strict)
+    schema = ToolSchema(narrowed(function.get("parameters") or {}), is_strict)
     schema_text = json_schema_text(schema.whole())
     if len(schema_text) > MAX_GRAMMAR_BYTES:
         raise DsaError(f"its schema has more than {MAX_GRAMMAR_BYTES:,} bytes. Shorten it.")

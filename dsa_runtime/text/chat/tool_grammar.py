@@ -10,6 +10,7 @@ from dsa_runtime.text.chat.enforced_tools import Compiler, enforced_tools
 from dsa_runtime.text.chat.lark import all_of, any_of, beginning_with, literal, other_than, text_without
 from dsa_runtime.text.chat.markup import END_THINK, MAX_SPACE, THINK, CallMarkup
 from dsa_runtime.text.grammar import json_schema_text
+from dsa_runtime.text.schema_narrowing import narrowed
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def _reply_rules(demand: CallDemand, markup: CallMarkup, in_reasoning: bool) -> 
         if demand.is_forced:
             return f"start: calls\n{rules}"
         assert demand.content_schema is not None
-        return f"start: calls | content\n{rules}content: %json {json_schema_text(demand.content_schema)}\n"
+        content = json_schema_text(narrowed(demand.content_schema))
+        return f"start: calls | content\n{rules}content: %json {content}\n"
 
     # The text and the opening of the first call are one lexeme, since a lexer that never steps back needs that.
     rules = f"reply: (SOME_TEXT | OPENING {calls})?\nSOME_TEXT: TEXT & /(?s:.+)/\nOPENING: TEXT {first_opening}\n"

@@ -9,19 +9,16 @@ from dsa_runtime.errors import DsaError
 from dsa_runtime.text.chat.argument_types import referent
 from dsa_runtime.text.chat.conversation import Json
 from dsa_runtime.text.chat.string_formats import STRING_FORMATS
+from dsa_runtime.text.schema_narrowing import HOLD_NAMED_SCHEMAS, HOLD_SCHEMAS, WITHOUT_EFFECT
 
 MAX_ARGUMENTS = 256
 MAX_DEFINITIONS = 1000
 MAX_DEPTH = 64
 MAX_SUBSCHEMAS = 20_000  # that are copied for one tool. A definition is copied for each argument that uses it
 
-# Keywords by what they hold.
-HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
-HOLD_NAMED_SCHEMAS = {"properties", "patternProperties"}
 HOLD_BOUNDS = {"minLength", "maxLength", "minItems", "maxItems", "multipleOf"}
 HOLD_BOUNDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 ENFORCEABLE = HOLD_SCHEMAS | HOLD_NAMED_SCHEMAS | HOLD_BOUNDS | {"$ref", "type", "enum", "const", "required", "pattern"}
-WITHOUT_EFFECT = {"$defs", "definitions", "$schema", "$id", "$comment", "title", "description", "default", "examples"}
 # On the object of all arguments, these would tie one argument to another.
 ACROSS_ARGUMENTS = {"allOf", "anyOf", "oneOf", "not", "if", "enum", "const", "patternProperties", "propertyNames"}
 ACROSS_ARGUMENTS |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"}
