@@ -60,7 +60,7 @@ def chat_call(request: ChatRequest, inputs: InputProcessor) -> Call:
     grammar = None
     if demand is not None:
         grammar = _tool_grammar(request, demand, prompt, inputs)
-        wanted = ResponseFormat("tools", "grammar", grammar.lark)
+        wanted = ResponseFormat("tools", "grammar", grammar.lark, is_translated=True)
 
     params = sampling_params(
         sampling_defaults(inputs) | dict(request.fields),

@@ -17,6 +17,7 @@ from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.validation import MAX_ERROR_LENGTH, JsonObject, Model, validate
 from dsa_runtime.text.chat.lark import any_of, literal
 from dsa_runtime.text.grammar import MAX_GRAMMAR_BYTES
+from dsa_runtime.text.grammar_errors import Unenforceable
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 
 MAX_CHOICES = 16_384
@@ -34,6 +35,7 @@ class ResponseFormat:
     field: str  # of the body, for errors to name
     setting: Literal["json_schema", "regex", "grammar"]  # of `SamplingParams`
     value: Any
+    is_translated: bool = False  # into Lark, so a position in it would mean nothing to the caller
 
 
 class NamedSchema(Model):
@@ -72,6 +74,8 @@ def grammar_blamed_on(wanted: ResponseFormat | None) -> Iterator[None]:
         subject, _, complaint = str(error).partition(" ")
         if wanted is None or subject != wanted.setting:
             raise
+        if isinstance(error, Unenforceable) and wanted.is_translated:
+            complaint = f"cannot be enforced: {error.cause}"
         raise refusal_of(wanted.field, f"{wanted.field} {complaint}") from error
 
 
@@ -138,7 +142,8 @@ def _choice(field: str, value: object) -> ResponseFormat:
     if isinstance(value, list) and not 0 < len(value) <= MAX_CHOICES:
         raise refusal_of(field, f"{field} takes 1 to {MAX_CHOICES:,} texts, not {len(value):,}.")
     choices = _checked(field, value, tuple[str, ...])
-    return ResponseFormat(field, "grammar", f"start: CHOICE\nCHOICE: {any_of(map(literal, choices))}")
+    lark = f"start: CHOICE\nCHOICE: {any_of(map(literal, choices))}"
+    return ResponseFormat(field, "grammar", lark, is_translated=True)
 
 
 def _grammar(field: str, value: object) -> ResponseFormat:
@@ -149,7 +154,7 @@ def _grammar(field: str, value: object) -> ResponseFormat:
     if len(text) > MAX_GBNF_LENGTH:
         raise refusal_of(field, f"{field} may have at most {MAX_GBNF_LENGTH:,} characters of GBNF. Write it in Lark.")
     try:
-        return ResponseFormat(field, "grammar", gbnf_to_lark(text))
+        return ResponseFormat(field, "grammar", gbnf_to_lark(text), is_translated=True)
     except Exception as error:  # the converter raises bare Exceptions
         raise refusal_of(field, f"{field} is not valid GBNF: {error}"[:MAX_ERROR_LENGTH] + ".") from error
 

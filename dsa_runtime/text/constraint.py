@@ -6,7 +6,8 @@ import numpy as np
 from llguidance import LLMatcher
 
 from dsa_runtime.errors import DsaError
-from dsa_runtime.text.grammar import Grammar, matcher_error
+from dsa_runtime.text.grammar import Grammar
+from dsa_runtime.text.grammar_errors import GrammarFault
 from dsa_runtime.text.vocabulary import Mask
 
 
@@ -43,7 +44,8 @@ class Constraint:
         self._matcher.consume_tokens(tokens)
         masks = [self._mask_after(self._matcher, path) for path in paths]
         if self._matcher.is_error():
-            raise DsaError(f"The grammar could not go on: {matcher_error(self._matcher)}")
+            fault = GrammarFault.from_error(self._matcher.get_error())
+            raise DsaError(f"The grammar could not go on: {fault.cause}")
         return masks
 
     def _past_reasoning(self, tokens: Sequence[int]) -> tuple[bytes | None, list[int]]:

@@ -1,7 +1,6 @@
 """Compiles a request's JSON Schema, regular expression or Lark grammar with llguidance."""
 
 import json
-import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.errors import DsaError
+from dsa_runtime.text.grammar_errors import GrammarFault, Unenforceable
 from dsa_runtime.text.grammar_trial import trial_error
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_schema
 from dsa_runtime.text.reasoning_gate import ReasoningGate
@@ -28,7 +28,6 @@ START_SECONDS = 1  # of one core, for a new matcher and its first mask. Each req
 MAX_LEXER_STATES = 750_000  # of one request, at about 800 bytes each. A bounded string needs 5 or 6 for each character
 COMPILING_THREADS = 4
 CACHED_VERDICTS = 64
-MAX_CAUSE_CHARACTERS = 400
 # Enough for deep indentation. Without a bound, a model can fill all of max_tokens with blanks.
 JSON_WHITESPACE = r"[\x20\x09\x0A\x0D]{1,40}"
 
@@ -68,14 +67,15 @@ class GrammarCompiler:
             self._verdict.cache_clear()  # a busy machine may be the cause, so the verdict is not kept
             raise DsaError(f"{field} takes more than {COMPILE_SECONDS} s to compile. Simplify it.") from None
         if fault is not None:
-            raise DsaError(f"{field} cannot be enforced: {fault}")
+            position = fault.position if field == "grammar" else ""  # the Lark of the other fields is ours
+            raise Unenforceable(f"{field} cannot be enforced: {position}{fault.cause}", fault.cause)
         return Grammar(source, self.vocabulary, self._gate if after_reasoning else None)
 
     @cached_property
     def _gate(self) -> ReasoningGate:
         return ReasoningGate(self.vocabulary)
 
-    def _start_checking(self, source: str) -> Future[str | None]:
+    def _start_checking(self, source: str) -> Future[GrammarFault | None]:
         return self._threads.submit(_fault, Grammar(source, self.vocabulary))
 
 
@@ -88,18 +88,6 @@ def json_schema_text(schema: Mapping[str, Any]) -> str:
         return json.dumps({**schema, "x-guidance": {"whitespace_pattern": JSON_WHITESPACE}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise DsaError(f"json_schema cannot be written as JSON: {error}.") from error
-
-
-def matcher_error(matcher: LLMatcher) -> str:
-    """Why a matcher has failed, on one line."""
-    return _in_one_line(matcher.get_error())
-
-
-def _in_one_line(error: str) -> str:
-    cause = error.removesuffix("<non-verbose/>").partition("<backtrace>")[0]
-    if cause.startswith("NoExtension"):
-        return "no text can satisfy it."
-    return textwrap.shorten(cause, MAX_CAUSE_CHARACTERS, placeholder=" ...").rstrip(".") + "."
 
 
 def _source(params: SamplingParams) -> tuple[str, str]:
@@ -126,20 +114,20 @@ def _checked(field: str, text: str) -> str:
     return text
 
 
-def _fault(grammar: Grammar) -> str | None:
+def _fault(grammar: Grammar) -> GrammarFault | None:
     """Why a grammar cannot be enforced, or None if it can."""
     if len(grammar.source) > SAFE_GRAMMAR_BYTES and (error := trial_error(grammar.source, COMPILE_SECONDS)):
-        return _in_one_line(error)
+        return GrammarFault.from_error(error)
     started = time.thread_time()
     matcher = grammar.new_matcher()
     if matcher.is_error():
-        return matcher_error(matcher)
+        return GrammarFault.from_error(matcher.get_error())
 
     # Some faults show only in use: a grammar that admits nothing, and one that cannot take back a rejected draft.
     allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
     matcher.rollback(matcher.try_consume_tokens([int(np.flatnonzero(allowed)[-1])]))
     if matcher.is_error():
-        return matcher_error(matcher)
+        return GrammarFault.from_error(matcher.get_error())
     if time.thread_time() - started > START_SECONDS:
-        return f"it takes more than {START_SECONDS} s to allow its first token. Simplify it."
+        return GrammarFault(f"it takes more than {START_SECONDS} s to allow its first token. Simplify it.")
     return None

@@ -109,11 +109,10 @@ DOG = {"type": "object", "properties": {"kind": {"const": "dog"}}, "required": [
     [
         (tagged(CAT, CAT | {"required": ["b"]}), {"kind": "cat", "a": 1, "b": 1}),
         (tagged(CAT, {"type": "object"}), {"kind": "cat", "a": 1}),
-        ({"oneOf": [{"$ref": "#/$defs/a"}, closed(a={}, b=False) | {"required": ["a"]}]}, {"a": 1}),
+        ({"oneOf": [tagged(CAT, DOG), closed(a={})]}, {"a": 1}),
     ],
 )
 def test_branches_that_overlap_are_still_refused(family, schema, value):
-    schema = schema | {"$defs": {"a": tagged(CAT, DOG)}}
     assert not Draft202012Validator(schema).is_valid(value)
     with pytest.raises(DsaError, match="oneOf"):
         allows_as_json(family, schema, value)

@@ -91,7 +91,7 @@ def test_nothing_follows_a_grammars_end(engine, params):
         ({"regex": "(?=a)b"}, "regex cannot be enforced: .*look-around"),
         ({"regex": "(" * 5000 + ")" * 5000}, "regex cannot be enforced: .{,400}$"),
         ({"regex": "\ud800"}, "regex"),
-        ({"grammar": "start: missing"}, 'unknown name: "missing"'),
+        ({"grammar": "start: missing"}, r'at 1\(8\): unknown name: "missing".$'),
         ({"grammar": 'start: word "x"\nword[stop="."]: /[a-z]+/'}, "stop="),
         ({"json_schema": chain_of_references(7000)}, "too deeply nested"),
         ({"grammar": "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(16_000))}, "too deeply nested"),

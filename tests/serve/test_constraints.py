@@ -240,7 +240,8 @@ def test_a_misplaced_schema_of_a_plain_tool_is_logged(post, caplog):
         (CHAT, with_format(CHAT, UNENFORCEABLE) | with_tools(CHAT), "response_format cannot be enforced"),
         ("responses", with_format("responses", UNENFORCEABLE), "text.format cannot be enforced"),
         ("messages", with_format("messages", UNENFORCEABLE), "output_config.format cannot be enforced"),
-        ("completions", {"guided_regex": "("}, "guided_regex cannot be enforced"),
+        ("completions", {"guided_regex": "("}, "guided_regex cannot be enforced: .*unclosed group.$"),
+        ("completions", {"guided_json": {"oneOf": [{}, {}]}}, "guided_json cannot be enforced: .*oneOf.*anyOf"),
         ("completions", {"structured_outputs": {"regex": "a" * 300_000}}, "structured_outputs.regex has 300,000 bytes"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format of the type json_schema needs"),
         (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format.type: .* not 'structural_tag'"),
@@ -276,3 +277,4 @@ def test_a_refusal_names_the_field_that_was_sent(post, route, fields, beginning)
     answer = post(route, **fields)
     assert answer.status_code == 400
     assert re.match(beginning, answer.json()["error"]["message"])
+    assert not re.search(r"at \d+\(\d+\)|\d \| |%json|x-guidance|coerce_one_of", answer.json()["error"]["message"])

@@ -1,6 +1,5 @@
 """Decides which tools' schemas a reply's grammar enforces: all strict ones, and for a forced call any that it can."""
 
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,14 +12,12 @@ from dsa_runtime.text.chat.conversation import Json
 from dsa_runtime.text.chat.markup import CallMarkup
 from dsa_runtime.text.chat.tool_schema import ToolSchema
 from dsa_runtime.text.grammar import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, json_schema_text
+from dsa_runtime.text.grammar_errors import Unenforceable
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_parameters
 from dsa_runtime.text.schema_narrowing import narrowed
 
 MAX_OPTIONAL_BYTES = MAX_GRAMMAR_BYTES // 2  # the rules of tools that are not strict may fill the grammar so far
 MAX_OPTIONAL_TOOLS = 256
-
-# The parts of a compiler's error that speak of a grammar which the caller has never seen.
-OUR_GRAMMAR = re.compile(r"^grammar cannot be enforced: |at \d+\(\d+\): | \d+ \| .*")
 
 Compiler = Callable[[SamplingParams], object]  # the engine's, which has the cache and the limits
 
@@ -128,8 +125,10 @@ def _faults(
 def _fault(lark: str, compiler: Compiler) -> str | None:
     try:
         compiler(SamplingParams(grammar=lark))
+    except Unenforceable as error:
+        return error.cause
     except DsaError as error:
-        return OUR_GRAMMAR.sub("", str(error)).rstrip(".") + "."
+        return str(error)
     return None
 
 
