@@ -40,7 +40,7 @@ class Reply:
         if finish_reason:
             was_cut = finish_reason != "stop" or self.results.stop_string is not None
             events += self._parser.finish(was_cut)
-        if not self._call.stream:
+        if not self._call.stream and self._call.tool_grammar is None:  # under a grammar, markup is never content
             events = without_incomplete_call(events)
         self._follow_calls(events)
 

@@ -162,13 +162,6 @@ def test_json_content_is_never_taken_for_markup(family):
     assert family.parse(demand, text) == [("content", text)]
 
 
-def test_a_call_that_is_cut_is_content(family):
-    demand = forced(tool("f", closed(a=STRING, b={"type": "array"})))
-    text = family.write([("f", {"a": "x", "b": ["y"]})])
-    for length in range(1, text.rindex("</tool_call>" if family.markup is GLM_MARKUP else "invoke>")):
-        assert family.parse(demand, text[:length], was_cut=True) == [("content", text[:length])]
-
-
 @pytest.mark.parametrize(
     ("name", "valid", "invalid"),
     [

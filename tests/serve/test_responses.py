@@ -162,7 +162,7 @@ def test_a_failure_ends_the_stream(agent_server, served, monkeypatch):
         ({"input": [USER] * 65_537}, "at most 65,536 items"),
         ({"input": [USER | {"content": [{"type": "input_image"}]}]}, "'input_image'"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "'item_reference'"),
-        ({"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"}]}, "not valid JSON"),
+        ({"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "}"}]}, "not valid JSON"),
         ({"max_output_tokens": 9000}, "can never fit"),
         ({"previous_response_id": "1"}, "previous_response_id is not supported"),
         ({"background": True}, "background is not supported"),

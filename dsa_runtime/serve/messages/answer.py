@@ -67,7 +67,8 @@ class MessagesAnswer(BlockAnswer):
         return named_event("error", **anthropic_error(refusal))
 
     def whole(self) -> Json:
-        content = [_content_block(block) for block in self.blocks]
+        """A call that was cut short is left out. Its `input` would have to be an object, and so look complete."""
+        content = [_content_block(block) for block in self.blocks if block.is_complete or block.kind != "call"]
         return self.head | {"content": content} | self._stop() | {"usage": self._usage()}
 
     def _stop(self) -> Json:

@@ -75,6 +75,10 @@ class ArgumentWriter:
         members = [self._member(key, _json(self._typed(key, text))) for key, text in self.postponed.items()]
         return "".join(members) + ("}" if self.has_members else "{}")
 
+    def cut_call(self) -> str:
+        """The end of a call that the model has not finished. Clients would take no text at all for no arguments."""
+        return "" if self.has_members else "{"
+
     def _typed(self, key: str, text: str) -> Any:
         if text == "null" and self._allows(key, None):
             return None

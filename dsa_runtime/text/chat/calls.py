@@ -75,11 +75,14 @@ class CallReader:
             writer.start_value(argument["key"].strip(), None if stated is None else stated == "true")
             value_end = yield from self._read_value(argument.end(), lambda text: write(writer.add_text(text)))
             if value_end is None:
+                write(writer.cut_call())
                 return None
             write(writer.end_value())
             position = value_end + len(self.markup.value_end)
-        write(writer.end_call())
-        return (yield from self._end_of_call(position))
+
+        end = yield from self._end_of_call(position)
+        write(writer.cut_call() if end is None else writer.end_call())
+        return end
 
     def _read_value(self, start: int, take: Callable[[str], None]) -> Waits[int | None]:
         """Give a value's text to `take`. Returns where its closing tag is, or None if it has none."""

@@ -8,13 +8,15 @@ import regex
 from dsa_runtime.text.chat.call_rules import ArgumentRules
 from dsa_runtime.text.chat.calls import CallReader, ToolSchemas
 from dsa_runtime.text.chat.events import Content, Event
-from dsa_runtime.text.chat.markup import CallMarkup
+from dsa_runtime.text.chat.markup import SPACE, CallMarkup
 from dsa_runtime.text.chat.reasoning import ReplyPhase
 from dsa_runtime.text.chat.reply import ReplyParser
 from dsa_runtime.text.chat.scanner import Scanner, Waits
 from dsa_runtime.text.chat.tool_grammar import ToolGrammar
 
 Write = Callable[[str], None]
+
+JSON_CONTENT = regex.compile(rf"{SPACE}[^\s<]")  # how it begins, and no call does
 
 
 class ConstrainedReplyParser(ReplyParser):
@@ -29,13 +31,29 @@ class ConstrainedReplyParser(ReplyParser):
         return len(text)
 
     def _read_content(self, position: int) -> Waits[None]:
+        """From the first call on, all is markup. So what is left of a call that was cut in its opening is dropped."""
+        if self._grammar.allows_free_text:
+            position = yield from self._read_free_text(position)
+        elif (yield from self._scanner.match(JSON_CONTENT, position)):
+            position = yield from self._read_to_end(position)
+        while opening := (yield from self._calls.call_at(position)):
+            position = yield from self._calls.read(opening)
+
+    def _read_free_text(self, position: int) -> Waits[int]:
+        """Returns where the calls begin, or the reply ends."""
         scanner = self._scanner
-        if self._grammar.allows_free_text or (yield from self._calls.call_at(position)):
-            yield from super()._read_content(position)
-            return
-        while not (yield from scanner.ends_at(position)):
-            self._send(Content, position, len(scanner.text))
-            position = len(scanner.text)
+        first_call = regex.compile(SPACE + regex.escape(self._markup.spelling.reserved))
+        while not (yield from scanner.ends_at(position)) and not (yield from scanner.match(first_call, position)):
+            end = self._next_possible_call(position)
+            self._send(Content, position, end)
+            position = end
+        return position
+
+    def _read_to_end(self, position: int) -> Waits[int]:
+        while not (yield from self._scanner.ends_at(position)):
+            self._send(Content, position, len(self._scanner.text))
+            position = len(self._scanner.text)
+        return position
 
 
 class ConstrainedCallReader(CallReader):

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal
+
+from pydantic_core import from_json
 
 from dsa_runtime.config.schema import check
 from dsa_runtime.errors import DsaError, blame
@@ -133,8 +136,15 @@ def _earlier_call(call: Json) -> Json:
     check("a tool call's name", function.get("name"), str)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise DsaError(f"a tool call's arguments are not valid JSON: {error}.") from error
+        arguments = _parse_arguments(arguments)
     return call | {"function": function | {"arguments": check("a tool call's arguments", arguments, dict)}}
+
+
+def _parse_arguments(text: str) -> object:
+    """A client may send back a call that was cut short. Its arguments are read as far as they go."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        with suppress(ValueError):
+            return from_json(text.encode(), allow_partial="trailing-strings")
+        raise DsaError(f"a tool call's arguments are not valid JSON: {error}.") from error
