@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from dsa_runtime.errors import DsaError
-from dsa_runtime.sampling.mask_mailbox import DEVICE_WAIT_SECONDS, MaskMailbox
+from dsa_runtime.sampling.mask_mailbox import DEVICE_WAIT_SECONDS, MaskMailbox, Window
 from dsa_runtime.scheduler.output import Place
 from dsa_runtime.text.constraint import Constraint
 from dsa_runtime.text.vocabulary import Mask
 
 MASK_SECONDS = 2  # for one request's masks in one pass
+# The whole batch waits for a request's masks, so it has a budget for all of them: a sum, and some more for each mask.
+# It counts the time of the request's own thread, so a busy host fails nobody.
+BUDGET_SECONDS = 5
+BUDGET_MS_PER_MASK = 10
 
 PendingFailures = Callable[[], dict[Place, str]]  # once a pass has ended: why requests' tokens are void
 
@@ -25,6 +29,18 @@ class _Constrained:
 
     constraint: Constraint
     failure: str | None = None
+    seconds_left: float = BUDGET_SECONDS
+
+    def masks(self, window: Window) -> list[Mask | None]:
+        """The masks for one pass, which are charged to the request's budget."""
+        started = time.thread_time()
+        masks = self.constraint.masks(window.new_tokens, window.paths)
+        self.seconds_left -= time.thread_time() - started
+        self.seconds_left += len(masks) * BUDGET_MS_PER_MASK / 1000
+        if self.seconds_left < 0:
+            budget = f"{BUDGET_SECONDS} s and {BUDGET_MS_PER_MASK} ms for each mask"
+            raise DsaError(f"The grammar's token masks have taken more than {budget}. Simplify it.")
+        return masks
 
 
 class MaskMaker:
@@ -80,7 +96,7 @@ class MaskMaker:
             windows = self._mailbox.await_question(ticket, is_withdrawn)
             deadline = time.monotonic() + MASK_SECONDS
             jobs = {
-                place: self._matching.submit(request.constraint.masks, windows[place].new_tokens, windows[place].paths)
+                place: self._matching.submit(request.masks, windows[place])
                 for place, request in requests.items()
                 if place in windows and request.failure is None
             }

@@ -154,6 +154,29 @@ def test_a_grammar_that_hangs_fails_alone(engine, monkeypatch, passes_before):
     assert_idle(engine)
 
 
+def test_a_grammar_that_is_slow_in_every_pass_fails_alone(engine, monkeypatch):
+    """By a mock clock, each of its passes takes 1.5 s. That is within the limit for one pass."""
+    expected = [output.text for output in engine.generate([PROMPT] * 2, [DIGITS, PLAIN])]
+    masks = Constraint.masks
+    clock = threading.local()
+    passes = []
+
+    def dawdle(self, *arguments):
+        if "a-z" in self._grammar.source:
+            passes.append(None)
+            clock.now = getattr(clock, "now", 0) + 1.5
+        return masks(self, *arguments)
+
+    monkeypatch.setattr(Constraint, "masks", dawdle)
+    monkeypatch.setattr("time.thread_time", lambda: getattr(clock, "now", 0))
+    slow = engine.submit(PROMPT, SamplingParams(regex="[a-z ]{200}"))
+    assert [output.text for output in engine.generate([PROMPT] * 2, [DIGITS, PLAIN])] == expected
+    with pytest.raises(DsaError, match="more than 5 s and 10 ms for each"):
+        slow.result()
+    assert len(passes) == 4
+    assert_idle(engine)
+
+
 def test_the_device_goes_on_without_a_host_that_never_answers(engine, monkeypatch):
     [expected] = engine.generate([PROMPT], PLAIN)
     with monkeypatch.context() as patch:
