@@ -20,8 +20,16 @@ MISPLACED = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
 }
-# Data sets have columns with such names as "regex", so these are only warned of.
-PERHAPS_MISPLACED = {field.name for field in fields(SamplingParams)} - MISPLACED.keys()
+OTHER_SETTINGS = {field.name for field in fields(SamplingParams)} - MISPLACED.keys()
+GUIDED_FIELDS = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+SERVERS_FORMATS = "response_format", "structured_outputs", "ebnf", *GUIDED_FIELDS
+SERVERS_CHAT_FIELDS = "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort"
+# Data sets have columns with such names as "regex" and "tools", so these keys only get a warning, with this advice.
+PERHAPS_MISPLACED = {
+    **dict.fromkeys(OTHER_SETTINGS, 'If it should, put it into "sampling".'),
+    **dict.fromkeys(SERVERS_FORMATS, 'To bind the output, put json_schema, regex or grammar into "sampling".'),
+    **dict.fromkeys(SERVERS_CHAT_FIELDS, "Only the server reads it."),
+}
 
 
 class PromptLine(NamedTuple):
@@ -31,7 +39,7 @@ class PromptLine(NamedTuple):
     prompt: Any
     namespace: str | None = None
     sampling: dict[str, Any] | None = None  # the line's own settings, over the command's
-    ignored_settings: tuple[str, ...] = ()  # keys beside the prompt that have a setting's name
+    warnings: tuple[str, ...] = ()  # of keys beside the prompt that look as if they would take effect
 
 
 def read_text(path: str) -> str:
@@ -84,4 +92,6 @@ def _parse(line: str, place: str) -> PromptLine:
     prompt = check(kind, record[kind], KINDS[kind])
     namespace = check("namespace", record.get("namespace"), str | None)
     sampling = check("sampling", record.get("sampling"), dict | None)
-    return PromptLine(place, prompt, namespace, sampling, tuple(key for key in record if key in PERHAPS_MISPLACED))
+    ignored = [key for key in record if key in PERHAPS_MISPLACED]
+    warnings = tuple(f"{key} has no effect beside a prompt. {PERHAPS_MISPLACED[key]}" for key in ignored)
+    return PromptLine(place, prompt, namespace, sampling, warnings)

@@ -1,5 +1,6 @@
 """How one request samples and stops."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     min_tokens: int = 0
-    json_schema: Mapping[str, Any] | None = None
+    json_schema: Mapping[str, Any] | str | None = None  # JSON text is kept as the mapping that it spells
     regex: str | None = None
     grammar: str | None = None
 
@@ -72,6 +73,8 @@ class SamplingParams:
         values = dict(vars(self))
         if isinstance(self.stop, str):
             values["stop"] = [self.stop]
+        if isinstance(self.json_schema, str):
+            values["json_schema"] = _parsed_schema(self.json_schema)
         for key in ("stop", "stop_token_ids"):
             if values[key] is None:
                 values[key] = ()
@@ -97,6 +100,13 @@ class SamplingParams:
         """Whether tokens are sampled from anything but the model's own logits."""
         is_penalized = self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
         return is_penalized or self.logit_bias is not None or self.min_tokens > 0 or self.has_grammar
+
+
+def _parsed_schema(text: str) -> dict[str, Any]:
+    try:
+        return check("json_schema", json.loads(text), dict)
+    except (ValueError, RecursionError) as error:
+        raise DsaError(f"json_schema is not valid JSON: {error}.") from error
 
 
 def _checked_bias(given: Mapping[Any, Any] | None) -> dict[int, float] | None:

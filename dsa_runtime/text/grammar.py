@@ -92,7 +92,7 @@ def json_schema_text(schema: Mapping[str, Any]) -> str:
 
 def _source(params: SamplingParams) -> tuple[str, str]:
     """The field that holds a request's grammar, and that grammar as llguidance reads it."""
-    if params.json_schema is not None:
+    if isinstance(params.json_schema, Mapping):
         if not params.json_schema.keys() & {"type", "properties"}:  # it may be a wrapper, which would allow any JSON
             refuse_misplaced_schema("json_schema", params.json_schema, "Give the schema itself.")
         _checked("json_schema", json_schema_text(params.json_schema))  # before any work on it

@@ -24,8 +24,8 @@ def generate(config: Mapping[Any, Any], lines: Sequence[PromptLine], stops: Sequ
             params = _params_of(line, checked.inputs.default_params, stops)
             checked.inputs.process(line.prompt, params, line.namespace)
         params_by_line.append(params)
-    for key in sorted({key for line in lines for key in line.ignored_settings}):
-        print(f'warning  {key} has no effect beside a prompt. If it should, put it into "sampling".', file=sys.stderr)
+    for warning in sorted({warning for line in lines for warning in line.warnings}):
+        print(f"warning  {warning}", file=sys.stderr)
     layout = checked.config.layout
     caveat = {"ranks": layout.describe()} if layout.alone else {}
 

@@ -87,7 +87,8 @@ def test_nothing_follows_a_grammars_end(engine, params):
         ({"json_schema": {"$ref": "#/$defs/lost"}}, "lost"),
         ({"json_schema": {"const": {1, 2}}}, "cannot be written as JSON"),
         ({"json_schema": {"enum": list(range(100_000))}}, "may have at most 262,144"),
-        ({"json_schema": "{}"}, "json_schema must be a mapping"),
+        ({"json_schema": "[]"}, "json_schema must be a mapping"),
+        ({"json_schema": "{"}, "json_schema is not valid JSON"),
         ({"regex": "(?=a)b"}, "regex cannot be enforced: .*look-around"),
         ({"regex": "(" * 5000 + ")" * 5000}, "regex cannot be enforced: .{,400}$"),
         ({"regex": "\ud800"}, "regex"),
@@ -219,3 +220,18 @@ def test_generate_takes_a_grammar_for_all_lines_and_for_one(run_command):
     first, second = (json.loads(line)["text"] for line in out.splitlines())
     assert (code, json.loads(second)) == (0, "é") and re.fullmatch("[x-z]{3}", first)
     assert "regex has no effect beside a prompt" in err
+
+
+def test_generate_takes_a_schema_as_text_and_warns_of_the_servers_fields(run_command):
+    fields = {"response_format": {"type": "json_object"}, "guided_json": {}, "tools": [{"type": "function"}]}
+    stdin = json.dumps({"prompt": PROMPT} | fields).encode()
+    override = """sampling.json_schema='{"enum": ["a, b: {c}"]}'"""
+    code, out, err = run_command("generate", "--input", "-", "--json", override, stdin=stdin)
+    assert (code, json.loads(json.loads(out)["text"])) == (0, "a, b: {c}")
+    assert all(f"{field} has no effect beside a prompt" in err for field in fields)
+
+
+def test_generate_names_the_line_of_a_bad_grammar(run_command):
+    stdin = json.dumps({"prompt": PROMPT, "sampling": {"regex": "("}}).encode()
+    code, _, err = run_command("generate", "--input", "-", stdin=stdin)
+    assert code == 2 and "line 1: regex cannot be enforced" in err
