@@ -113,10 +113,13 @@ class ChoicesAnswer(Answer):
 
     def add(self, number: int, first: int, deltas: Sequence[Delta]) -> str:
         choice = self.choice(number, first, deltas)
-        if self.call.stream:
-            return data_event(self.head | {"choices": [choice]})
-        self.whole_choices[number] = choice
-        return ""
+        if not self.call.stream:
+            self.whole_choices[number] = choice
+            return ""
+        chunk = self.head | {"choices": [choice]}
+        if self.call.usage_in_each_chunk:
+            chunk["usage"] = self._usage_of_choice(number, first + len(deltas))
+        return data_event(chunk)
 
     def end(self) -> str:
         if self.call.stream_usage:
@@ -142,6 +145,16 @@ class ChoicesAnswer(Answer):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(collector.cached_tokens for collector in first_choices)},
+        }
+
+    def _usage_of_choice(self, number: int, deltas_sent: int) -> Json:
+        """One choice's counts so far. Each delta has one token, and the request may have more that are not sent."""
+        prompt_tokens = len(self.collectors[number].request.prompt)
+        completion_tokens = 0 if self.call.prompt_only else deltas_sent
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
         }
 
 

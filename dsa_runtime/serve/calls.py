@@ -48,6 +48,7 @@ class Call:
     requests: list[EngineCoreRequest]  # one for each choice; those of a prompt are neighbours
     stream: bool
     stream_usage: bool
+    usage_in_each_chunk: bool = False
     tools: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the schema of each one's parameters, by name
     tool_grammar: ToolGrammar | None = None  # if one binds the reply
     n: int = 1  # the choices for each prompt
@@ -71,7 +72,6 @@ def sampling_params(given: Mapping[str, Any], **more: Any) -> SamplingParams:
 def make_call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Call:
     """The call for a body's fields, and for one request for each of its prompts."""
     options = check("stream_options", given.get("stream_options", {}), dict)
-    require_neutral("stream_options.continuous_usage_stats", options.get("continuous_usage_stats"), [False])
     unknown_options = [f"stream_options.{name[:MAX_NAME_LENGTH]}" for name in options if name not in STREAM_OPTIONS]
 
     n = _choices_per_prompt(given)
@@ -80,7 +80,8 @@ def make_call(given: Mapping[str, Any], requests: list[EngineCoreRequest]) -> Ca
     return Call(
         requests=[_choice_request(request, index, namespace) for request in requests for index in range(n)],
         stream=check("stream", given.get("stream", False), bool),
-        stream_usage=check("stream_options.include_usage", options.get("include_usage") or False, bool),
+        stream_usage=_stream_option(options, "include_usage"),
+        usage_in_each_chunk=_stream_option(options, "continuous_usage_stats"),
         n=n,
         kv_transfer_params=given.get("kv_transfer_params"),
         ignored_fields=(*given.get(IGNORED, ()), *unknown_options),
@@ -120,6 +121,10 @@ def completion(body: bytes, inputs: InputProcessor, model: str) -> Call:
         requests = [replace(request, prompt_top_logprobs=params.top_logprobs) for request in requests]
     echoes = tuple(map(_echo, prompts.values(), requests)) if echo else ()
     return replace(make_call(given, requests), echoes=echoes, prompt_only=max_tokens == 0)
+
+
+def _stream_option(options: Mapping[str, Any], name: str) -> bool:
+    return check(f"stream_options.{name}", options.get(name) or False, bool)
 
 
 def _choices_per_prompt(given: Mapping[str, Any]) -> int:

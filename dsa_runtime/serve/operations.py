@@ -31,8 +31,11 @@ class Operations:
     def router(self) -> APIRouter:
         router = APIRouter()
         router.get("/health")(self.health)
+        router.head("/health")(self.health)
         router.get("/metrics")(self.report_metrics)
+        router.head("/metrics")(self.report_metrics)
         router.get("/version")(self.version)
+        router.head("/version")(self.version)
         router.get("/v1/models")(self.models)
         router.get("/v1/models/{name:path}")(self.model)
         router.get("/flush_cache")(self.flush_cache)

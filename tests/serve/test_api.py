@@ -166,6 +166,28 @@ def test_mistakes_have_openais_shape(url, route, body, status, words):
     assert words in answer.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_continuous_usage_counts_each_choices_tokens_so_far(url, route):
+    body = {"prompt": PROMPT, "logprobs": 0} if route == "completions" else {"messages": MESSAGES, "logprobs": True}
+    body |= {"n": 2, "max_tokens": 12, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    events = httpx.post(f"{url}/v1/{route}", json=body).raise_for_status().text.split("\n\n")
+    *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events[:-2]]
+    prompt_tokens = last["usage"]["prompt_tokens"]
+    counts = [0, 0]
+    for chunk in chunks:
+        [choice] = chunk["choices"]
+        counts[choice["index"]] += len(choice["logprobs"]["tokens" if route == "completions" else "content"])
+        count = counts[choice["index"]]
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count, "total_tokens": prompt_tokens + count}
+        assert chunk["usage"] == usage
+    assert (counts, last["usage"]["completion_tokens"]) == ([12, 12], 24)
+
+
+def test_a_probe_may_ask_for_the_head_alone(url):
+    assert {httpx.head(url + path).status_code for path in ("/health", "/metrics", "/version")} == {200}
+
+
 def test_harmless_parameters_are_taken(url, control):
     body = {"prompt": PROMPT, "top_p": 0, "stop": "", "logprobs": False, "parallel_tool_calls": False, "functions": []}
     body |= {"service_tier": "default", "safety_identifier": "a", "prompt_cache_key": "b"}
