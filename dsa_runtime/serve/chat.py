@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, Tag
 
 from dsa_runtime.config.sampling_params import MAX_TOP_LOGPROBS
 from dsa_runtime.config.schema import check
@@ -18,7 +18,7 @@ from dsa_runtime.serve.formats import read_format
 from dsa_runtime.serve.protocol import Json, new_id
 from dsa_runtime.serve.refusal import Refusal
 from dsa_runtime.serve.replies import Reply
-from dsa_runtime.serve.validation import Model, Parts, TokenCount, validate
+from dsa_runtime.serve.validation import BY_KIND_OF_TOOL_CHOICE, Model, Parts, TokenCount, validate
 from dsa_runtime.text.chat.conversation import Conversation, ReasoningEffort, read_messages, read_tools
 from dsa_runtime.text.chat.events import Arguments, CallStart, Content, Event, Reasoning
 from dsa_runtime.text.misplaced_schema import misplaced_key
@@ -45,6 +45,14 @@ class AllowedToolsChoice(Model):
     allowed_tools: AllowedTools
 
 
+ToolChoiceOption = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("mode")]
+    | Annotated[ForcedFunction, Tag("type function")]
+    | Annotated[AllowedToolsChoice, Tag("type allowed_tools")],
+    BY_KIND_OF_TOOL_CHOICE,
+]
+
+
 class ChatBody(Model):
     """The fields of a chat completion, but for those that all routes share and those that the chat layer checks."""
 
@@ -52,7 +60,7 @@ class ChatBody(Model):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
-    tool_choice: Literal["auto", "none", "required"] | ForcedFunction | AllowedToolsChoice = "auto"
+    tool_choice: ToolChoiceOption = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     continue_final_message: bool = False

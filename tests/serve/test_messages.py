@@ -198,7 +198,7 @@ def user_with(*blocks):
         ({"messages": [USER | {"content": "a " * 600}]}, "prompt is too long"),
         ({"messages": [USER | {"content": "\ud800"}]}, "nicode"),
         (user_with(), "messages is empty"),
-        (user_with({"type": "image"}), "messages.0.user.content.0: Input tag 'image'"),
+        (user_with({"type": "image"}), "messages.0.content.0: Input tag 'image'"),
         (user_with(*[{"type": "text", "text": ""}] * 4097), "at most 4096 items"),
         ({"stop_sequences": ["a"] * 17}, "stop_sequences: List should have at most 16"),
         ({"temperature": -1}, "temperature must be"),

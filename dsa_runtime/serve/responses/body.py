@@ -2,9 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, Tag, model_validator
 
-from dsa_runtime.serve.validation import Items, JsonObject, Model, Parts, TokenCount, text_as_part
+from dsa_runtime.serve.validation import (
+    BY_KIND_OF_TOOL_CHOICE,
+    Items,
+    JsonObject,
+    Model,
+    Parts,
+    TokenCount,
+    text_as_part,
+)
 from dsa_runtime.text.chat.conversation import ReasoningEffort
 from dsa_runtime.text.misplaced_schema import refuse_misplaced_parameters
 
@@ -104,6 +112,14 @@ class AllowedTools(Model):
     tools: Annotated[Parts[ForcedFunction], Field(min_length=1)]
 
 
+ToolChoiceOption = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("mode")]
+    | Annotated[ForcedFunction, Tag("type function")]
+    | Annotated[AllowedTools, Tag("type allowed_tools")],
+    BY_KIND_OF_TOOL_CHOICE,
+]
+
+
 class ReasoningOption(Model):
     effort: ReasoningEffort | None = None
 
@@ -123,7 +139,7 @@ class ResponsesBody(Model):
     input: Annotated[Items[InputItem], BeforeValidator(_as_items)]
     instructions: str | None = None
     tools: Items[Annotated[Function | Namespace | WebSearch, BY_TYPE]] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | ForcedFunction | AllowedTools = "auto"
+    tool_choice: ToolChoiceOption = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOption = ReasoningOption()
     text: TextOption = TextOption()
