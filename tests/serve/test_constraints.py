@@ -11,6 +11,7 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.text.constraint import Constraint
 from tests.chat.replies import glm_call
 from tests.chat.tool_schemas import STRING, closed
+from tests.marks import slow
 from tests.serve.test_api import script
 
 MESSAGES = [{"role": "user", "content": "import os"}]
@@ -141,9 +142,9 @@ def test_a_schema_holds_on_every_route(post, route):
         ({"ebnf": 'root ::= "a" | "b"'}, "a|b"),
     ],
 )
-def test_the_peers_fields(post, fields, pattern):
-    for route in BODIES:
-        assert re.fullmatch(pattern, reply_of(route, post(route, **fields))[0])
+@pytest.mark.parametrize("route", ["completions", *map(slow, CHATS)])
+def test_the_peers_fields(post, route, fields, pattern):
+    assert re.fullmatch(pattern, reply_of(route, post(route, **fields))[0])
 
 
 @pytest.mark.parametrize(

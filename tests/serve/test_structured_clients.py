@@ -38,7 +38,7 @@ class Pet(Closed):
     collar: Collar | None
 
 
-@pytest.fixture(scope="module", params=["glm", D], ids=["glm", "dsml"])
+@pytest.fixture(scope="module", params=["glm", slow(D)], ids=["glm", "dsml"])
 def url(request, serving, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "chat.jinja"
     template.write_text(TEMPLATE.replace("MARKUP", request.param))
