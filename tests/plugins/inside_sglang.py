@@ -182,6 +182,17 @@ def test_the_rest_runs_on_a_bf16_cache(load, server_args, capsys):
     assert capsys.readouterr().err.count("replaced") == 2
 
 
+def test_deterministic_inference_stops_start_up_even_if_its_own_flag_was_not_given(load, server_args):
+    runner = make_runner(server_args)
+    load("select")
+    with (
+        get_context().override_server_args(**sglang_rank.SERVER_ARGS, enable_deterministic_inference=True),
+        pytest.raises(DsaError, match="uses deterministic inference"),
+    ):
+        assert not runner.server_args.enable_deterministic_inference
+        ModelRunner.init_attention_backends(runner)
+
+
 def test_another_model_stops_start_up(load, server_args):
     runner = make_runner(server_args)
     runner.model_config.hf_config.architectures = ["LlamaForCausalLM"]

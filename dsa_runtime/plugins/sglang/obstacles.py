@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang.srt.layers.attention.dsa_backend import DeepseekSparseAttnBackend
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+from sglang.srt.runtime_context import get_exec
 
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.memory.paging import PAGE
@@ -29,10 +30,11 @@ def server_obstacle(runner: Any, indexers: list[Any]) -> str | None:
         return f"the KV cache is a {type(backend.token_to_kv_pool).__name__}, not the plain one with pages of {PAGE}"
     if backend.token_to_kv_pool.post_capture_active:
         return "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING is set, so the KV cache has no memory yet for the comparison"
-    if indexers[0].dsa_enable_prefill_cp or runner.server_args.dcp_size > 1:
+    decode_context_ranks = getattr(backend, "attn_dcp_size", runner.server_args.dcp_size)
+    if indexers[0].dsa_enable_prefill_cp or decode_context_ranks > 1:
         return "the server uses context parallelism"
-    if runner.server_args.enable_deterministic_inference:
-        return "the server uses --enable-deterministic-inference, and our kernels' bits depend on the batch"
+    if get_exec().deterministic.enable_deterministic_inference:  # other flags than its own turn it on too
+        return "the server uses deterministic inference, and our kernels' bits depend on the batch"
     if getattr(getattr(backend, "runner_ids", None), "reads_are_translated", False):
         return "the server uses the unified memory pool"
     if getattr(backend, "dsa_fp4_index_k", False):
