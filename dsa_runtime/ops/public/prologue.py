@@ -27,7 +27,7 @@ from dsa_runtime.ops.public.common import (
 )
 
 
-class _Call(NamedTuple):
+class PrologueArguments(NamedTuple):
     """One call's arguments, apart from the caller's buffers."""
 
     x: Tensor
@@ -48,11 +48,11 @@ class _Call(NamedTuple):
     reserved_slot: int = RESERVED_SLOT
 
 
-def _heads(call: _Call) -> int:
+def _heads(call: PrologueArguments) -> int:
     return int(call.key_gate_weight.shape[0]) - DIM if call.key_gate_weight.dim() else 0
 
 
-def _check(call: _Call) -> Checker:
+def _check(call: PrologueArguments) -> Checker:
     heads = _heads(call)
     stacked = f"key_gate_weight must have {DIM} rows for the key and one for each head, not {heads + DIM} rows"
     Checker("prologue", call.cache).require(heads > 0, stacked)
@@ -83,20 +83,20 @@ def _check(call: _Call) -> Checker:
 
 def _outputs(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     """Check the arguments and allocate the results. It is also the op's fake."""
-    call = _Call(*arguments, **options)
+    call = PrologueArguments(*arguments, **options)
     _check(call)
     shape = call.x.shape[0], _heads(call)
     return call.x.new_empty(*shape, DIM, dtype=FP8), call.x.new_empty(shape, dtype=F32)
 
 
 def _check_with_buffers(queries: Tensor, gates: Tensor, *arguments: Any) -> None:
-    call = _Call(*arguments)
+    call = PrologueArguments(*arguments)
     check = _check(call)
     check.tensor("out[0]", queries, BYTES, ["rows", _heads(call), DIM])
     check.tensor("out[1]", gates, [F32], ["rows", _heads(call)])
 
 
-def _run(queries: Tensor, gates: Tensor, call: _Call) -> None:
+def _run(queries: Tensor, gates: Tensor, call: PrologueArguments) -> None:
     if not len(call.x):
         return
     weights = KeyWeights(call.key_gate_weight, call.norm_weight, call.norm_bias)
@@ -139,7 +139,7 @@ def _allocating(
     key_side = x, key_gate_weight, norm_weight, norm_bias
     query_side = latent, latent_scale, query_weight, query_scale
     places = rope_table, positions, slots, cache
-    call = _Call(*key_side, *query_side, *places, interleaved, hadamard, ue8m0, reserved_slot)
+    call = PrologueArguments(*key_side, *query_side, *places, interleaved, hadamard, ue8m0, reserved_slot)
     queries, gates = _outputs(*call)
     _run(queries, gates, call)
     return queries, gates
@@ -169,7 +169,7 @@ def _writing(
     key_side = x, key_gate_weight, norm_weight, norm_bias
     query_side = latent, latent_scale, query_weight, query_scale
     places = rope_table, positions, slots, cache
-    call = _Call(*key_side, *query_side, *places, interleaved, hadamard, ue8m0, reserved_slot)
+    call = PrologueArguments(*key_side, *query_side, *places, interleaved, hadamard, ue8m0, reserved_slot)
     _check_with_buffers(queries, gates, *call)
     _run(queries, gates, call)
 
@@ -177,7 +177,7 @@ def _writing(
 def _with_buffers(*arguments: Any, out: tuple[Tensor, Tensor] | None, **options: Any) -> tuple[Tensor, Tensor]:
     if out is None:
         return prologue(*arguments, **options)
-    call = _Call(*arguments, **options)
+    call = PrologueArguments(*arguments, **options)
     is_pair = not isinstance(out, Tensor) and len(out) == 2
     Checker("prologue", call.cache).require(is_pair, "out must be a pair of tensors: the queries, then the gates")
     queries, gates = out

@@ -18,7 +18,7 @@ from dsa_runtime.ops.public.common import BYTES, DIM, F32, I32, INDICES, U8, Pub
 SCRATCH_WORDS = 256 * 10**6 // 4  # the most that the op allocates itself
 
 
-class _Call(NamedTuple):
+class SelectArguments(NamedTuple):
     """One call's arguments, apart from the caller's buffers."""
 
     queries: Tensor
@@ -33,7 +33,7 @@ class _Call(NamedTuple):
     as_positions: bool = False
 
 
-def _check(call: _Call) -> Checker:
+def _check(call: SelectArguments) -> Checker:
     check = check_index("select", call.cache, int(call.queries.shape[1]) if call.queries.dim() == 3 else 32)
     check.tensor("queries", call.queries, BYTES, ["rows", "heads", DIM])
     check.tensor("gates", call.gates, [F32], ["rows", "heads"])
@@ -49,20 +49,20 @@ def _check(call: _Call) -> Checker:
 
 def _output(*arguments: Any, **options: Any) -> Tensor:
     """Check the arguments and allocate the result. It is also the op's fake."""
-    call = _Call(*arguments, **options)
+    call = SelectArguments(*arguments, **options)
     _check(call)
     return call.queries.new_empty(call.queries.shape[0], call.k, dtype=I32)
 
 
 def _check_with_buffers(out: Tensor, scratch: Tensor | None, *arguments: Any) -> None:
-    call = _Call(*arguments)
+    call = SelectArguments(*arguments)
     check = _check(call)
     check.tensor("out", out, [I32], ["rows", call.k])
     if scratch is not None:
         check.tensor("scratch", scratch, [F32], ["words"])
 
 
-def _run(out: Tensor, scratch: Tensor | None, call: _Call) -> None:
+def _run(out: Tensor, scratch: Tensor | None, call: SelectArguments) -> None:
     max_seq_len = PAGE * call.page_table.shape[1] if call.max_length is None else call.max_length
     if not len(out) or not max_seq_len:
         out.fill_(-1)
@@ -110,7 +110,7 @@ def _allocating(
     as_positions: bool = False,
 ) -> Tensor:
     """The cache slots of each row's k best keys: int32 [rows, k], by ascending position, padded with -1."""
-    call = _Call(queries, gates, cache, page_table, requests, lengths, k, window, max_length, as_positions)
+    call = SelectArguments(queries, gates, cache, page_table, requests, lengths, k, window, max_length, as_positions)
     out = _output(*call)
     _run(out, None, call)
     return out
@@ -131,13 +131,13 @@ def _writing(
     max_length: int | None,
     as_positions: bool,
 ) -> None:
-    call = _Call(queries, gates, cache, page_table, requests, lengths, k, window, max_length, as_positions)
+    call = SelectArguments(queries, gates, cache, page_table, requests, lengths, k, window, max_length, as_positions)
     _check_with_buffers(out, scratch, *call)
     _run(out, scratch, call)
 
 
 def _with_buffers(*arguments: Any, out: Tensor | None = None, scratch: Tensor | None = None, **options: Any) -> Tensor:
-    call = _Call(*arguments, **options)
+    call = SelectArguments(*arguments, **options)
     if out is None:
         # The op refuses a negative k by name.
         out = call.queries.new_empty(call.queries.shape[0], max(call.k, 0), dtype=I32)
