@@ -29,7 +29,7 @@ class Batch:
     max_query_len: int  # no request has more rows than this
     committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
     most_rows: int = 0  # in any data-parallel group's batch of this pass, or 0 if all have as many as this one
-    # If only some requests' rows are committed: the batches whose rows, in this order, are this one's.
+    # In a mixed round: the verify windows and the prompt chunks, whose rows in this order are this batch's.
     parts: tuple["Batch", ...] = ()
 
     def take(self, rows: Tensor) -> "Batch":
@@ -67,6 +67,14 @@ class Batch:
     def mixed_with(self, prompts: "Batch") -> "Batch":
         """Verify windows and then prompt chunks, for one pass of the model."""
         return replace(self.followed_by(prompts), parts=(self, prompts))
+
+    def by_part(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """`function(part, *rows)` for each of `parts`, on its rows of the tensors, or else for the whole batch."""
+        if not self.parts:
+            return function(self, *tensors)
+        lengths = [len(part.tokens) for part in self.parts]
+        rows_by_part = zip(self.parts, *(tensor.split(lengths) for tensor in tensors), strict=True)
+        return torch.cat([function(*arguments) for arguments in rows_by_part])
 
     def with_padding(self, is_padding: Tensor) -> "Batch":
         """The same batch, in which some rows have become padding."""

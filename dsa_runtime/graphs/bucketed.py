@@ -25,7 +25,7 @@ class BucketedGraphs(ABC):
     """What all regions share: a graph for each bucket. Until `capture`, the same buffers and padding run uncaptured.
 
     A region's function reads no device value on the host, and treats an input of 0 as padding. It may hold collectives,
-    so all ranks must run, capture and replay the same buckets in the same order.
+    so all ranks must capture the same buckets, and run those with the same rows, in the same order.
     """
 
     def __init__(self, name: str) -> None:

@@ -121,7 +121,7 @@ class Indexer(BaseIndexer):
     def run_prologue(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
         return self.prologue(x, latent, batch, kv_cache.index[self.layer])
 
-    def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+    def select_best(self, kv_cache: KvCache, batch: Batch, queries: Tensor, gates: Tensor) -> Tensor:
         cache = kv_cache.index[self.layer]
         bounds = arguments.Bounds(batch.max_seq_len, batch.max_query_len)
         return self.select(queries, gates, cache, visible_keys(batch), kv_cache.scratch, bounds, self.top_k)

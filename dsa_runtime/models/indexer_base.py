@@ -6,6 +6,7 @@ for each operation, as a control with the same arithmetic.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -68,7 +69,8 @@ class BaseIndexer(nn.Module, ABC):
         latent = self.prologue.query.operand(query_latent, quantized_latent)
         queries, gates = self.run_prologue(x, latent, batch, kv_cache)
         kv_cache.written("index", self.layer)
-        return self.select_best(queries, gates, batch, kv_cache)
+        # Verify windows and prompt chunks are scored in tiles of different shapes.
+        return batch.by_part(partial(self.select_best, kv_cache), queries, gates)
 
     @abstractmethod
     def write_keys(self, x: Tensor, batch: Batch, kv_cache: KvCache) -> None:
@@ -79,5 +81,5 @@ class BaseIndexer(nn.Module, ABC):
         """Write the keys, and return the queries [rows, heads, dim] and the gates [rows, heads]."""
 
     @abstractmethod
-    def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+    def select_best(self, kv_cache: KvCache, batch: Batch, queries: Tensor, gates: Tensor) -> Tensor:
         """Score the keys that each row sees, and return the slots of the best."""

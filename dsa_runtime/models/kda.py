@@ -1,6 +1,7 @@
 """Kimi Delta Attention, the recurrence of GLM-5.3-Flash."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -55,21 +56,15 @@ class Kda(nn.Module):
         """Returns a share of the output. It is called like `Attention`, but the selection only passes through."""
         qkv, low_rank_gates, strength = self.down(x, quantized).split(self.down_widths, dim=1)
         forget, output_gate = self.per_head(low_rank_gates.unflatten(1, (2, -1)), self.up.mT).unbind(1)
-        readings = self._recur(arguments.KdaInputs(qkv, forget, strength), output_gate, batch, kv_cache)
+        # The op commits either all of its rows or none.
+        readings = batch.by_part(partial(self._recur, kv_cache), qkv, forget, strength, output_gate)
         return self.out(readings), selection
 
-    def _recur(self, inputs: arguments.KdaInputs, gate: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
-        """Each row's reading of its request's state. The op commits all of its rows or none, so it takes one part."""
-        if batch.parts:
-            readings = []
-            start = 0
-            for part in batch.parts:
-                rows = slice(start, start + len(part.tokens))
-                own_inputs = arguments.KdaInputs(*(each[rows] for each in inputs))
-                readings.append(self._recur(own_inputs, gate[rows], part, kv_cache))
-                start = rows.stop
-            return torch.cat(readings)
-
+    def _recur(
+        self, kv_cache: KvCache, batch: Batch, qkv: Tensor, forget: Tensor, strength: Tensor, gate: Tensor
+    ) -> Tensor:
+        """Each row's reading of its request's state."""
+        inputs = arguments.KdaInputs(qkv, forget, strength)
         recurrence = kv_cache.recurrent[self.layer]
         records = None if batch.committed else recurrence.records  # without records, the op advances the state
         state = arguments.KdaState(recurrence.history.live, recurrence.state.live)

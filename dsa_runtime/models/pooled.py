@@ -117,7 +117,7 @@ class PooledIndexer(BaseIndexer):
     def run_prologue(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
         return self.prologue(x, latent, batch, kv_cache)
 
-    def select_best(self, queries: Tensor, gates: Tensor, batch: Batch, kv_cache: KvCache) -> Tensor:
+    def select_best(self, kv_cache: KvCache, batch: Batch, queries: Tensor, gates: Tensor) -> Tensor:
         cache = kv_cache.index[self.layer]
         visible = arguments.VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
         bounds = arguments.Bounds(batch.max_seq_len, batch.max_query_len)

@@ -33,6 +33,7 @@ def context_parallel_forward(
         ancestors=None if batch.ancestors is None else deal(batch.ancestors),
         row_starts=(batch.row_starts - group.rank + group.size - 1) // group.size,
         max_query_len=cdiv(batch.max_query_len, group.size),
+        parts=(),
     )
     by_rank = group.gather(model(dealt, kv_cache)).unflatten(0, (group.size, -1))
     return by_rank.transpose(0, 1).flatten(0, 1)[:rows]

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 import torch
+from tqdm import tqdm
 
 from dsa_runtime.graphs.bucketed import BucketedGraphs
 from dsa_runtime.graphs.region import Region, download
@@ -97,8 +98,10 @@ class ModelRunner:
         self._capture_processed_round()
         rows = prefill_rows(self.config, self.capacity.pages)
         max_requests = self.config.settings.scheduler.max_requests
+        layout = self.config.layout
+        prefills = warm_up_prefills(rows, self.capacity.max_context, max_requests, layout.cp)
         with self._launching():
-            for prefill in warm_up_prefills(rows, self.capacity.max_context, max_requests):
+            for prefill in tqdm(prefills, desc="warm-up", unit="prefill", mininterval=2, disable=layout.rank != 0):
                 step = prefill.step()
                 self._launch_prefill(step, prefill.joint_pass(), PendingStep(step))
         self.synchronize()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
+from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.memory.sizing import LOGIT_ROWS
 from dsa_runtime.scheduler.output import PADDING_ENTRY, JointPass, PrefillChunk, SchedulerOutput
 
@@ -37,12 +38,17 @@ class WarmUpPrefill:
         return JointPass.of_prefills([self.step()], self.processes_logits)
 
 
-def warm_up_prefills(most_rows: int, max_context: int, max_requests: int) -> list[WarmUpPrefill]:
+def warm_up_prefills(most_rows: int, max_context: int, max_requests: int, cp: int) -> list[WarmUpPrefill]:
+    """Under context parallelism, each of `cp` ranks gets its share of a prefill's rows."""
     most_rows = min(most_rows, max_context)
-    prefills = [WarmUpPrefill(rows, max_context) for rows in _row_counts(most_rows)]
+    rows_of_a_rank = _row_counts(cdiv(most_rows, cp))
+    row_counts = {*_row_counts(most_rows), *(min(rows * cp, most_rows) for rows in rows_of_a_rank)}
+    prefills = [WarmUpPrefill(rows, max_context) for rows in sorted(row_counts)]
     prefills.append(WarmUpPrefill(rows=1, context=1))  # it takes the shortcut
     for rows, context in product(TOP_K_ROWS, _contexts(max_context)):
-        prefills.append(WarmUpPrefill(min(rows, most_rows), context))
+        prefills.append(WarmUpPrefill(min(rows * cp, most_rows, context), context))
+    # fla-core chooses its kernels by the number of its chunks, and each prompt begins a new one.
+    prefills.append(WarmUpPrefill(most_rows, max_context, prompts=min(max_requests, most_rows)))
 
     # The head, the sampler and the drafter get a row for each prompt that ends, and the head one for each scored row.
     for prompts in _row_counts(min(max_requests, most_rows)):

@@ -8,6 +8,7 @@ import torch
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
+from dsa_runtime.kernels import kda
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import SCORED, distance
 from tests.marks import slow
@@ -39,13 +40,28 @@ def test_against_transformers(wide_flash, overrides, lengths, params):
             assert errors[: len(prompt)].mean() < 0.04 and errors[len(prompt) - 1 :].mean() < 0.04
 
 
-@pytest.mark.parametrize(("lengths", "tokens"), [slow([5, 1], 2), on_gpu([131, 1, 58, 300], 30)])
-def test_mixed_rounds_against_transformers(wide_flash, lengths, tokens):
-    """On a GPU, the chunked recurrence runs inside the graph, with padding."""
-    prompts = random_prompts(*lengths)
-    chunk = f"scheduler.chunk_tokens={max(lengths) // 2}"
-    with wide_flash.engine(*TUNED, "spec=mtp", "spec.steps=1", "graphs.prompt_tokens=256", chunk) as engine:
-        outputs = engine.generate(prompts, replace(PARAMS, max_tokens=tokens, prompt_logprobs=False))
+@pytest.mark.parametrize(("lengths", "tokens"), [slow([1, 5], 2), on_gpu([3, 58, 700, 131, 600], 30)])
+def test_mixed_rounds_against_transformers(wide_flash, monkeypatch, lengths, tokens):
+    """Each prompt joins while the earlier ones decode. The longest take the chunked recurrence, inside the graph."""
+    captured, chunked_readings = [], kda.chunked_readings
+
+    def watched(*arguments):
+        captured.append(torch.cuda.is_current_stream_capturing())
+        return chunked_readings(*arguments)
+
+    monkeypatch.setattr(kda, "chunked_readings", watched)
+    prompts, params = random_prompts(*lengths), replace(PARAMS, max_tokens=tokens, prompt_logprobs=False)
+    settings = "spec=mtp", "spec.steps=1", "scheduler.max_requests=5", f"graphs.prompt_tokens={max(lengths)}"
+    with wide_flash.engine(*TUNED, *settings) as engine:
+        for state in engine._core.runner.kv_cache.states():
+            state.live.view(torch.uint8).fill_(255)
+        monkeypatch.setattr(engine._core.runner, "_launch_prefill", pytest.fail)
+        generations = []
+        for prompt in prompts:
+            generations.append(engine.submit(prompt, params))
+            step(engine)
+        outputs = [generation.result() for generation in generations]
+    assert any(captured) == (max(lengths) > kda.MAX_SERIAL)
     for prompt, output in zip(prompts, outputs, strict=True):
         rows = range(len(prompt) - 1, len(prompt) - 1 + len(output.token_ids))
         expected = wide_flash.logprobs(prompt + output.token_ids)[rows, output.token_ids]

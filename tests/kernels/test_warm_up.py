@@ -29,6 +29,8 @@ SMALL = "model.layers=4 parallel.tp=8 parallel.alone=true cache.tokens=20000 sch
         slow(500, f"model=glm-5.3-flash spec=mtp {RANK} graphs.prompt_tokens=256"),
         slow(500, f"model=deepseek-v3.2 spec=tree {RANK}"),
         slow(500, "model=glm-5.2 spec=none model.layers=4 parallel.dp=8 parallel.alone=true cache.tokens=500000"),
+        slow(300, f"model=glm-5.2 spec=none {RANK} parallel.tp=1 parallel.cp=8 cache.tokens=300000"),
+        slow(300, f"model=glm-5.2 spec=mtp {RANK} parallel.tp=2 parallel.cp=4 graphs.prompt_tokens=128"),
         slow(500, "model=demo spec=dspark graphs.prompt_tokens=256 cache.tokens=16384"),
     ],
 )
