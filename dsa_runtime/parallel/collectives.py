@@ -52,12 +52,10 @@ def all_reduce(x: Tensor, group: int) -> None:
 def ordered_all_reduce(x: Tensor, group: int, kernels: str) -> Tensor:
     """The sum by rank, in float32. NCCL's order depends on the message's size and on a value's place in it."""
     ranks = _groups[group]
-    add = sum_parts.pick(Backend(kernels))
+    backend = Backend(kernels)
     if len(x) <= GATHERED_ROWS or x.numel() % ranks.size:
-        return add(ranks.gather(x).view(ranks.size, -1)).view_as(x)
-    shares = x.new_empty(ranks.size, x.numel() // ranks.size)
-    _run(ranks.backend_for_call().alltoall_base, c10d.AllToAllOptions(), shares, x.view_as(shares), [], [])
-    return ranks.gather(add(shares)).view_as(x)
+        return sum_parts.pick(backend)(ranks.gather(x).view(ranks.size, -1)).view_as(x)
+    return ranks.gather(ranks.ordered_sum_scatter(x.view(ranks.size, -1), backend)).view_as(x)
 
 
 class Group:

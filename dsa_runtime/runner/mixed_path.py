@@ -12,8 +12,8 @@ from dsa_runtime.graphs.region import TokenRegion, download
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.sampling.sampler import RESULT_WORDS
-from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
-from dsa_runtime.speculation.mixed_round import MixedInputs, MixedRound, mixed_inputs
+from dsa_runtime.scheduler.output import JointPass, PromptRows, SchedulerOutput
+from dsa_runtime.speculation.mixed_round import MixedInputs, MixedRound
 
 
 class MixedPath:
@@ -46,7 +46,7 @@ class MixedPath:
     def launch(
         self, step: SchedulerOutput, round_pass: JointPass, prefill_pass: JointPass, pending: PendingStep
     ) -> None:
-        values = mixed_inputs(step.decode, step.prefill)._asdict()
+        values = MixedInputs(step.decode, **PromptRows.of(step.prefill)._asdict())._asdict()
         requests = max(round_pass.most_requests, prefill_pass.most_chunks)
         context = max([step.max_seq_len, *(chunk.end for chunk in step.prefill)])
         launches = self.region.launches

@@ -13,7 +13,7 @@ from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.graphs.region import upload
 from dsa_runtime.sampling.sampler import Sampler, Scores
-from dsa_runtime.scheduler.output import PADDING_ENTRY, JointPass, PrefillChunk
+from dsa_runtime.scheduler.output import PADDING_ENTRY, JointPass, PrefillChunk, PromptRows
 from dsa_runtime.speculation.drafter import Drafter
 
 
@@ -33,17 +33,17 @@ class Prefill:
     def __call__(self, forward: Forward, chunks: Sequence[PrefillChunk], joint: JointPass) -> PrefillResults:
         """A data-parallel group may have no chunks, or fewer prompts that end than another. It then runs padding."""
         first_tokens = prompt_scores = None
-        starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        ends = [end - 1 for chunk, end in zip(chunks, starts[1:], strict=True) if chunk.is_last]
+        prompts = PromptRows.of(chunks)
+        starts = [0, *accumulate(prompts.chunk_lengths)]
+        ends = [end - 1 for end in prompts.prompt_ends]
         with stage("prefill"):
-            batch = self._batch(chunks, starts) if chunks else self._padding_row()
+            batch = self._batch(prompts, starts) if chunks else self._padding_row()
             batch = replace(batch, most_rows=joint.most_rows)
             # Those that make up the number of last rows all name one more row, which the model does not run.
             missing_ends = joint.most_requests - len(ends)
             padded = batch.followed_by(self._padding_row()) if missing_ends else batch
             last_rows = self._upload(ends + [len(batch.tokens)] * missing_ends)
-            following = [token for chunk in chunks for token in chunk.next_tokens]
-            next_tokens = self._upload(following + [0] * (len(padded.tokens) - len(following)))
+            next_tokens = self._upload(prompts.next_tokens + [0] * (len(padded.tokens) - len(prompts.tokens)))
 
             prompt_ends = padded.take(last_rows) if len(last_rows) else None
             if prompt_ends is not None:
@@ -67,16 +67,16 @@ class Prefill:
                 prompt_scores = self.sampler.score(states[rows], next_tokens[rows], top_count)
         return PrefillResults(first_tokens, prompt_scores)
 
-    def _batch(self, chunks: Sequence[PrefillChunk], starts: list[int]) -> Batch:
+    def _batch(self, prompts: PromptRows, starts: list[int]) -> Batch:
         batch = self.table.committed_rows(
-            tokens=self._upload([token for chunk in chunks for token in chunk.tokens]),
-            positions=self._upload([position for chunk in chunks for position in range(chunk.start, chunk.end)]),
-            entries=self._upload([chunk.entry for chunk in chunks for _ in chunk.tokens]),
+            tokens=self._upload(prompts.tokens),
+            positions=self._upload(prompts.positions),
+            entries=self._upload(prompts.entries),
             row_starts=self._upload(starts),
-            max_seq_len=max(chunk.end for chunk in chunks),
-            max_query_len=max(len(chunk.tokens) for chunk in chunks),
+            max_seq_len=max(prompts.positions) + 1,
+            max_query_len=max(prompts.chunk_lengths),
         )
-        if chunks[0].entry == PADDING_ENTRY:  # as in the warm-up
+        if prompts.entries[0] == PADDING_ENTRY:  # as in the warm-up
             return batch.with_padding(batch.requests == PADDING_ENTRY)
         return batch
 

@@ -3,6 +3,8 @@
 They name a request by its entry in the device's request table, which it keeps while any step of its is in flight.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -63,6 +65,29 @@ class PrefillChunk(Struct, frozen=True):
     def next_tokens(self) -> list[int]:
         """The token after each row. One that has yet to be sampled is 0."""
         return [*self.tokens[1:], self.next_token or 0]
+
+
+class PromptRows(NamedTuple):
+    """A step's chunks as one list of rows."""
+
+    chunk_lengths: list[int]
+    prompt_ends: list[int]  # for each prompt that ends, the rows up to and including its last
+    entries: list[int]
+    tokens: list[int]
+    positions: list[int]
+    next_tokens: list[int]
+
+    @classmethod
+    def of(cls, chunks: Sequence[PrefillChunk]) -> "PromptRows":
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        return cls(
+            chunk_lengths=lengths,
+            prompt_ends=[end for chunk, end in zip(chunks, accumulate(lengths), strict=True) if chunk.is_last],
+            entries=[chunk.entry for chunk in chunks for _ in chunk.tokens],
+            tokens=[token for chunk in chunks for token in chunk.tokens],
+            positions=[position for chunk in chunks for position in range(chunk.start, chunk.end)],
+            next_tokens=[token for chunk in chunks for token in chunk.next_tokens],
+        )
 
 
 class Move(NamedTuple):

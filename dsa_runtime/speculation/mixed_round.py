@@ -4,9 +4,7 @@ Its shapes depend only on its bucket. It has as many chunks as requests, and one
 chunk that is padding still has one row, since the chunked recurrence takes no empty sequence.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -16,7 +14,7 @@ from torch import Tensor
 from dsa_runtime.batch import Batch, Forward
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.memory.paging import cdiv
-from dsa_runtime.scheduler.output import PADDING_ENTRY, PrefillChunk
+from dsa_runtime.scheduler.output import PADDING_ENTRY
 from dsa_runtime.speculation.round import Round
 
 ROW_MULTIPLE = 4  # cuBLAS's block-scaled GEMM, which is the fastest on many rows, takes no other numbers of them
@@ -25,30 +23,17 @@ Vector = TypeVar("Vector")
 
 
 class MixedInputs(NamedTuple, Generic[Vector]):
-    """A step's requests and prompt rows, as lists on the host or tensors on the device. In all of them 0 is padding."""
+    """The requests that decode and the `PromptRows`, on the host or on the device. In all of them 0 is padding."""
 
     # By request
     decode_entries: Vector
     chunk_lengths: Vector
-    prompt_ends: Vector  # for each prompt that ends, the rows up to and including its last
+    prompt_ends: Vector
     # By prompt row
     entries: Vector
     tokens: Vector
     positions: Vector
     next_tokens: Vector  # 0 where it has yet to be sampled
-
-
-def mixed_inputs(decode_entries: list[int], chunks: Sequence[PrefillChunk]) -> MixedInputs[list[int]]:
-    lengths = [len(chunk.tokens) for chunk in chunks]
-    return MixedInputs(
-        decode_entries=decode_entries,
-        chunk_lengths=lengths,
-        prompt_ends=[end for chunk, end in zip(chunks, accumulate(lengths), strict=True) if chunk.is_last],
-        entries=[chunk.entry for chunk in chunks for _ in chunk.tokens],
-        tokens=[token for chunk in chunks for token in chunk.tokens],
-        positions=[position for chunk in chunks for position in range(chunk.start, chunk.end)],
-        next_tokens=[token for chunk in chunks for token in chunk.next_tokens],
-    )
 
 
 @dataclass(frozen=True)
