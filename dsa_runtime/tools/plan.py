@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -38,6 +39,7 @@ class _Planner:
         self.config = RunnerConfig.resolve(settings, *choose_likely_drafter(settings, kept))
         self.memory = plan_memory(self.config)
 
+    @cached_property
     def checkpoint_bytes(self) -> int:
         """Of the whole model with its MTP layer, in the types that published checkpoints have."""
         unset = dict.fromkeys(("steps", "branching", "rows", "path", "revision", "calibration_s"))
@@ -87,7 +89,7 @@ class _Planner:
     def layouts_that_hold(self, requests: int, context: int) -> list[str]:
         """The overrides of each layout that holds so many requests at once, on the fewest ranks on which any does."""
         shapes = self.config.shapes
-        whole_model_bytes = self.checkpoint_bytes() * shapes.layers // len(shapes.stored_layers)
+        whole_model_bytes = self.checkpoint_bytes * shapes.layers // len(shapes.stored_layers)
         for ranks in RANK_COUNTS:
             if whole_model_bytes > 2 * ranks * self.memory.available:  # far from fitting, so not worth planning
                 continue
@@ -157,7 +159,7 @@ def plan(config: Mapping[Any, Any]) -> Result:
     data = {
         "path": planner.config.describe(),
         "ranks": planner.config.layout.ranks,
-        "checkpoint_bytes": planner.checkpoint_bytes(),
+        "checkpoint_bytes": planner.checkpoint_bytes,
         "available_bytes": memory.available,
         "bytes_per_rank": owners,
         "estimates": estimates,
