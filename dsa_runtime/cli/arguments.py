@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 from functools import partial
-from importlib import metadata
+
+from dsa_runtime.version import installed_version
 
 # Each command's purpose, and an example.
 COMMANDS = {
@@ -23,13 +24,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     return _command_parser(args.command).parse_intermixed_args(_bind_text(argv[1:]), args)
 
 
-def _version() -> str:
-    try:
-        return metadata.version("dsa-runtime")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
-
-
 def _main_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsa-runtime",
@@ -39,7 +33,7 @@ def _main_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {_version()}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {installed_version()}")
     return parser
 
 

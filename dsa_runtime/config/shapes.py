@@ -129,6 +129,11 @@ class Shapes:
         return [layer.number for layer in self.layer_specs if isinstance(layer.attention, KdaSpec)]
 
     @property
+    def mtp_prefix(self) -> str:
+        """What the names of the MTP layer's tensors begin with."""
+        return self.storage.layer_name(self.mtp.layer.number) + "."
+
+    @property
     def cached_layers(self) -> dict[int, bool]:
         """The MLA layers that run, by number, and whether each owns an indexer."""
         attending = [layer for layer in self.running_layers if isinstance(layer.attention, MlaSpec)]

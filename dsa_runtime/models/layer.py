@@ -52,6 +52,6 @@ def _build_mlp(build: Build, spec: LayerSpec) -> Mlp | Moe:
     name = f"{build.layer_name(spec.number)}.mlp"
     if not isinstance(spec.mlp, MoeSpec):
         return Mlp(build, spec.mlp, name)
-    if build.communicator.dp is not None and build.variant.invariant and not build.variant.tuned:
+    if build.communicator.dp is not None and build.variant.runs_row_by_row:
         return RowByRowMoe(build, spec.mlp, name)
     return Moe(build, spec.mlp, name)

@@ -50,6 +50,11 @@ class Variant:
         """Whether kernels run, and not the ops' references."""
         return self.backend is not Backend.REFERENCE
 
+    @property
+    def runs_row_by_row(self) -> bool:
+        """The references give a row the same bits in any batch only if they get one row at a time."""
+        return self.invariant and not self.tuned
+
     def for_drafter(self) -> "Variant":
         """Drafts never change the output, so they may depend on their batch."""
         return replace(self, invariant=False)

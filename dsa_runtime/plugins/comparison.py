@@ -41,10 +41,11 @@ def refuse_obstacles(obstacles: Mapping[str, str | None]) -> None:
     raise DsaError(f"{VARIABLE}: {' '.join(reasons)} {remedy}")
 
 
-def compare(probes: Sequence[Probe], apply: Callable[[], None]) -> dict[str, float]:
-    """Run the probes, `apply` the hooks, and run them again. Return each op's largest difference, or stop."""
+def compare(probes: Sequence[Probe]) -> dict[str, float]:
+    """Run the probes, apply their hooks, and run them again. Return each op's largest difference, or stop."""
     expected = [probe.run() for probe in probes]
-    apply()
+    for hook in dict.fromkeys(probe.hook for probe in probes):
+        hook.apply()
     differences: dict[str, float] = {}
     for probe, theirs in zip(probes, expected, strict=True):
         probe.hook.has_replaced = False

@@ -172,7 +172,7 @@ def _build_mixed_path(
 
 def _sampler_ops(config: RunnerConfig, model: Decoder, invariant: bool) -> SamplerOps:
     ops = SamplerOps.pick(model.logits, config.execution.variant.backend, invariant)
-    return sampler_ops_by_row(ops) if _runs_row_by_row(config) else ops
+    return sampler_ops_by_row(ops) if config.execution.variant.runs_row_by_row else ops
 
 
 def _build_mailbox(config: RunnerConfig, ledger: Ledger) -> MaskMailbox | None:
@@ -218,11 +218,6 @@ def _local_forward(config: RunnerConfig, model: Decoder, kv_cache: KvCache) -> F
     forward: Forward = partial(model, kv_cache=kv_cache)
     if config.execution.compiled:
         forward = compile_model(model, kv_cache)
-    if _runs_row_by_row(config):
+    if config.execution.variant.runs_row_by_row:
         forward = partial(forward_by_row if config.layout.dp == 1 else forward_by_row_in_step, forward)
     return forward
-
-
-def _runs_row_by_row(config: RunnerConfig) -> bool:
-    """The references give a row the same bits in any batch only if they get one row at a time."""
-    return config.execution.variant.invariant and not config.execution.variant.tuned

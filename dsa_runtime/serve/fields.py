@@ -11,6 +11,7 @@ from typing import Any
 
 from dsa_runtime.config.schema import check
 from dsa_runtime.serve.refusal import Refusal
+from dsa_runtime.text.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,12 @@ MAX_LOGGED_NAMES = 256
 MAX_LENGTHS = {
     "cache_salt": 1024,
     "chat_template_kwargs": 256,
-    "messages": 65_536,
+    "messages": MAX_MESSAGES,
     "metadata": 256,
     "stop_token_ids": 1024,
     "stream_options": 256,
     "structured_outputs": 256,
-    "tools": 4096,
+    "tools": MAX_TOOLS,
 }
 
 IGNORED = "ignored fields"  # the key under which `read_fields` lists their names
@@ -116,11 +117,14 @@ def read_fields(body: bytes, known: tuple[str, ...], model: str) -> dict[str, An
         elif name not in LABELS:
             fields[IGNORED].append(name[:MAX_NAME_LENGTH])
 
-    wanted_model = check("model", given.get("model", model), str)
-    if wanted_model != model:
-        message = f"The model {wanted_model[:MAX_NAME_LENGTH]} is not served here; {model} is."
-        raise Refusal(404, message, "model", "model_not_found")
+    require_served_model(check("model", given.get("model", model), str), model)
     return fields
+
+
+def require_served_model(wanted: str, served: str) -> None:
+    if wanted != served:
+        message = f"The model {wanted[:MAX_NAME_LENGTH]} is not served here; {served} is."
+        raise Refusal(404, message, "model", "model_not_found")
 
 
 def require_neutral(name: str, value: object, neutral_values: list[object]) -> None:

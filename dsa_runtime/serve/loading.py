@@ -10,12 +10,12 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from dsa_runtime.serve.logs import RequestLog
-
-ERROR = {"message": "The model is loading. Try again later.", "type": "server_error", "param": None, "code": None}
+from dsa_runtime.serve.refusal import Refusal, openai_error
 
 
 async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    answer = JSONResponse({"error": ERROR}, 503, {"Retry-After": "5", "Connection": "close"})
+    refusal = Refusal(503, "The model is loading. Try again later.")
+    answer = JSONResponse(openai_error(refusal), refusal.status, {"Retry-After": "5", "Connection": "close"})
     await answer(scope, receive, send)
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import time
-from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,9 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from dsa_runtime.serve import tokenization
 from dsa_runtime.serve.admission import Admission
 from dsa_runtime.serve.async_engine import AsyncEngine
-from dsa_runtime.serve.fields import MAX_NAME_LENGTH
+from dsa_runtime.serve.fields import require_served_model
 from dsa_runtime.serve.metrics import Metrics
 from dsa_runtime.serve.refusal import Refusal
+from dsa_runtime.version import installed_version
 
 FLUSH_SECONDS = 10  # that /flush_cache waits for the current step
 
@@ -54,10 +54,7 @@ class Operations:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def version(self) -> Response:
-        try:
-            return _json({"version": metadata.version("dsa-runtime")})
-        except metadata.PackageNotFoundError:
-            return _json({"version": "(not installed)"})
+        return _json({"version": installed_version()})
 
     async def models(self, request: Request) -> Response:
         self.admission.authorize(request)
@@ -65,9 +62,7 @@ class Operations:
 
     async def model(self, request: Request, name: str) -> Response:
         self.admission.authorize(request)
-        if name != self.engine.model_name:
-            message = f"The model {name[:MAX_NAME_LENGTH]} is not served here; {self.engine.model_name} is."
-            raise Refusal(404, message, "model", "model_not_found")
+        require_served_model(name, self.engine.model_name)
         return _json(self._model_card())
 
     async def flush_cache(self, request: Request) -> Response:

@@ -17,7 +17,7 @@ class ExpectedFormats:
     def __init__(self, shapes: Shapes, tensor_names: Set[str]) -> None:
         self._storage = shapes.storage
         self._tensor_names = tensor_names
-        self._mtp_prefix = shapes.storage.layer_name(shapes.mtp.layer.number) + "."
+        self._mtp_prefix = shapes.mtp_prefix
         self._known: dict[str, WeightFormat] = {}
 
     def of(self, name: str) -> WeightFormat:

@@ -157,7 +157,7 @@ class Shards:
     def _read_headers(self) -> None:
         weight_map = self.source.weight_map() or {}
         self.skipped.update(name for name in weight_map if not self.wants(name))
-        mtp_prefix = _mtp_prefix(self.source)
+        mtp_prefix = self.source.shapes.mtp_prefix
         model_files = {file for name, file in weight_map.items() if not name.startswith(mtp_prefix)}
         mtp_files = set(weight_map.values()) - model_files
         for path in self.source.shards(self.wants):
@@ -198,7 +198,7 @@ class Shards:
 
 def stores_mtp(source: Source) -> bool:
     """Whether the index or the headers have an MTP layer. A config.json can name one that the weights lack."""
-    prefix = _mtp_prefix(source)
+    prefix = source.shapes.mtp_prefix
     if weight_map := source.weight_map():
         return any(name.startswith(prefix) for name in weight_map)
     for path in source.shards(lambda _: True):
@@ -232,10 +232,6 @@ def _idle_indexers(source: Source) -> tuple[str, ...]:
     attending = [layer for layer in source.shapes.layer_specs if isinstance(layer.attention, MlaSpec)]
     numbers = [layer.number for layer in attending if layer.indexer is None]
     return tuple(f"{source.shapes.storage.layer_name(number)}.self_attn.indexer." for number in numbers)
-
-
-def _mtp_prefix(source: Source) -> str:
-    return source.shapes.storage.layer_name(source.shapes.mtp.layer.number) + "."
 
 
 def _name_some(names: Iterable[str]) -> str:

@@ -83,7 +83,7 @@ def test_a_hook_leaves_what_its_replacement_declines(target):
 
 def run_comparison(target, op, theirs, ours):
     hook = Hook(target, lambda call: ours)
-    return compare([Probe(op, "decode", hook, lambda: [target.current()(theirs)])], hook.apply)
+    return compare([Probe(op, "decode", hook, lambda: [target.current()(theirs)])])
 
 
 def test_selections_are_compared_without_their_order(target):

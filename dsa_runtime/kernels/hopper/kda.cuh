@@ -75,8 +75,8 @@ INLINE float4 update(float4 (&state)[16], const Parts& parts, float strength, in
 }
 
 INLINE float4 whole_reading(float4 partial_reading) {
-  return times(sum_over_keys(partial_reading), 0.08838834764831845f);
-}  // DIM^-1/2
+  return times(sum_over_keys(partial_reading), 0.08838834764831845f);  // DIM^-1/2
+}
 
 // A warp puts a row's reading of the state under the norm and the gate.
 INLINE uint2 finish(float4 reading, uint2 gate, float4 gain, float eps) {

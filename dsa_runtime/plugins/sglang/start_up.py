@@ -58,12 +58,7 @@ def replace_ops(runner: Any, wanted: tuple[str, ...], release: str) -> None:
     maker = Probes(backend, indexer, layer)
     with maker.borrowing():
         probes = _probes(maker, wanted, RELEASES[release])
-
-        def apply() -> None:
-            for hook in {probe.hook for probe in probes}:
-                hook.apply()
-
-        differences = compare(probes, apply)
+        differences = compare(probes)
     report(f"SGLang {release}", _scopes(backend, probes), differences)
 
 

@@ -59,12 +59,8 @@ def replace_ops(worker: Any, wanted: tuple[str, ...], release: str) -> None:
     if "attend" in wanted:
         probes.append(attend_probe(Hook(targets.ATTEND, replacements.attend), layer))
 
-    def apply() -> None:
-        for probe in probes:
-            probe.hook.apply()
-
     with torch.inference_mode():  # as in vLLM's forward pass, which made its workspaces so
-        differences = compare(probes, apply)
+        differences = compare(probes)
     scopes = {"select": "batches without prefill", "attend": limits.attend_scope(layer.impl.num_heads)}
     report(f"vLLM {release}", scopes, differences)
 
