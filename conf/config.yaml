@@ -21,7 +21,6 @@ lora:
 device: auto
 kernels: auto
 compile: false
-warm_up: false
 deterministic: false
 
 indexer:
@@ -57,7 +56,6 @@ spec:
 graphs:
   enabled: true
   max_streams: 2
-  prompt_tokens: 0
 
 sampling:
   max_tokens: 128

@@ -28,7 +28,6 @@ class Batch:
     max_seq_len: int  # no row sees further than this many slots
     max_query_len: int  # no request has more rows than this
     committed: bool = True  # no row can still be rejected, so recurrent state may advance with them
-    most_rows: int = 0  # in any data-parallel group's batch of this pass, or 0 if all have as many as this one
     # In a mixed round: the verify windows and the prompt chunks, whose rows in this order are this batch's.
     parts: tuple["Batch", ...] = ()
 

@@ -57,7 +57,6 @@ class SchedulerSettings:
 class GraphSettings:
     enabled: bool
     max_streams: Count
-    prompt_tokens: Annotated[int, Between(0, 8192)]
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,6 @@ class Settings:
     device: Literal["auto", "cpu", "cuda"]
     kernels: Literal["auto", "tuned", "reference"]
     compile: bool
-    warm_up: bool
     indexer: IndexerSettings
     cache: CacheSettings
     scheduler: SchedulerSettings
@@ -188,8 +186,6 @@ def check_combinations(settings: Settings) -> None:
     parallel = settings.parallel
     if parallel.layer_split and parallel.cp == 1:
         raise DsaError("parallel.layer_split shares the caches among context ranks. Set parallel.cp.")
-    if parallel.layer_split and settings.graphs.prompt_tokens:
-        raise DsaError("parallel.layer_split runs prompts apart from the round. Set graphs.prompt_tokens=0.")
     if parallel.alone and parallel.ranks == 1:
         raise DsaError("parallel.alone runs one of several ranks. Set parallel.tp, parallel.cp or parallel.dp.")
     if parallel.alone and settings.model.weights != "random":

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dsa_runtime.parallel.all_reduce_choice import Choice
 from dsa_runtime.parallel.nccl import excess_streams_warning
-from dsa_runtime.runner.capacity import Capacity, captured_prompt_tokens
+from dsa_runtime.runner.capacity import Capacity
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.model_runner import ModelRunner
@@ -16,8 +16,6 @@ def describe_path(
 ) -> dict[str, str]:
     """Which path runs, and why. All of it is known before the model is loaded."""
     path = config.describe()
-    if prompt_tokens := captured_prompt_tokens(config, capacity.pages):
-        path["graphs"] += f", up to {prompt_tokens:,} prompt tokens in the round"
     path["capacity"] = capacity.describe(config.settings.cache.prefix)
     if config.layout.dp > 1:
         path["capacity"] += ", in each group"
@@ -25,8 +23,6 @@ def describe_path(
         path["host"] = host_layout.describe()
     if all_reduce is not None:
         path["reduce"] = all_reduce.description
-    if config.settings.warm_up:
-        path["warm-up"] = "prefills of all sizes, whose kernels a first start must compile"
     return path
 
 

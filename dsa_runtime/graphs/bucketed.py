@@ -3,8 +3,9 @@
 import gc
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -19,6 +20,36 @@ _capturing = threading.Lock()  # torch allows one capture at a time, and CUPTI t
 
 class TooManyStreams(DsaError):
     pass
+
+
+class GraphPool:
+    """The memory and the capture stream that some regions share. So only one of their graphs may run at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._handle = torch.cuda.graph_pool_handle()
+        self._graphs = [torch.cuda.CUDAGraph(keep_graph=True)]  # the first is for `discarding`, and never instantiated
+        self._stream = capture_stream(self._graphs, device)
+
+    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graph, self._handle, self._stream, capture_error_mode="thread_local"):
+            work()
+        return graph
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """A context in which the host does all its work, and the GPU none. A pool can enter it once."""
+        with (
+            _exclusively(),
+            torch.cuda.graph(self._graphs[0], self._handle, self._stream, capture_error_mode="relaxed"),
+        ):
+            yield
+
+    def release(self) -> None:
+        """Destroy the graphs now, whoever still refers to one. NCCL cannot shut down while they hold its kernels."""
+        for graph in self._graphs:
+            graph.reset()
+        self._graphs = []
 
 
 class BucketedGraphs(ABC):
@@ -38,21 +69,21 @@ class BucketedGraphs(ABC):
     def buckets(self) -> list[Bucket]:
         """The sizes of each graph."""
 
-    def capture(self, max_streams: int | None) -> int:
-        """Capture every bucket into one memory pool, check the streams, and return the bytes that the pool takes.
+    def run_every_bucket(self) -> None:
+        """Run the function on padding. That compiles and loads its kernels, so it belongs before `capture`."""
+        for buffer in self._input_buffers():
+            buffer.zero_()
+        for bucket in self._largest_first():
+            self._run(*bucket)
 
-        Without `max_streams` they are only counted.
-        """
-        with _capturing:
-            taken = self._capture()
+    def capture(self, pool: GraphPool, max_streams: int | None, on_graph: Callable[[], object] = lambda: None) -> None:
+        """Capture every bucket, and check the streams. Without `max_streams` they are only counted."""
+        with _exclusively():
+            for bucket in self._largest_first():
+                with stage(self.name):
+                    self.graphs[bucket] = pool.capture(partial(self._run, *bucket))
+                on_graph()
             self._check_streams(max_streams)
-        return taken
-
-    def release(self) -> None:
-        """Destroy the graphs now, whoever still refers to one. NCCL cannot shut down while they hold its kernels."""
-        for graph in self.graphs.values():
-            graph.reset()
-        self.graphs = {}
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
@@ -82,23 +113,9 @@ class BucketedGraphs(ABC):
         else:
             self._run(*bucket)
 
-    def _capture(self) -> int:
-        # Largest first, so that the smaller graphs fit into the blocks that the larger ones leave.
-        buckets = sorted(self.buckets(), reverse=True)
-        inputs = self._input_buffers()
-        for buffer in inputs:
-            buffer.zero_()
-        for bucket in buckets:
-            self._run(*bucket)  # compiles and loads the kernels, which a capture cannot do
-        gc.collect()  # a graph of a dead engine that was collected during capture would end it
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        self.graphs = graphs = {bucket: torch.cuda.CUDAGraph() for bucket in buckets}
-        pool, stream = torch.cuda.graph_pool_handle(), capture_stream(graphs.values(), inputs[0].device)
-        for bucket, graph in graphs.items():
-            with stage(self.name), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                self._run(*bucket)
-        return torch.cuda.memory_reserved() - before
+    def _largest_first(self) -> list[Bucket]:
+        """In this order, each graph fits into the blocks of memory that the earlier ones have left."""
+        return sorted(self.buckets(), reverse=True)
 
     def _check_streams(self, most: int | None) -> None:
         # The inputs are still padding, so these replays change nothing.
@@ -108,3 +125,10 @@ class BucketedGraphs(ABC):
                 f"The region {self.name} replays on {self.streams} streams, more than graphs.max_streams={most}. "
                 "Raise the bound, or turn overlap off with graphs.max_streams=1."
             )
+
+
+@contextmanager
+def _exclusively() -> Iterator[None]:
+    with _capturing:
+        gc.collect()  # a graph of a dead engine that was collected during a capture would end it
+        yield

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,57 +75,69 @@ class Region(BucketedGraphs):
         self.outputs[:rows] = self.function(self.inputs[:rows], *other_sizes)
 
 
-class TokenRegion(BucketedGraphs):
-    """A function of named vectors, run at the smallest bucket of requests, tokens and context that holds the work.
+class TokenBuckets(NamedTuple):
+    """The sizes of a `TokenRegion`, each in ascending order."""
 
-    `function(inputs, requests, tokens, context)` gets the whole input buffers, and the bucket's sizes. It returns a
-    tensor for each output buffer, with a row for each request.
+    requests: Sequence[int]
+    tokens: Sequence[int]
+    contexts: Sequence[int]
+
+    def holding(self, requests: int, tokens: int, context: int) -> Bucket:
+        """The smallest bucket that holds so much. Many tokens take no short context, which saves graphs."""
+        tokens = _round_up(tokens, self.tokens)
+        context = min(max(context, tokens), self.contexts[-1])
+        return tokens, _round_up(requests, self.requests), _round_up(context, self.contexts)
+
+
+class TokenRegion(BucketedGraphs):
+    """A function of named vectors, run at the smallest bucket of tokens, requests and context that holds the work.
+
+    `function(inputs, context)` gets as much of each input buffer as `input_lengths(requests, tokens)` says for the
+    bucket. It returns the first rows of each output buffer.
     """
 
     def __init__(
         self,
         name: str,
-        function: Callable[..., Sequence[Tensor]],
+        function: Callable[[Mapping[str, Tensor], int], Sequence[Tensor]],
         inputs: Mapping[str, Tensor],
+        input_lengths: Callable[[int, int], Mapping[str, int]],
         outputs: Sequence[Tensor],
-        requests: Sequence[int],
-        tokens: Sequence[int],
-        contexts: Sequence[int],
+        sizes: TokenBuckets,
     ) -> None:
         super().__init__(name)
         self.function = function
         self.inputs = inputs
+        self.input_lengths = input_lengths
         self.outputs = outputs
-        self.requests = sorted(requests)
-        self.tokens = sorted(tokens)
-        self.contexts = sorted(contexts)
+        self.sizes = sizes
 
-    def __call__(
-        self, values: Mapping[str, Sequence[int]], requests: int, tokens: int, context: int
-    ) -> Sequence[Tensor]:
-        """The result is the output buffers, which the next call overwrites."""
-        bucket = _round_up(requests, self.requests), _round_up(tokens, self.tokens), _round_up(context, self.contexts)
+    def __call__(self, values: Mapping[str, Sequence[int]], requests: int, tokens: int, context: int) -> None:
+        """The results are in the output buffers, until the next call overwrites them."""
+        tokens, requests, context = self.sizes.holding(requests, tokens, context)
         with stage(self.name):
-            for name, buffer in self.inputs.items():
+            for name, buffer in self._inputs_of(requests, tokens).items():
                 _fill(buffer, values[name])
-            self._launch(bucket)
-        return self.outputs
+            self._launch((tokens, requests, context))
 
     def buckets(self) -> list[Bucket]:
-        return list(product(self.requests, self.tokens, self.contexts))
+        return sorted({self.sizes.holding(*sizes) for sizes in product(*self.sizes)})
 
     def _input_buffers(self) -> list[Tensor]:
         return list(self.inputs.values())
 
     def _buckets_with_all_forks(self) -> list[Bucket]:
         """The fewest and the most rows, at the longest context."""
-        smallest = self.requests[0], self.tokens[0], self.contexts[-1]
-        largest = self.requests[-1], self.tokens[-1], self.contexts[-1]
-        return sorted({smallest, largest})
+        requests, tokens, contexts = self.sizes
+        return sorted({(tokens[end], requests[end], contexts[-1]) for end in (0, -1)})
 
     def _run(self, *sizes: int) -> None:
-        for buffer, result in zip(self.outputs, self.function(self.inputs, *sizes), strict=True):
+        tokens, requests, context = sizes
+        for buffer, result in zip(self.outputs, self.function(self._inputs_of(requests, tokens), context), strict=True):
             buffer[: len(result)] = result
+
+    def _inputs_of(self, requests: int, tokens: int) -> dict[str, Tensor]:
+        return {name: self.inputs[name][:length] for name, length in self.input_lengths(requests, tokens).items()}
 
 
 def _round_up(size: int, buckets: Sequence[int]) -> int:

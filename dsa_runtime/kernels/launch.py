@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from dsa_runtime.kernels.compile_ahead import compile_queue
+
 MAX_SHARED = 227 * 1024  # bytes for one block: what Hopper offers, and the kernels' tiles assume
 
 launched_variants: set[object] = set()  # Triton keeps its compiled kernels for the whole process, and so does this
@@ -41,9 +43,19 @@ def has_dependent_launch(device: torch.device) -> bool:
 def launch(kernel: Any, grid: tuple[int, ...], first: torch.Tensor, *args: object, **options: object) -> None:
     """Launch a kernel, with PDL where the device has it. Every program must call `begin(PDL)` before it writes."""
     pdl = has_dependent_launch(first.device)
+    if (queue := compile_queue.get()) is not None:
+        variant = kernel.warmup(first, *args, grid=grid, PDL=pdl, launch_pdl=pdl, **options)
+        if isinstance(variant, triton.FutureKernel):
+            queue.add_compiling(variant, _load)
+        return
     variant = kernel[grid](first, *args, PDL=pdl, launch_pdl=pdl, **options)
     if variant is not None:  # the interpreter compiles nothing
         launched_variants.add(variant)
+
+
+def _load(variant: Any) -> object:
+    """Triton builds a variant's launcher, and loads its code onto the GPU, when the launcher is first asked for."""
+    return variant.run
 
 
 def power_of_two(n: int) -> int:

@@ -28,14 +28,15 @@ def request_buckets(max_requests: int, pages: int) -> list[int]:
     return buckets_up_to(min(max_requests, pages), sizes)
 
 
-def mixed_request_buckets(max_requests: int, pages: int) -> list[int]:
+def mixed_request_buckets(most_requests: int) -> list[int]:
     """The same for a mixed round. They are coarser, since each has a graph for every bucket of tokens."""
-    return buckets_up_to(min(max_requests, pages), (1, 4, 16, 64, 256))
+    return buckets_up_to(most_requests, (4, 16, 64, 256))
 
 
 def token_buckets(most_tokens: int) -> list[int]:
-    """The numbers of prompt tokens for which a mixed round is captured."""
-    return buckets_up_to(most_tokens, (32, 128, 256, 512, *range(1024, most_tokens, 1024)))
+    """The numbers of prompt tokens for which a mixed round is captured. From 2,048 on, each doubling takes four."""
+    many = (quarters * 512 << doublings for doublings in range(20) for quarters in (4, 5, 6, 7))
+    return buckets_up_to(most_tokens, (32, 128, 256, 384, 512, 768, 1024, 1536, *many))
 
 
 def context_buckets(shapes: Shapes, pages: int) -> list[int]:
@@ -43,9 +44,18 @@ def context_buckets(shapes: Shapes, pages: int) -> list[int]:
 
     The first is the shortcut's. The rest can be coarse, since kernels stop at each row's real length.
     """
+    return _contexts(shapes, pages, (8192, 32768, 131072))
+
+
+def mixed_context_buckets(shapes: Shapes, pages: int) -> list[int]:
+    """The same for a mixed round, in whose time the indexer matters less."""
+    return _contexts(shapes, pages, (131072,))
+
+
+def _contexts(shapes: Shapes, pages: int, sizes: Iterable[int]) -> list[int]:
     shortcut = shapes.indexer.selection_width
-    coarse = (size for size in (8192, 32768, 131072) if size > shortcut)
-    return buckets_up_to(min(shapes.max_positions, pages * PAGE), (shortcut, *coarse))
+    longer = (size for size in sizes if size > shortcut)
+    return buckets_up_to(min(shapes.max_positions, pages * PAGE), (shortcut, *longer))
 
 
 def sliding_pages(sliding_tokens: int, requests: int, window_rows: int, chunk: int, cached_tokens: int | None) -> int:

@@ -1,7 +1,11 @@
 """The decoder, which is the same for every architecture: they differ only in their layer specs."""
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
@@ -69,3 +73,26 @@ class Decoder(nn.Module):
     def logits(self, states: Tensor) -> Tensor:
         """Float32 [rows, vocab], from what `forward` returned."""
         return self.communicator.gather_logits(self.head(states[:, : self.hidden].contiguous()))
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """Leave out the layers that are like earlier ones meanwhile. A pass then only shows which kernels it needs."""
+        layers = self.layers
+        taps = self.taps
+        first_of_kind: dict[Hashable, int] = {}
+        for number, layer in enumerate(layers):
+            first_of_kind.setdefault(_kind_of(layer), number)
+        kept = sorted({*first_of_kind.values(), *taps})
+        self.layers = nn.ModuleList(layers[number] for number in kept)
+        self.taps = tuple(map(kept.index, taps))
+        try:
+            yield
+        finally:
+            self.layers = layers
+            self.taps = taps
+
+
+def _kind_of(layer: nn.Module) -> Hashable:
+    """The shapes and types of a layer's tensors, by which its kernels are chosen."""
+    attributes = tree_leaves([vars(module) for module in layer.modules()])
+    return tuple((value.shape, value.dtype) for value in attributes if isinstance(value, Tensor))

@@ -7,7 +7,6 @@ anything here. What `combine` returns is still a share, which the tensor group's
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.batch import Batch
@@ -71,9 +70,9 @@ class GatherDispatcher(Dispatcher):
 
 
 class DataParallelDispatcher(GatherDispatcher):
-    """For data-parallel groups, whose rows belong to different requests and may differ in number.
+    """For data-parallel groups, whose rows belong to different requests.
 
-    Each sends as many as the group that has the most. Padding is routed to no expert, so none computes it.
+    All pad theirs to the same number. Padding is routed to no expert, so none computes it.
     """
 
     def __init__(self, group: Group, first_expert: int, ordered_by: Backend | None) -> None:
@@ -83,22 +82,12 @@ class DataParallelDispatcher(GatherDispatcher):
 
     def dispatch(self, rows: RoutedRows, batch: Batch) -> RoutedRows:
         is_padding = batch.prefix_lens[:, None] == 0
-        hidden = rows.hidden
-        experts = rows.experts.masked_fill(is_padding, NO_EXPERT)
-        weights = rows.weights
-        if batch.most_rows > len(hidden):
-            below = 0, 0, 0, batch.most_rows - len(hidden)
-            hidden = F.pad(hidden, below)
-            experts = F.pad(experts, below, value=NO_EXPERT)
-            weights = F.pad(weights, below)
-        return super().dispatch(RoutedRows(hidden, None, experts, weights), batch)
+        return super().dispatch(rows._replace(experts=rows.experts.masked_fill(is_padding, NO_EXPERT)), batch)
 
     def combine(self, outputs: Tensor, batch: Batch) -> Tensor:
         if self.ordered_by is None:
-            sums = self.group.sum_scatter(outputs)
-        else:
-            sums = self.group.ordered_sum_scatter(outputs, self.ordered_by)
-        return sums[: len(batch.tokens)]
+            return self.group.sum_scatter(outputs)
+        return self.group.ordered_sum_scatter(outputs, self.ordered_by)
 
 
 class SkippedDispatcher(DataParallelDispatcher):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dsa_runtime.graphs.bucketed import GraphPool
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.kernels.backend import Backend
@@ -107,11 +108,13 @@ class Trial:
 
         inputs, outputs = torch.zeros(2, MAX_ROWS, dtype=torch.int32, device=self.device)
         region = Region("all-reduce trial", function, inputs, outputs, sizes, contexts=[0])
+        pool = GraphPool(self.device)
         try:
-            region.capture(max_streams=None)
+            region.run_every_bucket()
+            region.capture(pool, max_streams=None)
             yield [region.graphs[size, 0] for size in sizes]
         finally:
-            region.release()
+            pool.release()
 
     def _replay_microseconds(self, graph: torch.cuda.CUDAGraph) -> float:
         stopwatches = [Stopwatch(self.device) for _ in range(TIMED_REPLAYS)]

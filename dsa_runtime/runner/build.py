@@ -4,7 +4,7 @@ Every lasting allocation is made from here. On torch's meta device the same code
 `memory_plan.py` learns what a rank will need.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,8 @@ from dsa_runtime.cache.allocation import CacheAllocator
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.transfer import Transfer
-from dsa_runtime.graphs.region import Region
+from dsa_runtime.graphs.bucketed import BucketedGraphs
+from dsa_runtime.graphs.region import Region, TokenBuckets
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.memory.sizing import mixed_request_buckets, request_buckets, token_buckets
 from dsa_runtime.models.compiled import compile_model
@@ -25,14 +26,13 @@ from dsa_runtime.models.kda import Replay
 from dsa_runtime.models.parts import Build
 from dsa_runtime.parallel.communicator import Communicator
 from dsa_runtime.parallel.groups import Groups
-from dsa_runtime.runner.capacity import Capacity, captured_prompt_tokens
+from dsa_runtime.runner.capacity import Capacity, prefill_rows
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.context_parallel import context_parallel_forward
 from dsa_runtime.runner.layer_split import LayerSplit
-from dsa_runtime.runner.mixed_path import MixedPath
+from dsa_runtime.runner.mixed_path import ForwardBySize, MixedBuffers, MixedPath
+from dsa_runtime.runner.paths import Path, ProcessedPath
 from dsa_runtime.runner.placement import CachePlacement
-from dsa_runtime.runner.prefill import Prefill
-from dsa_runtime.runner.processed_path import ProcessedPath
 from dsa_runtime.runner.row_by_row import forward_by_row, forward_by_row_in_step, sampler_ops_by_row
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_mailbox import MaskMailbox
@@ -50,22 +50,22 @@ from dsa_runtime.weights.loader import Weights
 from dsa_runtime.weights.lora import Update
 from dsa_runtime.weights.sliced import Sliced
 
-ForwardBySize = Callable[[int], Forward]  # `CachePlacement` says what a pass's size is
-
 
 @dataclass(frozen=True)
 class StepParts:
     """All that runs a step, around the model."""
 
     placement: CachePlacement
-    table: RequestTable
+    sampler: Sampler
     drafter: Drafter
-    forward_for: ForwardBySize
-    prefill: Prefill
-    round: Region
-    mixed: MixedPath | None
+    plain: Path
     processed: ProcessedPath
     transfer: Transfer
+
+    @property
+    def regions(self) -> list[BucketedGraphs]:
+        """The one that needs the most memory comes first."""
+        return [*self.processed.regions, *self.plain.regions, self.transfer.region]
 
 
 def build_model(
@@ -128,46 +128,44 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
             widths=config.speculative.widths,
         )
 
-    round_region = build_round("round", plain_round)
     mailbox = _build_mailbox(config, ledger)
     processing = _build_processing_sampler(config, groups, ledger, model, table, mailbox)
     processed_round = replace(plain_round, sampler=processing, drafter=drafter.with_sampler(processing))
+
+    # Beside a prompt, a few rows more cost too little to be worth graphs for each width.
+    plain_mixed = MixedRound(plain_round, max(config.speculative.widths, default=0), config.shapes.hidden)
+    processed_mixed = replace(plain_mixed, round=processed_round)
+    plain_buckets, processed_buckets = _mixed_buckets(config, capacity, placement)
+    buffers = MixedBuffers(ledger, plain_mixed, plain_buckets, config.execution.dtype)
+    plain = Path(
+        round=build_round("round", plain_round),
+        mixed=MixedPath("prefill", plain_mixed, forward_for, buffers, plain_buckets),
+    )
     processed = ProcessedPath(
+        round=build_round("processed round", processed_round),
+        mixed=MixedPath("processed prefill", processed_mixed, forward_for, buffers, processed_buckets),
         processor=processing.processor,
         masks=None if mailbox is None else MaskMaker(mailbox),
-        round=build_round("processed round", processed_round),
-        prefill=Prefill(processing, drafter),
     )
     transfer = Transfer(
         ledger, table.page_tables, backend, kv_cache.full_planes(), kv_cache.sliding_planes(), kv_cache.states()
     )
-    mixed = _build_mixed_path(config, capacity, ledger, plain_round, forward_for, placement)
-    return StepParts(
-        placement, table, drafter, forward_for, Prefill(sampler, drafter), round_region, mixed, processed, transfer
-    )
+    return StepParts(placement, sampler, drafter, plain, processed, transfer)
 
 
-def _build_mixed_path(
-    config: RunnerConfig,
-    capacity: Capacity,
-    ledger: Ledger,
-    plain_round: Round,
-    forward_for: ForwardBySize,
-    placement: CachePlacement,
-) -> MixedPath | None:
-    most_tokens = captured_prompt_tokens(config, capacity.pages)
-    if not most_tokens:
-        return None
-    # Beside a prompt, a few rows more cost too little to be worth graphs for each width.
-    mixed_round = MixedRound(plain_round, width=max(config.speculative.widths, default=0))
-    return MixedPath(
-        ledger,
-        mixed_round,
-        forward_for(capacity.max_context),  # only the layer split's pass depends on its size
-        requests=mixed_request_buckets(config.settings.scheduler.max_requests, capacity.pages),
-        tokens=token_buckets(most_tokens),
-        contexts=placement.round_sizes,
-    )
+def _mixed_buckets(
+    config: RunnerConfig, capacity: Capacity, placement: CachePlacement
+) -> tuple[TokenBuckets, TokenBuckets]:
+    """Those of plain steps, and those of processed ones, which are fewer to keep start-up short."""
+    most_requests = min(config.settings.scheduler.max_requests, capacity.pages)
+    most_tokens = prefill_rows(config, capacity.pages)
+    sizes = placement.mixed_sizes
+    if not config.execution.pads_prompts:
+        exact = TokenBuckets(range(1, 1 + most_requests), range(1, 1 + most_tokens), range(1, 1 + sizes[-1]))
+        return exact, exact
+    plain = TokenBuckets(mixed_request_buckets(most_requests), token_buckets(most_tokens), sizes)
+    every_second = sorted(plain.tokens[::-2])
+    return plain, plain._replace(tokens=every_second, contexts=sizes[1:] or sizes)
 
 
 def _sampler_ops(config: RunnerConfig, model: Decoder, invariant: bool) -> SamplerOps:

@@ -93,13 +93,8 @@ def host_units(config: RunnerConfig, capacity: Capacity) -> dict[str, int]:
 
 
 def prefill_rows(config: RunnerConfig, pages: int) -> int:
-    """The most rows in a step's prefill."""
+    """The most prompt tokens in a step."""
     return min(config.settings.scheduler.chunk_tokens, pages * PAGE)
-
-
-def captured_prompt_tokens(config: RunnerConfig, pages: int) -> int:
-    """The most prompt tokens in a mixed round, or 0 if there is none."""
-    return min(config.settings.graphs.prompt_tokens, prefill_rows(config, pages))
 
 
 def round_rows(config: RunnerConfig) -> int:

@@ -27,6 +27,7 @@ class Execution:
     cache_types: CacheTypes
     variant: Variant
     captured: bool
+    pads_prompts: bool  # to buckets; also without graphs, so that the results are those of the graphs
     compiled: bool
     has_second_stream: bool
     summary: dict[str, str]  # lines of the start-up report
@@ -67,6 +68,7 @@ def resolve_execution(settings: Settings, shapes: Shapes, machine: Machine) -> E
         ),
         variant=variant,
         captured=why_not_captured is None,
+        pads_prompts=machine.is_gpu and why_not_tuned is None,
         compiled=settings.compile,
         has_second_stream=has_second_stream,
         summary={

@@ -31,6 +31,7 @@ from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.scheduler.output import SchedulerOutput
 
 FETCH_BUFFERS = 2  # one for the layer that runs, and one for the next
+LEAST_MIXED_SIZE = 8192
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class _FetchedKvCache(ReplicatedKvCache):
 class LayerSplit(CachePlacement):
     """Each rank of a context-parallel group keeps a range of layers. All keep a drafter's, which a round reads often.
 
-    A pass's size is the tokens in all the pages that it uses. A round sends its whole bucket, so the buckets are fine.
+    A pass's size is the tokens in all the pages that it uses. It sends its whole bucket, so a round's are fine. A mixed
+    round's are coarser, since each has a graph for every bucket of tokens.
     """
 
     can_rehearse = False  # its cost depends on the pages that real requests occupy
@@ -67,6 +69,7 @@ class LayerSplit(CachePlacement):
         self.owners = layer_owners(layers, config.layout.cp)
         self.two_streams = config.execution.has_second_stream
         self.round_sizes = buckets_up_to(pages * PAGE, (PAGE << power for power in range(31)))
+        self.mixed_sizes = buckets_up_to(pages * PAGE, (LEAST_MIXED_SIZE * 4**power for power in range(10)))
 
         cp_rank = config.layout.rank // config.layout.tp
         specs = config.share.cache_specs
@@ -96,11 +99,10 @@ class LayerSplit(CachePlacement):
         for row, number, page in step.mappings:
             self._pages_by_entry[row][number:] = [page]
 
-    def prepare_round(self, step: SchedulerOutput) -> int:
-        return self._use_pages(self._pages_by_entry[entry] for entry in step.decode)
-
-    def prepare_prefill(self, step: SchedulerOutput) -> int:
-        return self._use_pages(self._pages_by_entry[chunk.entry][: cdiv(chunk.end, PAGE)] for chunk in step.prefill)
+    def prepare_pass(self, step: SchedulerOutput) -> int:
+        of_round = [self._pages_by_entry[entry] for entry in step.decode]
+        of_chunks = [self._pages_by_entry[chunk.entry][: cdiv(chunk.end, PAGE)] for chunk in step.prefill]
+        return self._use_pages(of_round + of_chunks)
 
     def begin_pass(self, batch: Batch, size: int, group: Group) -> tuple[Batch, KvCache]:
         pages = self._pass_pages[: size // PAGE]

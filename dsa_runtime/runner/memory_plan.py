@@ -17,7 +17,6 @@ from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_caches, build_model, build_step
 from dsa_runtime.runner.capacity import (
     Capacity,
-    captured_prompt_tokens,
     fixed_tokens,
     has_host_tier,
     prefill_rows,
@@ -107,9 +106,7 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     stand_in = RandomTensors(config.shapes, ledger.device, checkpoint_names(config))
     build, model = build_model(config, wanted, groups, ledger, stand_in, adapter)
     parts = build_step(config, wanted, groups, build, model)
-    graphs = len(parts.round.buckets()) + len(parts.processed.round.buckets())
-    if parts.mixed is not None:
-        graphs += len(parts.mixed.region.buckets())
+    graphs = sum(len(region.buckets()) for region in parts.regions) if config.execution.captured else 0
     if has_host_tier(config.settings):
         allocate_staging(ledger, HostLayout.of(config, wanted))
 
@@ -169,22 +166,17 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
         dtype = config.execution.dtype
         return sizing.working_bytes(config.share, config.shapes.vocab, dtype, rows, logit_rows, tuned, layout.dp)
 
+    requests = config.settings.scheduler.max_requests
+    prompt_tokens = prefill_rows(config, capacity.pages)
+    sampled_rows = round_rows(config) + requests  # in a mixed round, which is the largest of the graphs
+    states_of_prompts = prompt_tokens * config.shapes.hidden * config.execution.dtype.itemsize
     estimated = {
-        "graphs": working_bytes(round_rows(config), round_rows(config)),
-        "processed graphs": working_bytes(round_rows(config), round_rows(config) * 3 // 2),  # a copy of the logits
-        "prefill": working_bytes(prefill_rows(config, capacity.pages), sizing.LOGIT_ROWS),
+        "graphs": working_bytes(sampled_rows + prompt_tokens, sampled_rows * 3 // 2),  # with processed logits
+        "prefill": states_of_prompts + working_bytes(0, sizing.LOGIT_ROWS),  # for prompt logprobs
     }
-    prompt_passes = ["prefill"]
-    if prompt_tokens := captured_prompt_tokens(config, capacity.pages):
-        requests = config.settings.scheduler.max_requests
-        sampled_rows = round_rows(config) + requests
-        estimated["mixed graphs"] = working_bytes(sampled_rows + prompt_tokens, sampled_rows)
-        prompt_passes.append("mixed graphs")
     if tuned:  # KDA's chunked kernels read one copy of a layer's states, and write another
         states = (spec for _, spec in config.share.cache_specs if isinstance(spec, KdaStateSpec))
-        state_bytes = max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
-        for owner in prompt_passes:
-            estimated[owner] += 2 * config.settings.scheduler.max_requests * state_bytes
+        estimated["graphs"] += 2 * requests * max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
         if layout.cp > 1 or layout.dp > 1:  # the exchanges double a layer's kernels

@@ -1,68 +1,71 @@
-"""The launch of a step with few prompt tokens, which is one graph."""
+"""The launch of a step that has prompt chunks, which is one graph: the mixed round."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import product
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from dsa_runtime.batch import Forward
-from dsa_runtime.graphs.region import TokenRegion, download
+from dsa_runtime.graphs.region import TokenBuckets, TokenRegion, download
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.sampling.sampler import RESULT_WORDS
 from dsa_runtime.scheduler.output import JointPass, PromptRows, SchedulerOutput
-from dsa_runtime.speculation.mixed_round import MixedInputs, MixedRound
+from dsa_runtime.speculation.mixed_round import MixedInputs, MixedOutputs, MixedRound
+
+ForwardBySize = Callable[[int], Forward]  # `CachePlacement` says what a pass's size is
+
+
+class MixedBuffers:
+    """The static inputs and outputs of mixed rounds, as long as their largest bucket needs."""
+
+    def __init__(self, ledger: Ledger, mixed_round: MixedRound, buckets: TokenBuckets, dtype: torch.dtype) -> None:
+        zeros = partial(ledger.zeros, "region buffers")
+        requests = buckets.requests[-1]
+        rows = mixed_round.most_prompt_rows(requests, buckets.tokens[-1])
+        lengths = MixedInputs.of_lengths(requests, rows)._asdict()
+        self.inputs = {name: zeros((length,), torch.int32) for name, length in lengths.items()}
+        result_shape = requests, mixed_round.round.depth + 1, RESULT_WORDS
+        self.outputs = MixedOutputs(
+            decoded=zeros(result_shape, torch.int32),
+            first_tokens=zeros(result_shape, torch.int32),
+            prompt_states=zeros((rows, mixed_round.hidden), dtype),
+        )
 
 
 class MixedPath:
-    """The mixed round as a region, with a graph for each bucket of requests, prompt tokens and context."""
+    """The mixed round as a region, with a graph for each bucket of requests, prompt tokens and size."""
 
     def __init__(
         self,
-        ledger: Ledger,
+        name: str,
         mixed_round: MixedRound,
-        forward: Forward,
-        requests: list[int],
-        tokens: list[int],
-        contexts: list[int],
+        forward_for: ForwardBySize,
+        buffers: MixedBuffers,
+        buckets: TokenBuckets,
     ) -> None:
         self._drafter = mixed_round.round.drafter
-        by_bucket = [mixed_round.input_lengths(*sizes) for sizes in product(requests, tokens)]
-        longest = MixedInputs(*map(max, zip(*by_bucket, strict=True)))._asdict()
-        inputs = {name: ledger.zeros("region buffers", (length,), torch.int32) for name, length in longest.items()}
-        result_shape = max(requests), mixed_round.round.depth + 1, RESULT_WORDS
-        outputs = [ledger.zeros("region buffers", result_shape, torch.int32) for _ in ("decoded", "first tokens")]
-        function = partial(_run_bucket, mixed_round, forward)
-        self.region = TokenRegion("mixed round", function, inputs, outputs, requests, tokens, contexts)
+        self._outputs = buffers.outputs
+        max_context = mixed_round.round.sampler.table.max_context
 
-    def takes(self, round_pass: JointPass, prefill_pass: JointPass) -> bool:
-        """Whether a step fits a graph. All data-parallel groups get the same answer."""
-        if round_pass.processes_logits or prefill_pass.processes_logits or prefill_pass.scores_prompts:
-            return False
-        return 0 < prefill_pass.most_rows <= self.region.tokens[-1]
+        def input_lengths(requests: int, tokens: int) -> dict[str, int]:
+            return MixedInputs.of_lengths(requests, mixed_round.prompt_rows(requests, tokens))._asdict()
 
-    def launch(
-        self, step: SchedulerOutput, round_pass: JointPass, prefill_pass: JointPass, pending: PendingStep
-    ) -> None:
+        def function(inputs: Mapping[str, Tensor], size: int) -> MixedOutputs:
+            return mixed_round(forward_for(size), MixedInputs(**inputs), min(size, max_context))
+
+        self.region = TokenRegion(name, function, buffers.inputs, input_lengths, buffers.outputs, buckets)
+
+    def launch(self, step: SchedulerOutput, joint: JointPass, size: int, pending: PendingStep) -> Tensor:
+        """Returns the final states of the chunks' rows, which the next launch overwrites."""
         values = MixedInputs(step.decode, **PromptRows.of(step.prefill)._asdict())._asdict()
-        requests = max(round_pass.most_requests, prefill_pass.most_chunks)
-        context = max([step.max_seq_len, *(chunk.end for chunk in step.prefill)])
-        launches = self.region.launches
-        launch = partial(self.region, values, requests, prefill_pass.most_rows, context)
-        (decoded, first_tokens), forecast = self._drafter.run_round(launch, len(step.decode))
+        launch = partial(self.region, values, max(joint.most_decoding, joint.most_chunks), joint.most_tokens, size)
+        _, forecast = self._drafter.run_round(launch, len(step.decode))
 
-        pending.graph_launches = self.region.launches - launches
-        pending.decoded = download(decoded[: len(step.decode)])
-        pending.first_tokens = download(first_tokens[: len(step.prompt_ends)])
+        pending.decoded = download(self._outputs.decoded[: len(step.decode)])
+        pending.first_tokens = download(self._outputs.first_tokens[: len(step.prompt_ends)])
         if forecast is not None and step.decode:
             pending.forecast = lambda: replace(forecast(), seconds=None)
-
-
-def _run_bucket(
-    mixed_round: MixedRound, forward: Forward, buffers: dict[str, Tensor], requests: int, tokens: int, context: int
-) -> tuple[Tensor, Tensor]:
-    lengths = mixed_round.input_lengths(requests, tokens)._asdict()
-    inputs = MixedInputs(**{name: buffers[name][:length] for name, length in lengths.items()})
-    return mixed_round(forward, inputs, context)
+        return self._outputs.prompt_states

@@ -1,28 +1,31 @@
 """One rank's device side: it builds the model, its caches and its graphs, and launches the scheduler's steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 
 import torch
-from tqdm import tqdm
+from torch import Tensor
 
-from dsa_runtime.graphs.bucketed import BucketedGraphs
+from dsa_runtime.graphs.bucketed import GraphPool
 from dsa_runtime.graphs.region import Region, download
 from dsa_runtime.graphs.stopwatch import Stopwatch
 from dsa_runtime.graphs.streams import pin_stream
 from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.memory.sizing import LOGIT_ROWS
 from dsa_runtime.parallel.groups import Groups
 from dsa_runtime.runner.build import build_model, build_step
-from dsa_runtime.runner.capacity import Capacity, has_host_tier, prefill_rows
+from dsa_runtime.runner.capacity import Capacity, has_host_tier
+from dsa_runtime.runner.capture import capture_regions
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.host_copier import HostCopier
 from dsa_runtime.runner.host_memory import HostLayout
 from dsa_runtime.runner.pending import PendingStep
-from dsa_runtime.runner.prefill import Prefill
+from dsa_runtime.runner.prompt_scores import score_prompts
 from dsa_runtime.runner.rehearsal import Rehearsal
-from dsa_runtime.runner.warm_up import warm_up_prefills
-from dsa_runtime.scheduler.output import JointPass, SchedulerOutput
+from dsa_runtime.runner.warm_up import made_up_chunks, made_up_requests
+from dsa_runtime.sampling.sampler import Scores
+from dsa_runtime.scheduler.output import PADDING_ENTRY, JointPass, NewRequest, PrefillChunk, SchedulerOutput
 from dsa_runtime.weights.checkpoint import joined, open_folders, shard_paths
 from dsa_runtime.weights.lora import read_adapter
 from dsa_runtime.weights.random_tensors import RandomTensors
@@ -66,17 +69,15 @@ class ModelRunner:
         parts = build_step(config, capacity, groups, build, self.model)
         self.placement = parts.placement
         self.kv_cache = parts.placement.kv_cache
-        self.table = parts.table
+        self.table = parts.sampler.table
         self.drafter = parts.drafter
-        self.round = parts.round
+        self.plain = parts.plain
+        self.round = parts.plain.round
         self.processed = parts.processed
         self.transfer = parts.transfer
-        self.mixed = parts.mixed
-        self.regions: list[BucketedGraphs] = [parts.round, parts.transfer.region]
-        if parts.mixed is not None:
-            self.regions.append(parts.mixed.region)
-        self._prefill = parts.prefill
-        self._forward_for = parts.forward_for
+        self.regions = parts.regions
+        self._sampler = parts.sampler
+        self._pool: GraphPool | None = None
         self.host_copier = None
         if has_host_tier(config.settings):
             layout = HostLayout.of(config, capacity)
@@ -86,26 +87,14 @@ class ModelRunner:
         """Capture the regions, if they are to be. Returns the streams of each one's replay, if they were counted."""
         if self.config.execution.captured:
             bound = None if self.groups.nccl_left_alone else self.config.settings.graphs.max_streams
-            for region in self.regions:
-                self.ledger.record("graphs", region.capture(bound))
-        if self.config.settings.warm_up:
-            self.warm_up()
+            self._return_spare_memory()
+            before = torch.cuda.memory_reserved()
+            self._pool = GraphPool(self.device)
+            capture_regions(self.config, self.model, self.regions, self._pool, bound)
+            self._warm_up()
+            self.ledger.record("graphs", torch.cuda.memory_reserved() - before)
         self.ledger.mark("after capture")
         return {region.name: region.streams for region in self.regions}
-
-    def warm_up(self) -> None:
-        """Do now what would otherwise hold up all requests at its first use."""
-        self._capture_processed_round()
-        rows = prefill_rows(self.config, self.capacity.pages)
-        max_requests = self.config.settings.scheduler.max_requests
-        layout = self.config.layout
-        prefills = warm_up_prefills(rows, self.capacity.max_context, max_requests, layout.cp)
-        with self._launching():
-            for prefill in tqdm(prefills, desc="warm-up", unit="prefill", mininterval=2, disable=layout.rank != 0):
-                step = prefill.step()
-                self._launch_prefill(step, prefill.joint_pass(), PendingStep(step))
-        self.synchronize()
-        self._return_spare_memory()
 
     def load_weights(self) -> None:
         with self._on_stream():
@@ -119,8 +108,7 @@ class ModelRunner:
         with self._launching():
             self.placement.begin_step(step)
             for request in step.new_requests:
-                self.table.admit(request)
-                self.processed.processor.admit(request)
+                self._admit(request)
             self.transfer(step.moves, step.mappings)
             if self.host_copier is not None and step.copies:
                 pending.copies = self.host_copier.launch(step.copies)
@@ -143,7 +131,7 @@ class ModelRunner:
     def uncaptured(self) -> Iterator[None]:
         """Run the regions' functions themselves meanwhile, so that their ranges and hooks fire."""
         with ExitStack() as stack:
-            for region in (*self.regions, self.processed.round):
+            for region in self.regions:
                 stack.enter_context(region.uncaptured())
             yield
 
@@ -153,8 +141,8 @@ class ModelRunner:
 
     def close(self) -> None:
         self.synchronize()
-        for region in self.regions:
-            region.release()
+        if self._pool is not None:
+            self._pool.release()
         self.processed.close()
         if self.host_copier is not None:
             self.host_copier.close()
@@ -165,59 +153,49 @@ class ModelRunner:
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             yield
 
+    def _admit(self, request: NewRequest) -> None:
+        self.table.admit(request)
+        self.processed.processor.admit(request)
+
     def _launch_model(self, step: SchedulerOutput, pending: PendingStep) -> None:
-        """Run a step's rows in one pass if a graph holds them. Otherwise the round and the prefill each have theirs."""
-        applies_to = self.processed.processor.applies_to
-        round_pass = step.joint_round or JointPass([step.decode], applies_to(step.decode))
-        prefill_pass = step.joint_prefill or JointPass.of_prefills([step], applies_to(step.prompt_ends))
-        if self.mixed is not None and self.mixed.takes(round_pass, prefill_pass):
-            self.mixed.launch(step, round_pass, prefill_pass, pending)
+        """Run all of a step's rows in one pass, if any data-parallel group has some."""
+        joint = step.joint or JointPass.of([step], self.processed.processor.applies_to(step.sampled_entries))
+        if not joint.most_decoding and not joint.most_chunks:
             return
-        if round_pass.most_requests:
-            self._launch_round(step, round_pass, pending)
-        if prefill_pass.most_rows:
-            self._launch_prefill(step, prefill_pass, pending)
+        path = self.processed if joint.processes_logits else self.plain
+        size = self.placement.prepare_pass(step)
+        launches = sum(region.launches for region in path.regions)
+        with path.answering(joint.places) as pending.failures:
+            if joint.most_chunks:
+                prompt_states = path.mixed.launch(step, joint, size, pending)
+                pending.prompt_scores = self._score(prompt_states, step.prefill)
+            else:
+                self._launch_round(path.round, step, joint, size, pending)
+        pending.graph_launches = sum(region.launches for region in path.regions) - launches
 
-    def _capture_processed_round(self) -> None:
-        """The processed round has graphs of its own. Without a warm-up, they are made at their first use."""
-        if self.round.graphs and not self.processed.round.graphs:
-            if self.host_copier is not None:
-                self.host_copier.wait()  # a capture frees memory and synchronizes the device
-            self.ledger.record("graphs", self.processed.capture())
-
-    @contextmanager
-    def _path_for(self, joint: JointPass, pending: PendingStep) -> Iterator[tuple[Region, Prefill]]:
-        """A context for the launch of one pass. It gives the round and the prefill that its requests need."""
-        if not joint.processes_logits:
-            yield self.round, self._prefill
-            return
-        with self.processed.answering(joint.places) as failures:
-            pending.failures.append(failures)
-            yield self.processed.round, self.processed.prefill
-
-    def _launch_round(self, step: SchedulerOutput, joint: JointPass, pending: PendingStep) -> None:
-        if joint.processes_logits:
-            self._capture_processed_round()
-        size = self.placement.prepare_round(step)
-        entries = step.decode + [0] * (joint.most_requests - len(step.decode))
-        with self._path_for(joint, pending) as (region, _):
-            launches = region.launches
-            launch = partial(region, entries, size, step.width)
-            results, pending.forecast = self.drafter.run_round(launch, len(step.decode))
+    def _launch_round(
+        self, region: Region, step: SchedulerOutput, joint: JointPass, size: int, pending: PendingStep
+    ) -> None:
+        entries = step.decode + [PADDING_ENTRY] * (joint.most_decoding - len(step.decode))
+        results, pending.forecast = self.drafter.run_round(partial(region, entries, size, step.width), len(step.decode))
         pending.decoded = download(results[: len(step.decode)])
-        pending.graph_launches = region.launches - launches
 
-    def _launch_prefill(self, step: SchedulerOutput, joint: JointPass, pending: PendingStep) -> None:
-        size = self.placement.prepare_prefill(step)
-        with self._path_for(joint, pending) as (_, prefill):
-            first_tokens, prompt_scores = prefill(self._forward_for(size), step.prefill, joint)
-        if first_tokens is not None:
-            pending.first_tokens = download(first_tokens)
-        if prompt_scores is not None:
-            pending.prompt_logprobs = download(prompt_scores.logprobs)
-            if prompt_scores.top_tokens is not None and prompt_scores.top_logprobs is not None:
-                pending.prompt_top_tokens = download(prompt_scores.top_tokens)
-                pending.prompt_top_logprobs = download(prompt_scores.top_logprobs)
+    def _score(self, states: Tensor, chunks: Sequence[PrefillChunk]) -> Scores | None:
+        """The chunks' prompt logprobs on their way to the host, if any were asked for."""
+        if not any(chunk.scored_rows for chunk in chunks):
+            return None
+        row_multiple = LOGIT_ROWS if self.config.execution.pads_prompts else 1
+        return score_prompts(self._sampler, states, chunks, row_multiple)
+
+    def _warm_up(self) -> None:
+        """Launch the few kernels that no graph holds, since even torch's own take long to load at their first use."""
+        states = torch.zeros(1, self.config.shapes.hidden, dtype=self.config.execution.dtype, device=self.device)
+        for request in made_up_requests():
+            self._admit(request)
+        for chunk in made_up_chunks():
+            self._score(states, [chunk])
+        self.synchronize()
+        self._return_spare_memory()
 
     @cached_property
     def _rehearsal(self) -> Rehearsal:

@@ -1,13 +1,13 @@
 """A step between its launch and the host's reading of it."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.sampling.mask_maker import PendingFailures
-from dsa_runtime.sampling.sampler import unpack
+from dsa_runtime.sampling.sampler import Scores, unpack
 from dsa_runtime.scheduler.output import Sample, SchedulerOutput, StepOutput
 from dsa_runtime.speculation.drafter import PendingForecast
 
@@ -20,10 +20,8 @@ class PendingStep:
     decoded: Tensor | None = None
     forecast: PendingForecast | None = None
     first_tokens: Tensor | None = None
-    prompt_logprobs: Tensor | None = None
-    prompt_top_tokens: Tensor | None = None
-    prompt_top_logprobs: Tensor | None = None
-    failures: list[PendingFailures] = field(default_factory=list)  # for each pass that had masks made
+    prompt_scores: Scores | None = None
+    failures: PendingFailures = dict
     copies: Future[None] | None = None  # to and from the host tier; the step does not wait for them
     graph_launches: int = 0  # of the round
     done: torch.cuda.Event | None = None  # a CPU has finished the step when its launch returns
@@ -41,28 +39,29 @@ class PendingStep:
             prompt_logprobs=self._logprobs_by_chunk(),
             forecast=None if self.forecast is None else self.forecast(),
             prompt_top_logprobs=self._top_logprobs_by_entry(),
-            failures=[failure for failures in self.failures for failure in failures().items()],
+            failures=list(self.failures().items()),
         )
 
     def _samples(self, results: Tensor | None) -> list[list[Sample]]:
         return [] if results is None else unpack(results, self.step.max_top_logprobs)
 
     def _logprobs_by_chunk(self) -> list[list[float]]:
-        if self.prompt_logprobs is None:
+        if self.prompt_scores is None:
             return [[] for _ in self.step.prefill]
-        parts = self.prompt_logprobs.split([chunk.scored_rows for chunk in self.step.prefill])
+        parts = self.prompt_scores.logprobs.split([chunk.scored_rows for chunk in self.step.prefill])
         return [part.tolist() for part in parts]
 
     def _top_logprobs_by_entry(self) -> dict[int, list[dict[int, float]]]:
-        if self.prompt_top_tokens is None or self.prompt_top_logprobs is None:
+        scores = self.prompt_scores
+        if scores is None or scores.top_tokens is None or scores.top_logprobs is None:
             return {}
         by_entry = {}
         start = 0
         for chunk in self.step.prefill:
             end = start + chunk.scored_rows
             if chunk.top_logprobs:
-                tokens = self.prompt_top_tokens[start:end, : chunk.top_logprobs].tolist()
-                logprobs = self.prompt_top_logprobs[start:end, : chunk.top_logprobs].tolist()
+                tokens = scores.top_tokens[start:end, : chunk.top_logprobs].tolist()
+                logprobs = scores.top_logprobs[start:end, : chunk.top_logprobs].tolist()
                 by_entry[chunk.entry] = [dict(zip(*row, strict=True)) for row in zip(tokens, logprobs, strict=True)]
             start = end
         return by_entry

@@ -34,12 +34,7 @@ def forward_by_row(forward: Forward, batch: Batch) -> Tensor:
 
 def forward_by_row_in_step(forward: Forward, batch: Batch) -> Tensor:
     """The same for data-parallel groups, which must all make as many passes. So padding is run too."""
-    states = torch.cat([forward(_single_row(batch, row)) for row in range(len(batch.tokens))])
-    last = _single_row(batch, len(batch.tokens) - 1)
-    padding = replace(last, slots=torch.full_like(last.slots, -1), prefix_lens=torch.zeros_like(last.prefix_lens))
-    for _ in range(len(batch.tokens), batch.most_rows):
-        forward(padding)
-    return states
+    return torch.cat([forward(_single_row(batch, row)) for row in range(len(batch.tokens))])
 
 
 def _single_row(batch: Batch, row: int) -> Batch:
@@ -49,7 +44,7 @@ def _single_row(batch: Batch, row: int) -> Batch:
         fields.append("ancestors")
     values = {field: getattr(batch, field)[row : row + 1].clone() for field in fields}
     row_starts = batch.row_starts.new_tensor([0, 1])
-    return replace(batch, row_starts=row_starts, max_query_len=1, most_rows=0, parts=(), **values)
+    return replace(batch, row_starts=row_starts, max_query_len=1, parts=(), **values)
 
 
 def sampler_ops_by_row(ops: SamplerOps) -> SamplerOps:

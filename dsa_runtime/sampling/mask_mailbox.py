@@ -56,7 +56,7 @@ class MaskMailbox:
         def on_host(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=ledger.device.type == "cuda")
 
-        rows = self.max_requests * speculative.rows
+        rows = self.max_requests * (speculative.rows + 1)  # a mixed round also has a row for each prompt that ends
         self._inbox = on_host(rows * self._line_words)
         self._masks = on_host(rows, mask_words(vocab))
         self._signals = on_host(SIGNALS, dtype=torch.int64).zero_()

@@ -98,19 +98,9 @@ class Schedulers:
         )
 
     def _join(self, steps: list[SchedulerOutput]) -> None:
-        """If any group has a round or a prefill, all must run one, since each holds a part of the experts."""
-        joint_round = joint_prefill = None
-        if any(step.decode for step in steps):
-            entries = [step.decode for step in steps]
-            joint_round = JointPass(entries, self._processes_logits(entries))
-        if any(step.prefill for step in steps):
-            entries = [step.prompt_ends for step in steps]
-            joint_prefill = JointPass.of_prefills(steps, self._processes_logits(entries))
+        """If any group has rows, all must run the model, since each holds a part of the experts."""
+        by_group = zip(self, steps, strict=True)
+        sampled = (scheduler.running[entry] for scheduler, step in by_group for entry in step.sampled_entries)
+        joint = JointPass.of(steps, any(request.processes_logits for request in sampled))
         for step in steps:
-            step.joint_round = joint_round
-            step.joint_prefill = joint_prefill
-
-    def _processes_logits(self, entries_by_group: list[list[int]]) -> bool:
-        by_group = zip(self, entries_by_group, strict=True)
-        requests = (scheduler.running[entry] for scheduler, entries in by_group for entry in entries)
-        return any(request.processes_logits for request in requests)
+            step.joint = joint

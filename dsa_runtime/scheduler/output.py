@@ -120,29 +120,25 @@ class Place(NamedTuple):
 
 
 class JointPass(Struct, frozen=True):
-    """A round or a prefill, as all data-parallel groups run it together. They pad it to the same sizes."""
+    """A step's pass of the model, as all data-parallel groups run it together. They pad it to the same sizes."""
 
     entries: list[list[int]]  # by group, the requests for which it samples
     processes_logits: bool  # for any of those
-    # Only for a prefill
-    most_rows: int = 0  # of any group
-    most_chunks: int = 0
-    scores_prompts: bool = False
+    # Of any group
+    most_decoding: int
+    most_chunks: int
+    most_tokens: int  # of prompts
 
     @classmethod
-    def of_prefills(cls, steps: list["SchedulerOutput"], processes_logits: bool) -> "JointPass":
+    def of(cls, steps: list["SchedulerOutput"], processes_logits: bool) -> "JointPass":
         """From each group's part of a step."""
         return cls(
-            entries=[step.prompt_ends for step in steps],
+            entries=[step.sampled_entries for step in steps],
             processes_logits=processes_logits,
-            most_rows=max(sum(len(chunk.tokens) for chunk in step.prefill) for step in steps),
+            most_decoding=max(len(step.decode) for step in steps),
             most_chunks=max(len(step.prefill) for step in steps),
-            scores_prompts=any(chunk.scored_rows for step in steps for chunk in step.prefill),
+            most_tokens=max(sum(len(chunk.tokens) for chunk in step.prefill) for step in steps),
         )
-
-    @property
-    def most_requests(self) -> int:
-        return max(map(len, self.entries))
 
     @property
     def places(self) -> list[Place]:
@@ -162,14 +158,17 @@ class SchedulerOutput(Struct):
     prefill: list[PrefillChunk] = field(default_factory=list)
     snapshots: list[Move] = field(default_factory=list)  # of the recurrent states after the chunks
     max_top_logprobs: int = 0  # of any request in the step
-    # Only with several groups. Each is the same for all of them, and None if no group has such a pass.
-    joint_round: JointPass | None = None
-    joint_prefill: JointPass | None = None
+    joint: JointPass | None = None  # only with several groups, and the same for all of them
 
     @property
     def prompt_ends(self) -> list[int]:
         """The entries of the requests whose prefill ends in this step."""
         return [chunk.entry for chunk in self.prefill if chunk.is_last]
+
+    @property
+    def sampled_entries(self) -> list[int]:
+        """Those of the requests that get tokens in this step."""
+        return [*self.decode, *self.prompt_ends]
 
     @property
     def entries(self) -> list[int]:

@@ -35,34 +35,46 @@ class MixedInputs(NamedTuple, Generic[Vector]):
     positions: Vector
     next_tokens: Vector  # 0 where it has yet to be sampled
 
+    @staticmethod
+    def of_lengths(requests: int, rows: int) -> "MixedInputs[int]":
+        return MixedInputs(requests, requests, requests, rows, rows, rows, rows)
+
+
+class MixedOutputs(NamedTuple):
+    decoded: Tensor  # the round's results
+    first_tokens: Tensor  # in the same form, those of the prompts that end
+    prompt_states: Tensor  # [prompt rows, hidden], from which prompt logprobs are computed
+
 
 @dataclass(frozen=True)
 class MixedRound:
     round: Round
     width: int  # of its verify windows, as in `Round`
+    hidden: int  # the model's
 
-    def input_lengths(self, requests: int, tokens: int) -> MixedInputs[int]:
-        """How long each input is in a bucket. The prompt rows have room for the chunks that are padding."""
+    def prompt_rows(self, requests: int, tokens: int) -> int:
+        """How many a bucket has. They have room for the chunks that are padding."""
         window_rows = requests * (self.width or self.round.drafter.speculative.rows)
-        all_rows = ROW_MULTIPLE * cdiv(window_rows + tokens + requests, ROW_MULTIPLE)
-        rows = all_rows - window_rows
-        return MixedInputs(requests, requests, requests, rows, rows, rows, rows)
+        return ROW_MULTIPLE * cdiv(window_rows + tokens + requests, ROW_MULTIPLE) - window_rows
 
-    def __call__(self, forward: Forward, inputs: MixedInputs[Tensor], max_seq_len: int) -> tuple[Tensor, Tensor]:
-        """The round's results, and in the same form those of the prompts that end."""
+    def most_prompt_rows(self, requests: int, tokens: int) -> int:
+        """In any bucket up to this one."""
+        return tokens + requests + ROW_MULTIPLE - 1
+
+    def __call__(self, forward: Forward, inputs: MixedInputs[Tensor], max_seq_len: int) -> MixedOutputs:
         sampler = self.round.sampler
         requests = len(inputs.decode_entries)
         with stage("draft"):
             windows = self.round.draft(inputs.decode_entries, max_seq_len, self.width)
         window_rows = len(windows.tokens)
-        prompts = self._prompt_rows(inputs, max_seq_len)
+        prompts = self._prompt_batch(inputs, max_seq_len)
         last_rows = (inputs.prompt_ends - 1) % len(prompts.tokens)  # padding names the final row, which is padding too
+        sampled_rows = windows.followed_by(prompts.take(last_rows))  # a prompt's last row is a window without drafts
+        sampler.announce(sampled_rows)
 
         with stage("verify"):
             states = forward(windows.mixed_with(prompts))
         with stage("accept"):
-            # A prompt's last row is sampled as a window without drafts.
-            sampled_rows = windows.followed_by(prompts.take(last_rows))
             sampled_states = torch.cat([states[:window_rows], states[window_rows + last_rows]])
             verdict = sampler.accept(sampled_states, sampled_rows, self.round.depth)
         with stage("commit"):
@@ -71,9 +83,9 @@ class MixedRound:
             next_tokens = torch.cat([verdict.tokens[:window_rows], after_prompt_rows])
             rows_to_draft_from = torch.cat([verdict.last_rows[:requests], window_rows + last_rows])
             self.round.drafter.observe(accepted.followed_by(prompts), states, next_tokens, rows_to_draft_from)
-        return verdict.results[:requests], verdict.results[requests:]
+        return MixedOutputs(verdict.results[:requests], verdict.results[requests:], states[window_rows:, : self.hidden])
 
-    def _prompt_rows(self, inputs: MixedInputs[Tensor], max_seq_len: int) -> Batch:
+    def _prompt_batch(self, inputs: MixedInputs[Tensor], max_seq_len: int) -> Batch:
         rows = len(inputs.tokens)
         chunk_ends = inputs.chunk_lengths.clamp(min=1).cumsum(0, dtype=torch.int32)
         batch = self.round.sampler.table.committed_rows(

@@ -51,11 +51,10 @@ def test_mixed_rounds_against_transformers(wide_flash, monkeypatch, lengths, tok
 
     monkeypatch.setattr(kda, "chunked_readings", watched)
     prompts, params = random_prompts(*lengths), replace(PARAMS, max_tokens=tokens, prompt_logprobs=False)
-    settings = "spec=mtp", "spec.steps=1", "scheduler.max_requests=5", f"graphs.prompt_tokens={max(lengths)}"
+    settings = "spec=mtp", "spec.steps=1", "scheduler.max_requests=5", f"scheduler.chunk_tokens={max(lengths)}"
     with wide_flash.engine(*TUNED, *settings) as engine:
         for state in engine._core.runner.kv_cache.states():
             state.live.view(torch.uint8).fill_(255)
-        monkeypatch.setattr(engine._core.runner, "_launch_prefill", pytest.fail)
         generations = []
         for prompt in prompts:
             generations.append(engine.submit(prompt, params))

@@ -88,7 +88,8 @@ def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypat
             monkeypatch.setattr(indexer, "select", lambda *a, f=select, seen=scored: seen.append(len(a[0])) or f(*a))
             outputs.append([*(engine.generate([p], params) for p in prompts[:2]), engine.generate(prompts[2:], SCORED)])
     assert outputs[0] == outputs[1]
-    assert scored == [20, 1, 1, 1]  # the rounds that see 20 to 22 tokens
+    # The padded round beside the prompt of 20 tokens, that prompt, and the rounds that see 20 to 22 tokens.
+    assert scored == [1, 23, 1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.graphs import streams
+from dsa_runtime.graphs.bucketed import GraphPool
 from dsa_runtime.graphs.region import Region
 from dsa_runtime.weights.files import DEMO
 
@@ -63,7 +64,8 @@ def test_any_region_is_held_to_the_bound():
             return inputs
 
         region = Region("forks", forks, *torch.zeros(2, 1, device="cuda"), [1], [1])
-        region.capture(max_streams=2)
+        region.run_every_bucket()
+        region.capture(GraphPool(ours.device), max_streams=2)
         return region.streams
 
     assert capture(streams.overlap) == 2

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dsa_runtime import SamplingParams
+from dsa_runtime.graphs.bucketed import GraphPool
 from dsa_runtime.graphs.region import Region
 
 
@@ -24,7 +25,7 @@ def test_work_is_padded_to_the_smallest_bucket():
 
 
 @pytest.mark.gpu
-def test_living_regions_share_no_capture_stream_and_so_no_workspace(on_device):
+def test_living_pools_share_no_capture_stream_and_so_no_workspace(on_device):
     matrix = torch.ones(8, 2**16)
 
     def captured():
@@ -35,14 +36,15 @@ def test_living_regions_share_no_capture_stream_and_so_no_workspace(on_device):
             return inputs * (matrix @ matrix.T)[0]
 
         region = Region("multiply", multiply, torch.zeros(8), torch.zeros(8), [8], [1])
-        region.capture(1)
-        return region, streams[-1]
+        region.run_every_bucket()
+        region.capture(pool := GraphPool(matrix.device), max_streams=1)
+        return region, pool, streams[-1]
 
     gc.collect()
-    (first, one), (second, other) = captured(), captured()
+    (_, first_pool, one), (second, _second_pool, other) = captured(), captured()
     assert one != other
-    first.graphs.clear()
-    assert captured()[1] == one
+    first_pool.release()
+    assert captured()[2] == one
     assert second([1, 2], 1).tolist() == [2**16, 2**17]
 
 

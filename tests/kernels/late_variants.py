@@ -34,18 +34,19 @@ def random_step(chance, runner):
     decode = list(range(prompts + 1, 1 + chance.randint(prompts, settings.max_requests)))
     width = chance.choice(runner.config.speculative.widths or [0])
     step = SchedulerOutput(decode=decode, max_seq_len=any_size(chance, max_context), width=width, prefill=chunks)
-    step.joint_prefill = JointPass.of_prefills([step], processes_logits=chance.random() < 0.2)
+    if decode and chance.random() < 0.2:
+        step.prefill = []
+    step.joint = JointPass.of([step], processes_logits=chance.random() < 0.2)
     return step
 
 
 def main(steps, overrides):
     variants = dry_hopper.list_instead_of_compiling()
     runner = dry_hopper.dry_runner(overrides)
-    for region in (*runner.regions, runner.processed.round):
-        for bucket in region.buckets():
-            region._run(*bucket)
-    captured = len(variants)
-    runner.warm_up()
+    with runner.model.abridged():
+        for region in runner.regions:
+            region.run_every_bucket()
+    runner._warm_up()
 
     chance = random.Random(0)
     warm = set(variants)
@@ -56,7 +57,8 @@ def main(steps, overrides):
         for name, key in variants - warm:
             sizes = [(len(chunk.tokens), chunk.end, chunk.scored_rows) for chunk in step.prefill]
             late.setdefault(f"{name} {key}", f"{len(sizes)} chunks of {sum(size[0] for size in sizes)}: {sizes[:3]}")
-    print(json.dumps({"captured": captured, "warm": len(warm), "late": late}, indent=1))
+    graphs = sum(len(region.buckets()) for region in runner.regions)
+    print(json.dumps({"graphs": graphs, "warm": len(warm), "late": late}, indent=1))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def test_a_stuck_rank_gives_an_error_and_a_slow_abort_holds_nothing_up(checkpoin
         worker.send_signal(signal.SIGSTOP)
         with pytest.raises(DsaError, match="some rank is stuck"):
             engine.generate([[1]])
-        monkeypatch.setattr(engine._core.runner.round, "release", freed.set)
+        monkeypatch.setattr(engine._core.runner, "_pool", SimpleNamespace(release=freed.set))
     assert freed.is_set()
     assert not alive(worker.pid)
 

@@ -33,7 +33,9 @@ class Raw(NamedTuple):
         if self.kind == "nvfp4":
             return torch.tensor(E2M1).double()[codes] * scales.double()[:, columns // 16] * others[0].double()
         if self.kind == "mxfp4":
-            return torch.tensor(E2M1).double()[codes] * 2 ** (scales.double()[:, columns // 32] - 127)
+            # A GPU's powers of two are not exact.
+            powers = torch.tensor([2.0**exponent for exponent in range(-127, 129)], dtype=torch.float64)
+            return torch.tensor(E2M1).double()[codes] * powers[scales.long()[:, columns // 32]]
         groups = columns // group_of(self.kind)
         if self.kind == "w4afp8":
             return torch.where(codes < 8, codes, codes - 16) * scales.double()[:, groups]

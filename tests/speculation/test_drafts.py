@@ -99,12 +99,14 @@ def observe(model, spec, monkeypatch, params=PARAMS):
         return result
 
     def on_accept(self, states, batch, depth):
-        for row in (batch.slots >= 0).nonzero().flatten().tolist() if depth else ():
+        is_in_a_window = (batch.slots >= 0) & (self.table.lengths[batch.requests] > 0)  # and not a prompt's last row
+        for row in is_in_a_window.nonzero().flatten().tolist():
             first, entry = row - row % batch.max_query_len, int(batch.requests[row])
             seen = [at for at in range(1, row - first + 1) if batch.ancestors is None or batch.ancestors[row] >> at & 1]
             note(verified, self.table, entry, (int(batch.tokens[first + at]) for at in seen), self.logits(states)[row])
         verdict = accept(self, states, batch, depth)
-        yields.append((verdict.results[..., 0] >= 0).sum(1).tolist())
+        if is_in_a_window.sum() == (batch.slots >= 0).sum():
+            yields.append([count for count in (verdict.results[..., 0] >= 0).sum(1).tolist() if count])
         return verdict
 
     with monkeypatch.context() as patch, model.engine(*spec.split(), "scheduler.chunk_tokens=40") as engine:

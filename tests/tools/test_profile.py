@@ -6,6 +6,7 @@ import pytest
 
 from dsa_runtime.ops import attention
 from dsa_runtime.runner.model_runner import ModelRunner
+from dsa_runtime.tools.profile.record import Launch, most_alike, ranges_of_kernels
 from dsa_runtime.tools.profile.timeline import STAGES, Range, Span, Timeline, open_at
 
 
@@ -17,6 +18,15 @@ def test_ranges_are_found_around_each_time():
         (),
         ("round", "draft"),
     ]
+
+
+def test_a_replay_gets_the_ranges_of_the_call_that_it_repeats():
+    """A prompt's last chunk runs in a smaller bucket, where one kernel serves other stages."""
+    large = [Launch("cublas", ("gemm",)), Launch("gemm", ("moe",)), Launch("gemm", ("moe",))]
+    small = [Launch("gemm", ("gemm",)), Launch("gemm", ("moe",)), Launch("gemm", ("moe",)), Launch("mix", ("moe",))]
+    replayed = ["gemm", "gemm", "gemm", "unknown"]  # with one record lost
+    assert ranges_of_kernels(replayed, most_alike(replayed, [large, small])) == [("gemm",), ("moe",), ("moe",), ()]
+    assert most_alike(["cublas", "gemm", "gemm"], [small, large]) is large
 
 
 def test_overlapping_kernels_share_the_time_out():
@@ -49,8 +59,7 @@ def test_a_planted_delay_lands_in_its_stage(run_json, checkpoint, monkeypatch, t
     workload = f"profile.phase={phase}", "profile.batch=3", "profile.steps=2", "profile.context=80"
     code, found = run_json("profile", *model, *workload, "--out", tmp_path)
     assert (code, found["clock"], tuple(found["stages"])) == (0, "wall", STAGES)
-    drafted = 2 if phase == "decode" else 1
-    assert {name: s["us"] / 1e6 for name, s in found["stages"].items() if s["us"]} == {"attend": 2, "draft": drafted}
+    assert {name: s["us"] / 1e6 for name, s in found["stages"].items() if s["us"]} == {"attend": 2, "draft": 2}
     assert found["total_us"] == found["step_us"]
     events = json.loads((tmp_path / "profile.trace.json").read_text())["traceEvents"]
     assert sum(e["dur"] for e in events if (e["name"], e["tid"]) == ("attend", 0)) == 4e6

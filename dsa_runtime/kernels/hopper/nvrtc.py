@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
+from dsa_runtime.kernels.compile_ahead import compile_queue
 from dsa_runtime.kernels.launch import MAX_SHARED
 
 PORTABLE_CLUSTER = 8
@@ -54,6 +55,9 @@ class Kernel:
         """
         assert isinstance(arguments[0], Tensor)
         device = arguments[0].device
+        if (queue := compile_queue.get()) is not None:
+            queue.add(self, partial(self._prepare, device))
+            return
         config = driver.CUlaunchConfig()
         config.gridDimX = blocks
         config.blockDimX = threads
@@ -68,6 +72,10 @@ class Kernel:
         types = tuple(ctypes.c_float if isinstance(value, float) else ctypes.c_int64 for value in arguments)
         with _current(device):
             _checked(driver.cuLaunchKernelEx(config, _load(self, device), (values, types), 0))
+
+    def _prepare(self, device: torch.device) -> None:
+        with _current(device):
+            _load(self, device)
 
 
 def kernel(name: str, **constants: int) -> Kernel:

@@ -46,7 +46,7 @@ class ConfidencePolicy(WindowPolicy):
         self._rounds_by_rows.update(window_rows.tolist())
         self._predicted += (survival[list(unfinished)] * got_a_row).sum(0)
         # A data-parallel group's round takes as long as that of the group with the most requests.
-        is_fullest = step.joint_round is None or len(step.decode) == step.joint_round.most_requests
+        is_fullest = step.joint is None or len(step.decode) == step.joint.most_decoding
         if self.budget is not None and is_fullest and output.forecast.seconds is not None:
             self.budget.observe(step.max_seq_len, step.width, survival, output.forecast.seconds)
 

@@ -16,7 +16,7 @@ from dsa_runtime.tools.output import decide
 
 Trial = Mapping[str, Any]
 Pair = tuple[Trial, Trial]
-SIZED_BY_CONTEXT = "score scratch", "rope table", "request table"  # memory that grows with the KV cache
+SIZED_BY_CONTEXT = "score scratch", "rope table", "request table", "region buffers"  # they grow with the KV cache
 METRICS = {
     "throughput": "tokens/s",
     "adjusted_throughput": "tokens/s at equal acceptance",

@@ -9,14 +9,12 @@ from tests.benchmarks.test_rank import RANK
 from tests.benchmarks.whole_rank.load import CACHE_TOKENS, MAX_REQUESTS, SAMPLED
 from tests.stepping import driven
 
-PREPARED = "graphs.prompt_tokens=1024", "warm_up=true"
-
 
 class Rank:
     def __init__(self, spec, folder):
         self._closing = ExitStack()
         limits = f"cache.tokens={CACHE_TOKENS}", f"scheduler.max_requests={MAX_REQUESTS}"
-        self._driver = self._closing.enter_context(driven([*RANK, *limits, *PREPARED, f"spec={spec}"]))
+        self._driver = self._closing.enter_context(driven([*RANK, *limits, f"spec={spec}"]))
 
     def generate(self, prompts, tokens, sampling):
         collectors = [self._add(prompt, tokens, sampling, seed) for seed, prompt in enumerate(prompts)]
@@ -43,6 +41,12 @@ class Rank:
                     assert len(collector.output().token_ids) == arrivals[number].tokens
                     del running[number]
         return received
+
+    def run(self, prompt, params):
+        self._driver.generate([prompt], params)
+
+    def late_compilations(self):
+        return self._driver.core.stats()["late_compilations"]
 
     def close(self):
         self._closing.close()

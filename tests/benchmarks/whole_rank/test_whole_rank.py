@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.benchmarks.whole_rank.load import SAMPLED, VOCAB, Arrival
+from tests.gpu.test_prefill import random_requests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
 
@@ -68,6 +69,21 @@ def cell(engine, compared):
 
 def test_start_up(engine, cell):
     cell("Start-up", lambda: engine.start_up_seconds, rounds=1)
+
+
+def test_first_uses(engine, tabulate):
+    """Right after start-up, each of 200 requests runs alone, and then again with other tokens."""
+    if engine.name != "ours":
+        pytest.skip("it is about our start-up")
+    ratios = []
+    for tokens, params in random_requests(200, longest=5000, most_new_tokens=3):
+        first, repeat = (seconds_of(engine.rank.run, prompt(len(tokens)), params)[0] for _ in range(2))
+        ratios.append(first / repeat)
+        if first > 1.2 * repeat:
+            print(f"{first * 1e3:.1f} ms and then {repeat * 1e3:.1f} for {len(tokens)} tokens and {params}")
+    row = {"Drafter": engine.spec, "Late compilations": engine.rank.late_compilations()}
+    row |= {"Median": f"{np.median(ratios):.2f}", "Worst": f"{max(ratios):.2f}", "Target": 1.5}
+    tabulate("A first use's time over its repeat's, for 200 requests of random lengths and settings", row)
 
 
 @pytest.mark.parametrize("length", [16, 100, 500, 2048, 8192, LONG])
