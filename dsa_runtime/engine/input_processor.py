@@ -1,6 +1,6 @@
 """Turns a caller's prompt into a checked request. It needs no weights, so mistakes surface before they load."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -86,8 +86,8 @@ class InputProcessor:
             raise DsaError("Structured output needs a tokenizer, and the model has no tokenizer.json.")
         return GrammarCompiler(self.tokenizer, self.shapes.vocab, self._eos_tokens)
 
-    def _require_known(self, name: str, tokens: Iterable[int]) -> None:
-        for token in tokens:
+    def _require_known(self, name: str, tokens: Collection[int]) -> None:
+        for token in min(tokens, default=0), max(tokens, default=0):
             if not 0 <= token < self.shapes.vocab:
                 raise DsaError(f"{name} holds the token id {token}, out of the range 0 to {self.shapes.vocab - 1}.")
 
@@ -99,7 +99,7 @@ class InputProcessor:
         if not prompt:
             return _Tokenized([])
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            if all(type(token) is int for token in prompt):  # far quicker than `check`
+            if set(map(type, prompt)) == {int}:  # far quicker than `check`
                 return _Tokenized(list(prompt))
             return _Tokenized(list(check("token_ids", prompt, tuple[int, ...])))
 

@@ -75,22 +75,21 @@ class Region(BucketedGraphs):
         self.outputs[:rows] = self.function(self.inputs[:rows], *other_sizes)
 
 
-class TokenBuckets(NamedTuple):
-    """The sizes of a `TokenRegion`, each in ascending order."""
+class TokenGrid(NamedTuple):
+    """Buckets for each combination of these sizes, which are in ascending order."""
 
-    requests: Sequence[int]
     tokens: Sequence[int]
+    requests: Sequence[int]
     contexts: Sequence[int]
 
-    def holding(self, requests: int, tokens: int, context: int) -> Bucket:
-        """The smallest bucket that holds so much. Many tokens take no short context, which saves graphs."""
-        tokens = _round_up(tokens, self.tokens)
-        context = min(max(context, tokens), self.contexts[-1])
-        return tokens, _round_up(requests, self.requests), _round_up(context, self.contexts)
+    def holds(self, work: Bucket) -> bool:
+        return all(sizes and size <= sizes[-1] for size, sizes in zip(work, self, strict=True))
 
 
 class TokenRegion(BucketedGraphs):
-    """A function of named vectors, run at the smallest bucket of tokens, requests and context that holds the work.
+    """A function of named vectors, whose buckets bound its tokens, requests and context.
+
+    A call takes the first of the `grids` that holds its work, and in that the smallest bucket. The last holds any work.
 
     `function(inputs, context)` gets as much of each input buffer as `input_lengths(requests, tokens)` says for the
     bucket. It returns the first rows of each output buffer.
@@ -103,33 +102,38 @@ class TokenRegion(BucketedGraphs):
         inputs: Mapping[str, Tensor],
         input_lengths: Callable[[int, int], Mapping[str, int]],
         outputs: Sequence[Tensor],
-        sizes: TokenBuckets,
+        grids: Sequence[TokenGrid],
     ) -> None:
         super().__init__(name)
         self.function = function
         self.inputs = inputs
         self.input_lengths = input_lengths
         self.outputs = outputs
-        self.sizes = sizes
+        self.grids = grids
 
     def __call__(self, values: Mapping[str, Sequence[int]], requests: int, tokens: int, context: int) -> None:
         """The results are in the output buffers, until the next call overwrites them."""
-        tokens, requests, context = self.sizes.holding(requests, tokens, context)
+        tokens, requests, context = self._bucket_for((tokens, requests, context))
         with stage(self.name):
             for name, buffer in self._inputs_of(requests, tokens).items():
                 _fill(buffer, values[name])
             self._launch((tokens, requests, context))
 
     def buckets(self) -> list[Bucket]:
-        return sorted({self.sizes.holding(*sizes) for sizes in product(*self.sizes)})
+        return sorted({self._bucket_for(sizes) for grid in self.grids for sizes in product(*grid)})
+
+    def _bucket_for(self, work: Bucket) -> Bucket:
+        grid = next(grid for grid in self.grids if grid.holds(work))
+        return tuple(map(_round_up, work, grid))
 
     def _input_buffers(self) -> list[Tensor]:
         return list(self.inputs.values())
 
     def _buckets_with_all_forks(self) -> list[Bucket]:
         """The fewest and the most rows, at the longest context."""
-        requests, tokens, contexts = self.sizes
-        return sorted({(tokens[end], requests[end], contexts[-1]) for end in (0, -1)})
+        longest = self.grids[-1].contexts[-1]
+        at_the_longest = [bucket for bucket in self.buckets() if bucket[2] == longest]
+        return sorted({at_the_longest[0], at_the_longest[-1]})
 
     def _run(self, *sizes: int) -> None:
         tokens, requests, context = sizes

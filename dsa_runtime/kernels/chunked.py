@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsa_runtime.kernels.compile_ahead import compile_queue
+
 SAFE_FLOOR = -5  # down to here, 16 rows' decay stays within float32, and fla-core uses the tensor cores throughout
 # fla-core would compile and time some hundred variants on first use, which takes minutes. Each of its kernels keeps the
 # one that is nearest to these sizes instead.
 SIZES = {
-    "common.gate": {"chunk_gate_cumsum_fwd_vector_kernel": {"BS": 32, "num_warps": 4}},
+    "utils.cumsum": {"chunk_local_cumsum_vector_kernel": {"BS": 32, "num_warps": 4}},
     "kda.chunk_fwd_intra": {
         "chunk_kda_fwd_kernel_intra_token_parallel": {"BH": 4, "num_warps": 2},
         "chunk_kda_fwd_kernel_intra_sub_chunk": {"BK": 64, "num_stages": 2},
@@ -59,6 +61,8 @@ def chunked_readings(
 
     It commits every row, so padding must be a sequence of its own, for an entry that nothing reads.
     """
+    if compile_queue.get() is not None:  # fla-core may time its kernels, so it needs a GPU that runs them
+        return torch.empty_like(vectors[0])
     entries = requests[row_starts[:-1]]
     # With `use_graph` it lists the chunks on the device. Otherwise it would wait there for the rows' starts.
     readings, states[entries] = chunk_kda()(

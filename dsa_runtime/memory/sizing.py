@@ -47,8 +47,8 @@ def context_buckets(shapes: Shapes, pages: int) -> list[int]:
     return _contexts(shapes, pages, (8192, 32768, 131072))
 
 
-def mixed_context_buckets(shapes: Shapes, pages: int) -> list[int]:
-    """The same for a mixed round, in whose time the indexer matters less."""
+def coarse_context_buckets(shapes: Shapes, pages: int) -> list[int]:
+    """The same for the mixed round and the processed round, which would otherwise need too many graphs."""
     return _contexts(shapes, pages, (131072,))
 
 

@@ -4,7 +4,7 @@ Every lasting allocation is made from here. On torch's meta device the same code
 `memory_plan.py` learns what a rank will need.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,9 +17,9 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.mover import Mover
 from dsa_runtime.cache.transfer import Transfer
 from dsa_runtime.graphs.bucketed import BucketedGraphs
-from dsa_runtime.graphs.region import Region, TokenBuckets
+from dsa_runtime.graphs.region import Region, TokenGrid
 from dsa_runtime.memory.ledger import Ledger
-from dsa_runtime.memory.sizing import mixed_request_buckets, request_buckets, token_buckets
+from dsa_runtime.memory.sizing import request_buckets
 from dsa_runtime.models.compiled import compile_model
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.kda import Replay
@@ -30,6 +30,7 @@ from dsa_runtime.runner.capacity import Capacity, prefill_rows
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.context_parallel import context_parallel_forward
 from dsa_runtime.runner.layer_split import LayerSplit
+from dsa_runtime.runner.mixed_buckets import coarse_grid, exact_grid, plain_grids
 from dsa_runtime.runner.mixed_path import ForwardBySize, MixedBuffers, MixedPath
 from dsa_runtime.runner.paths import Path, ProcessedPath
 from dsa_runtime.runner.placement import CachePlacement
@@ -114,7 +115,7 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
 
     plain_round = Round(sampler, drafter, mover, replay, config.speculative.depth)
 
-    def build_round(name: str, run_round: Round) -> Region:
+    def build_round(name: str, run_round: Round, sizes: Sequence[int]) -> Region:
         def function(entries: Tensor, size: int, width: int = 0) -> Tensor:
             return run_round(forward_for(size), entries, min(size, capacity.max_context), width)
 
@@ -124,7 +125,7 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
             inputs=ledger.zeros("region buffers", (max_requests,), torch.int32),
             outputs=ledger.zeros("region buffers", (max_requests, run_round.depth + 1, RESULT_WORDS), torch.int32),
             rows=request_buckets(max_requests, capacity.pages),
-            contexts=placement.round_sizes,
+            contexts=sizes,
             widths=config.speculative.widths,
         )
 
@@ -135,15 +136,15 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
     # Beside a prompt, a few rows more cost too little to be worth graphs for each width.
     plain_mixed = MixedRound(plain_round, max(config.speculative.widths, default=0), config.shapes.hidden)
     processed_mixed = replace(plain_mixed, round=processed_round)
-    plain_buckets, processed_buckets = _mixed_buckets(config, capacity, placement)
-    buffers = MixedBuffers(ledger, plain_mixed, plain_buckets, config.execution.dtype)
+    for_plain, for_processed = _mixed_grids(config, capacity, placement)
+    buffers = MixedBuffers(ledger, plain_mixed, for_plain[-1], config.execution.dtype)
     plain = Path(
-        round=build_round("round", plain_round),
-        mixed=MixedPath("prefill", plain_mixed, forward_for, buffers, plain_buckets),
+        round=build_round("round", plain_round, placement.round_sizes),
+        mixed=MixedPath("prefill", plain_mixed, forward_for, buffers, for_plain),
     )
     processed = ProcessedPath(
-        round=build_round("processed round", processed_round),
-        mixed=MixedPath("processed prefill", processed_mixed, forward_for, buffers, processed_buckets),
+        round=build_round("processed round", processed_round, placement.coarse_sizes),
+        mixed=MixedPath("processed prefill", processed_mixed, forward_for, buffers, for_processed),
         processor=processing.processor,
         masks=None if mailbox is None else MaskMaker(mailbox),
     )
@@ -153,19 +154,15 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
     return StepParts(placement, sampler, drafter, plain, processed, transfer)
 
 
-def _mixed_buckets(
+def _mixed_grids(
     config: RunnerConfig, capacity: Capacity, placement: CachePlacement
-) -> tuple[TokenBuckets, TokenBuckets]:
-    """Those of plain steps, and those of processed ones, which are fewer to keep start-up short."""
+) -> tuple[list[TokenGrid], list[TokenGrid]]:
+    """Those of plain steps, and those of processed ones."""
     most_requests = min(config.settings.scheduler.max_requests, capacity.pages)
-    most_tokens = prefill_rows(config, capacity.pages)
-    sizes = placement.mixed_sizes
+    bounds = most_requests, prefill_rows(config, capacity.pages), placement.coarse_sizes
     if not config.execution.pads_prompts:
-        exact = TokenBuckets(range(1, 1 + most_requests), range(1, 1 + most_tokens), range(1, 1 + sizes[-1]))
-        return exact, exact
-    plain = TokenBuckets(mixed_request_buckets(most_requests), token_buckets(most_tokens), sizes)
-    every_second = sorted(plain.tokens[::-2])
-    return plain, plain._replace(tokens=every_second, contexts=sizes[1:] or sizes)
+        return [exact_grid(*bounds)], [exact_grid(*bounds)]
+    return plain_grids(*bounds), [coarse_grid(*bounds)]
 
 
 def _sampler_ops(config: RunnerConfig, model: Decoder, invariant: bool) -> SamplerOps:

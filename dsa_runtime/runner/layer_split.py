@@ -31,7 +31,7 @@ from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.scheduler.output import SchedulerOutput
 
 FETCH_BUFFERS = 2  # one for the layer that runs, and one for the next
-LEAST_MIXED_SIZE = 8192
+LEAST_COARSE_SIZE = 8192
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class _FetchedKvCache(ReplicatedKvCache):
 class LayerSplit(CachePlacement):
     """Each rank of a context-parallel group keeps a range of layers. All keep a drafter's, which a round reads often.
 
-    A pass's size is the tokens in all the pages that it uses. It sends its whole bucket, so a round's are fine. A mixed
-    round's are coarser, since each has a graph for every bucket of tokens.
+    A pass's size is the tokens in all the pages that it uses. It sends its whole bucket, so a plain round's buckets
+    are fine.
     """
 
     can_rehearse = False  # its cost depends on the pages that real requests occupy
@@ -69,7 +69,7 @@ class LayerSplit(CachePlacement):
         self.owners = layer_owners(layers, config.layout.cp)
         self.two_streams = config.execution.has_second_stream
         self.round_sizes = buckets_up_to(pages * PAGE, (PAGE << power for power in range(31)))
-        self.mixed_sizes = buckets_up_to(pages * PAGE, (LEAST_MIXED_SIZE * 4**power for power in range(10)))
+        self.coarse_sizes = buckets_up_to(pages * PAGE, (LEAST_COARSE_SIZE * 4**power for power in range(10)))
 
         cp_rank = config.layout.rank // config.layout.tp
         specs = config.share.cache_specs

@@ -1,6 +1,6 @@
 """The launch of a step that has prompt chunks, which is one graph: the mixed round."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from dsa_runtime.batch import Forward
-from dsa_runtime.graphs.region import TokenBuckets, TokenRegion, download
+from dsa_runtime.graphs.region import TokenGrid, TokenRegion, download
 from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.runner.pending import PendingStep
 from dsa_runtime.sampling.sampler import RESULT_WORDS
@@ -19,12 +19,12 @@ ForwardBySize = Callable[[int], Forward]  # `CachePlacement` says what a pass's 
 
 
 class MixedBuffers:
-    """The static inputs and outputs of mixed rounds, as long as their largest bucket needs."""
+    """The static inputs and outputs of mixed rounds, as long as the largest bucket of a grid needs."""
 
-    def __init__(self, ledger: Ledger, mixed_round: MixedRound, buckets: TokenBuckets, dtype: torch.dtype) -> None:
+    def __init__(self, ledger: Ledger, mixed_round: MixedRound, grid: TokenGrid, dtype: torch.dtype) -> None:
         zeros = partial(ledger.zeros, "region buffers")
-        requests = buckets.requests[-1]
-        rows = mixed_round.most_prompt_rows(requests, buckets.tokens[-1])
+        requests = grid.requests[-1]
+        rows = mixed_round.most_prompt_rows(requests, grid.tokens[-1])
         lengths = MixedInputs.of_lengths(requests, rows)._asdict()
         self.inputs = {name: zeros((length,), torch.int32) for name, length in lengths.items()}
         result_shape = requests, mixed_round.round.depth + 1, RESULT_WORDS
@@ -44,7 +44,7 @@ class MixedPath:
         mixed_round: MixedRound,
         forward_for: ForwardBySize,
         buffers: MixedBuffers,
-        buckets: TokenBuckets,
+        grids: Sequence[TokenGrid],
     ) -> None:
         self._drafter = mixed_round.round.drafter
         self._outputs = buffers.outputs
@@ -56,12 +56,14 @@ class MixedPath:
         def function(inputs: Mapping[str, Tensor], size: int) -> MixedOutputs:
             return mixed_round(forward_for(size), MixedInputs(**inputs), min(size, max_context))
 
-        self.region = TokenRegion(name, function, buffers.inputs, input_lengths, buffers.outputs, buckets)
+        self.region = TokenRegion(name, function, buffers.inputs, input_lengths, buffers.outputs, grids)
 
     def launch(self, step: SchedulerOutput, joint: JointPass, size: int, pending: PendingStep) -> Tensor:
         """Returns the final states of the chunks' rows, which the next launch overwrites."""
         values = MixedInputs(step.decode, **PromptRows.of(step.prefill)._asdict())._asdict()
-        launch = partial(self.region, values, max(joint.most_decoding, joint.most_chunks), joint.most_tokens, size)
+        requests = max(joint.most_decoding, joint.most_chunks)
+        size = max(size, joint.longest)  # a bucket's rows depend on its context, and all groups need equally many
+        launch = partial(self.region, values, requests, joint.most_tokens, size)
         _, forecast = self._drafter.run_round(launch, len(step.decode))
 
         pending.decoded = download(self._outputs.decoded[: len(step.decode)])

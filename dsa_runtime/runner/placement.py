@@ -4,7 +4,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.allocation import CacheAllocator
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.replicated import ReplicatedKvCache, RowPlaces
-from dsa_runtime.memory.sizing import context_buckets, mixed_context_buckets
+from dsa_runtime.memory.sizing import coarse_context_buckets, context_buckets
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.scheduler.output import SchedulerOutput
@@ -21,14 +21,14 @@ class CachePlacement:
     def __init__(self, config: RunnerConfig, allocator: CacheAllocator) -> None:
         self.kv_cache = allocator.allocate(config.share.cache_specs)
         self.round_sizes = context_buckets(config.shapes, allocator.sizes.pages)
-        self.mixed_sizes = mixed_context_buckets(config.shapes, allocator.sizes.pages)
+        self.coarse_sizes = coarse_context_buckets(config.shapes, allocator.sizes.pages)
 
     def begin_step(self, step: SchedulerOutput) -> None:
         """Take note of a step before any of it runs."""
 
     def prepare_pass(self, step: SchedulerOutput) -> int:
         """Get ready for the step's pass, and return its size."""
-        return max([step.max_seq_len, *(chunk.end for chunk in step.prefill)])
+        return step.longest_context
 
     def begin_pass(self, batch: Batch, size: int, group: Group) -> tuple[Batch, KvCache]:
         """Under context parallelism: the whole batch, and the cache that a pass over this rank's rows of it uses."""

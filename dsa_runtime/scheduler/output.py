@@ -128,6 +128,7 @@ class JointPass(Struct, frozen=True):
     most_decoding: int
     most_chunks: int
     most_tokens: int  # of prompts
+    longest: int  # context
 
     @classmethod
     def of(cls, steps: list["SchedulerOutput"], processes_logits: bool) -> "JointPass":
@@ -138,6 +139,7 @@ class JointPass(Struct, frozen=True):
             most_decoding=max(len(step.decode) for step in steps),
             most_chunks=max(len(step.prefill) for step in steps),
             most_tokens=max(sum(len(chunk.tokens) for chunk in step.prefill) for step in steps),
+            longest=max(step.longest_context for step in steps),
         )
 
     @property
@@ -164,6 +166,10 @@ class SchedulerOutput(Struct):
     def prompt_ends(self) -> list[int]:
         """The entries of the requests whose prefill ends in this step."""
         return [chunk.entry for chunk in self.prefill if chunk.is_last]
+
+    @property
+    def longest_context(self) -> int:
+        return max([self.max_seq_len, *(chunk.end for chunk in self.prefill)])
 
     @property
     def sampled_entries(self) -> list[int]:

@@ -108,7 +108,7 @@ def test_a_hit_is_one_transfer_launch_and_reads_the_rows_that_were_written(spec)
         warm.generate([prompt], PARAMS[0])
         generation = warm.submit(prompt, PARAMS[1])
         names = Counter(event["name"] for event in trace(partial(step, warm)))
-        assert (names["cudaGraphLaunch"], names["_transfer_kernel"]) == (1, 1)
+        assert (names["cudaGraphLaunch"], names["_transfer_kernel"]) == (2, 1)  # and the mixed round
         assert generation.result() == replace(expected, cached_tokens=300)
 
 

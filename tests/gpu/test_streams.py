@@ -16,6 +16,8 @@ from dsa_runtime.weights.files import DEMO
 
 pytestmark = pytest.mark.gpu
 
+FORKING = "round", "prefill", "processed round", "processed prefill"
+
 
 def narrow_model(folder, indexers, *overrides):
     """The MTP layer owns one of the indexers, and does not share its selection, so that it forks in every step."""
@@ -41,13 +43,13 @@ def side_first(main, side, enabled=True):
 @pytest.mark.parametrize("indexers", [2, 22])
 def test_streams_do_not_grow_with_depth(indexers, spec, tmp_path):
     with narrow_model(tmp_path, indexers, spec) as engine:
-        assert engine.stats()["streams"] == {"round": 2, "transfer": 1}
+        assert engine.stats()["streams"] == dict.fromkeys(FORKING, 2) | {"transfer": 1}
 
 
 def test_an_engine_that_issues_the_side_stream_first_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("dsa_runtime.kernels.prologue.overlap", side_first)
     with pytest.raises(
-        DsaError, match=r"The region round replays on \d+ streams, more than graphs.max_streams=2"
+        DsaError, match=r"The region [a-z ]+ replays on \d+ streams, more than graphs.max_streams=2"
     ) as why:
         narrow_model(tmp_path, 22)
     print(why.value)
@@ -76,7 +78,7 @@ def test_any_region_is_held_to_the_bound():
 def test_the_count_leaves_a_running_profiler_alone(tmp_path):
     with torch.profiler.profile(acc_events=True) as profiler, narrow_model(tmp_path, 2) as engine:
         engine.generate([list(range(200))], SamplingParams(max_tokens=2))
-        assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
+        assert engine.stats()["streams"] == dict.fromkeys([*FORKING, "transfer"], "not measured")
     assert "attend_kernel" in {event.name for event in profiler.events()}
 
 
@@ -86,7 +88,7 @@ with Engine.from_overrides(["scheduler.max_requests=1", "spec=tree"]) as engine:
     engine.submit(list(range(200)), SamplingParams(ignore_eos=True))
     for _ in range(4):
         engine._core.step()
-    assert engine.stats()["streams"] == {"round": "not measured", "transfer": "not measured"}
+    assert set(engine.stats()["streams"].values()) == {"not measured"}
 """
 # A replayed kernel names a node of the instantiated graph, which names the node that was made inside a range.
 STAGE_TIMES = """
@@ -109,8 +111,8 @@ def test_stages_keep_their_gpu_time_under_replay(tmp_path):
     replays = defaultdict(dict)
     for launch, stage, nanoseconds in sqlite3.connect(tmp_path / "run.sqlite").execute(STAGE_TIMES):
         replays[launch][stage] = nanoseconds
-    transfer, *rounds = (replays[launch] for launch in sorted(replays)[3:])  # start-up replays three graphs
-    assert (set(transfer), len(rounds)) == ({"transfer"}, 3)
+    transfer, prefill, *rounds = (replays[launch] for launch in sorted(replays)[-5:])  # after those of start-up
+    assert set(transfer) == {"transfer"} and 0 < prefill["attend"] < prefill["prefill"]
     for times in rounds:
         assert sum(times[stage] for stage in ("draft", "verify", "accept", "commit")) <= times["round"]
         assert all(0 < times[stage] < times["round"] for stage in ("prologue", "select", "attend", "moe", "sample"))

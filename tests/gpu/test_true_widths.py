@@ -26,7 +26,7 @@ def test_every_layer_matches_the_references(model):
     with Engine.from_overrides(common) as engine:
         assert engine.stats()["path"]["graphs"] == "captured"
         replayed = engine.generate(prompts, params)
-        with engine._core.runner.round.uncaptured(), recorded(engine) as calls:
+        with engine._core.runner.uncaptured(), recorded(engine) as calls:
             assert engine.generate(prompts, params) == replayed
     with Engine.from_overrides([*common, "kernels=reference"]) as engine:
         assert_replays(engine, calls)

@@ -65,11 +65,14 @@ def generation(driver: Driver) -> str:
 
     driver.core.flush_cache()
     indexers = {attention.layer: attention.indexer for attention in attentions(driver) if attention.indexer is not None}
-    with ExitStack() as hooks:
+    prompt = source_tokens(driver.core.inputs, length)
+    with driver.core.executor.uncaptured(), ExitStack() as hooks:  # no hook fires in a graph
         for indexer in indexers.values():
             hooks.enter_context(indexer.register_forward_hook(note))
-        params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0.8, seed=0, ignore_eos=True, prompt_logprobs=True)
-        [output] = driver.generate([source_tokens(driver.core.inputs, length)], params)  # it refuses NaN logits itself
+        driver.generate([prompt], SamplingParams(max_tokens=1))
+    driver.core.flush_cache()
+    params = SamplingParams(max_tokens=NEW_TOKENS, temperature=0.8, seed=0, ignore_eos=True, prompt_logprobs=True)
+    [output] = driver.generate([prompt], params)  # it refuses NaN logits itself
     if not all(map(math.isfinite, output.prompt_logprobs or ())):
         raise Failed("the prompt's logprobs are not all finite")
     repeats, token = max((len(list(run)), token) for token, run in groupby(output.token_ids))

@@ -92,7 +92,7 @@ def record_gpu(workload: Workload) -> Timeline:
         correlation = kernel["args"]["correlation"]
         by_replay[correlation if correlation in graphs else None].append(kernel)
 
-    spans = []
+    spans: list[Span] = []
     replays = []
     for replay, its_kernels in by_replay.items():
         names = [kernel["name"] for kernel in its_kernels]
