@@ -130,7 +130,7 @@ class TokenRegion(BucketedGraphs):
         return list(self.inputs.values())
 
     def _buckets_with_all_forks(self) -> list[Bucket]:
-        """The fewest and the most rows, at the longest context."""
+        """The smallest and the largest of those with the longest context."""
         longest = self.grids[-1].contexts[-1]
         at_the_longest = [bucket for bucket in self.buckets() if bucket[2] == longest]
         return sorted({at_the_longest[0], at_the_longest[-1]})

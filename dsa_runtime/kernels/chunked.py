@@ -8,32 +8,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from dsa_runtime.kernels.compile_ahead import compile_queue
+from triton.runtime import Autotuner, Heuristics
 
 SAFE_FLOOR = -5  # down to here, 16 rows' decay stays within float32, and fla-core uses the tensor cores throughout
-# fla-core would compile and time some hundred variants on first use, which takes minutes. Each of its kernels keeps the
-# one that is nearest to these sizes instead.
-SIZES = {
-    "utils.cumsum": {"chunk_local_cumsum_vector_kernel": {"BS": 32, "num_warps": 4}},
-    "kda.chunk_fwd_intra": {
-        "chunk_kda_fwd_kernel_intra_token_parallel": {"BH": 4, "num_warps": 2},
-        "chunk_kda_fwd_kernel_intra_sub_chunk": {"BK": 64, "num_stages": 2},
-        "chunk_kda_fwd_kernel_inter_solve": {"BK": 32, "num_warps": 1, "num_stages": 2},
-    },
-    "kda.chunk_fwd_wy": {
-        "chunk_kda_fwd_kernel_wy": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2},
-        "chunk_kda_fwd_kernel_inter_solve_wy": {"BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2},
-    },
-    "kda.chunk_fwd_h": {"chunk_kda_fwd_kernel_h_o": {"BV": 32, "num_warps": 4, "num_stages": 2}},
+# fla-core would compile and time some hundred variants on first use, which takes minutes and cannot be done inside a
+# capture. Each of its kernels keeps the one that is nearest to these sizes instead.
+MODULES = ((,)
+    "utils.cumsum",
+    "kda.chunk_fwd_intra",
+    "kda.chunk_fwd_wy",
+    "kda.chunk_fwd_h",
+    "common.chunk_delta_h",
+    "gla.chunk",
+)
+USUAL_SIZES = {"BS": 32, "BK": 64, "BV": 64, "num_warps": 4, "num_stages": 2}
+OTHER_SIZES = {
+    "chunk_kda_fwd_kernel_intra_token_parallel": {"BH": 4, "num_warps": 2},
+    "chunk_kda_fwd_kernel_intra_sub_chunk": {"BK": 64, "num_stages": 2},
+    "chunk_kda_fwd_kernel_inter_solve": {"BK": 32, "num_warps": 1, "num_stages": 2},
+    "chunk_kda_fwd_kernel_h_o": {"BV": 32, "num_warps": 4, "num_stages": 2},
 }
 
 
 def _keep_nearest(kernel: Any, sizes: dict[str, int]) -> None:
-    """Leave an autotuned kernel only the configuration that agrees with the most of `sizes`."""
-    while not hasattr(kernel, "configs"):
-        kernel = kernel.fn
-    kernel.configs = [max(kernel.configs, key=lambda config: len(config.all_kwargs().items() & sizes.items()))]
+    """Leave an autotuned kernel only the configuration that agrees with the most of `sizes`. Anything else stays."""
+    if isinstance(kernel, Heuristics):
+        _keep_nearest(kernel.fn, sizes)
+    elif isinstance(kernel, Autotuner):
+        kernel.configs = [max(kernel.configs, key=lambda config: len(config.all_kwargs().items() & sizes.items()))]
 
 
 @cache
@@ -41,9 +43,9 @@ def chunk_kda() -> Callable[..., tuple[Tensor, Tensor]]:
     """fla-core's chunked KDA. It is imported on first use, since that takes seconds and opens the GPU."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it would prefer another release of Triton
-        for module, kernels in SIZES.items():
-            for name, sizes in kernels.items():
-                _keep_nearest(getattr(import_module(f"fla.ops.{module}"), name), sizes)
+        for module in MODULES:
+            for name, kernel in vars(import_module(f"fla.ops.{module}")).items():
+                _keep_nearest(kernel, OTHER_SIZES.get(name, USUAL_SIZES))
     return import_module("fla.ops.kda").chunk_kda
 
 
@@ -61,8 +63,6 @@ def chunked_readings(
 
     It commits every row, so padding must be a sequence of its own, for an entry that nothing reads.
     """
-    if compile_queue.get() is not None:  # fla-core may time its kernels, so it needs a GPU that runs them
-        return torch.empty_like(vectors[0])
     entries = requests[row_starts[:-1]]
     # With `use_graph` it lists the chunks on the device. Otherwise it would wait there for the rows' starts.
     readings, states[entries] = chunk_kda()(

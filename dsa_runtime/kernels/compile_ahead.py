@@ -19,6 +19,7 @@ class CompileQueue:
     def __init__(self, threads: Executor) -> None:
         self._threads = threads
         self._loading: dict[Hashable, Future[object]] = {}
+        self._compiling: set[Future[object]] = set()
 
     def add(self, variant: Hashable, load: Callable[[], object]) -> None:
         if variant not in self._loading:
@@ -26,12 +27,20 @@ class CompileQueue:
 
     def add_compiling(self, variant: Any, load: Callable[[Any], object]) -> None:
         """For a `FutureKernel` of Triton's, whose compilation is in the queue already."""
+        if variant.kernel is not None:
+            return
+        self._compiling.add(variant.future)
         self.add(variant, partial(_load_when_compiled, variant.future, load))
-        if variant.kernel is None and variant.future.done():
+        if variant.future.done():
             variant.result()  # until then, Triton takes a millisecond to recognize each further launch
 
     def jobs(self) -> list[Future[object]]:
+        """Each ends once its variant is loaded, or with the compiler's error."""
         return list(self._loading.values())
+
+    def cancel(self) -> None:
+        for job in (*self._loading.values(), *self._compiling):
+            job.cancel()
 
 
 compile_queue: ContextVar[CompileQueue | None] = ContextVar("compile_queue", default=None)
@@ -43,15 +52,18 @@ def compiling_ahead(device: torch.device) -> Iterator[CompileQueue]:
 
     So their outputs stay unwritten, and the caller must see to it that nothing else runs on the GPU either.
     """
-    with ThreadPoolExecutor(THREADS, "compile", partial(torch.cuda.set_device, device)) as threads:
+    with (
+        ThreadPoolExecutor(THREADS, "compile", partial(torch.cuda.set_device, device)) as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),  # after an error of its own, it would never end
+    ):
         queue = CompileQueue(threads)
         token = compile_queue.set(queue)
         try:
-            with triton.AsyncCompileMode(threads):
-                yield queue
+            yield queue
             for job in queue.jobs():
                 job.result()
         finally:
+            queue.cancel()
             compile_queue.reset(token)
 
 

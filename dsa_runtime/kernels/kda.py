@@ -16,7 +16,7 @@ from dsa_runtime.memory.paging import cdiv
 
 DIM = tl.constexpr(128)
 TAPS = tl.constexpr(4)
-MAX_SERIAL = 512  # rows of a request; up to here a loop ends before the host has launched the chunked kernels
+MAX_SERIAL = 512  # rows of a request; up to here the loop, which is more exact, takes under half a millisecond
 
 
 def split_record(records: Tensor, heads: int) -> KdaInputs:

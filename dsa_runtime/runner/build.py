@@ -31,10 +31,10 @@ from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.runner.context_parallel import context_parallel_forward
 from dsa_runtime.runner.layer_split import LayerSplit
 from dsa_runtime.runner.mixed_buckets import coarse_grid, exact_grid, plain_grids
-from dsa_runtime.runner.mixed_path import ForwardBySize, MixedBuffers, MixedPath
-from dsa_runtime.runner.paths import Path, ProcessedPath
+from dsa_runtime.runner.mixed_launcher import ForwardBySize, MixedBuffers, MixedLauncher
 from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.runner.row_by_row import forward_by_row, forward_by_row_in_step, sampler_ops_by_row
+from dsa_runtime.runner.step_regions import ProcessedRegions, StepRegions
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_mailbox import MaskMailbox
 from dsa_runtime.sampling.mask_maker import MaskMaker
@@ -59,8 +59,8 @@ class StepParts:
     placement: CachePlacement
     sampler: Sampler
     drafter: Drafter
-    plain: Path
-    processed: ProcessedPath
+    plain: StepRegions
+    processed: ProcessedRegions
     transfer: Transfer
 
     @property
@@ -138,13 +138,13 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
     processed_mixed = replace(plain_mixed, round=processed_round)
     for_plain, for_processed = _mixed_grids(config, capacity, placement)
     buffers = MixedBuffers(ledger, plain_mixed, for_plain[-1], config.execution.dtype)
-    plain = Path(
+    plain = StepRegions(
         round=build_round("round", plain_round, placement.round_sizes),
-        mixed=MixedPath("prefill", plain_mixed, forward_for, buffers, for_plain),
+        mixed=MixedLauncher("prefill", plain_mixed, forward_for, buffers, for_plain),
     )
-    processed = ProcessedPath(
+    processed = ProcessedRegions(
         round=build_round("processed round", processed_round, placement.coarse_sizes),
-        mixed=MixedPath("processed prefill", processed_mixed, forward_for, buffers, for_processed),
+        mixed=MixedLauncher("processed prefill", processed_mixed, forward_for, buffers, for_processed),
         processor=processing.processor,
         masks=None if mailbox is None else MaskMaker(mailbox),
     )

@@ -26,9 +26,6 @@ def capture_regions(
                 _run_every_bucket(regions)
             for job in progress(queue.jobs(), desc="Compiling", unit="kernel"):
                 job.result()
-        if model.recurrences:  # fla-core's kernels were left out, since it may time them
-            with model.abridged():
-                _run_every_bucket(regions)
 
     with progress(total=sum(len(region.buckets()) for region in regions), desc="Capturing", unit="graph") as bar:
         for region in regions:

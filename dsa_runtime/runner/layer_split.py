@@ -31,7 +31,7 @@ from dsa_runtime.runner.placement import CachePlacement
 from dsa_runtime.scheduler.output import SchedulerOutput
 
 FETCH_BUFFERS = 2  # one for the layer that runs, and one for the next
-LEAST_COARSE_SIZE = 8192
+LEAST_COARSE_SIZE = 2048
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dsa_runtime.memory.sizing import mixed_request_buckets, token_buckets
 
 
 def plain_grids(most_requests: int, most_tokens: int, sizes: Sequence[int]) -> list[TokenGrid]:
-    """For steps of plain requests. The first of `sizes` is the shortcut's, and the second holds most contexts."""
+    """For steps of plain requests. The smallest of `sizes` is only for few requests, and the next has all buckets."""
     requests = mixed_request_buckets(most_requests)
     tokens = token_buckets(most_tokens)
     short = TokenGrid([count for count in tokens if count <= sizes[0]], requests[:1], sizes[:1])
@@ -16,7 +16,7 @@ def plain_grids(most_requests: int, most_tokens: int, sizes: Sequence[int]) -> l
 
 
 def coarse_grid(most_requests: int, most_tokens: int, sizes: Sequence[int]) -> TokenGrid:
-    """Few buckets that hold any step: every second one of tokens, and neither the fewest requests nor the shortcut."""
+    """Few buckets that hold any step: every second one of tokens, and not the smallest of the others."""
     requests = mixed_request_buckets(most_requests)
     every_second = sorted(token_buckets(most_tokens)[::-2])
     return TokenGrid(every_second, requests[1:] or requests, sizes[1:] or sizes)

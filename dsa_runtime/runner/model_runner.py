@@ -162,16 +162,16 @@ class ModelRunner:
         joint = step.joint or JointPass.of([step], self.processed.processor.applies_to(step.sampled_entries))
         if not joint.most_decoding and not joint.most_chunks:
             return
-        path = self.processed if joint.processes_logits else self.plain
+        chosen = self.processed if joint.processes_logits else self.plain
         size = self.placement.prepare_pass(step)
-        launches = sum(region.launches for region in path.regions)
-        with path.answering(joint.places) as pending.failures:
+        launches = sum(region.launches for region in chosen.regions)
+        with chosen.answering(joint.places) as pending.failures:
             if joint.most_chunks:
-                prompt_states = path.mixed.launch(step, joint, size, pending)
+                prompt_states = chosen.mixed.launch(step, joint, size, pending)
                 pending.prompt_scores = self._score(prompt_states, step.prefill)
             else:
-                self._launch_round(path.round, step, joint, size, pending)
-        pending.graph_launches = sum(region.launches for region in path.regions) - launches
+                self._launch_round(chosen.round, step, joint, size, pending)
+        pending.graph_launches = sum(region.launches for region in chosen.regions) - launches
 
     def _launch_round(
         self, region: Region, step: SchedulerOutput, joint: JointPass, size: int, pending: PendingStep

@@ -1,5 +1,7 @@
 """The engine on the tuned kernels."""
 
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 
@@ -121,3 +123,23 @@ def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
         events = trace(lambda: [step(engine) for _ in range(3)])
         assert Counter(event["name"] for event in events if "Launch" in event["name"]) == {"cudaGraphLaunch": 3}
         assert [generation.result() for generation in generations] == expected
+
+
+def test_none_of_flas_kernels_has_a_choice_left_to_time():
+    """Timing would end the capture in which start-up first calls them."""
+    script = """
+import sys
+from dsa_runtime.kernels.chunked import chunk_kda
+chunk_kda()
+forward = sys.modules["fla.ops.kda.chunk_fwd"]
+modules = {value.__module__ for name, value in vars(forward).items() if name.startswith("chunk_") and callable(value)}
+for module in modules - {"fla.ops.common.gate", "fla.ops.cp.chunk_delta_h"} | {"fla.ops.utils.cumsum"}:
+    for name, kernel in vars(sys.modules[module]).items():
+        while hasattr(kernel, "fn") and not hasattr(kernel, "configs"):
+            kernel = kernel.fn
+        if hasattr(kernel, "configs"):
+            print(name, len(kernel.configs))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    choices = dict(line.split() for line in printed.splitlines())
+    assert "chunk_local_cumsum_vector_kernel" in choices and set(choices.values()) == {"1"}, choices

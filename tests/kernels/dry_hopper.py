@@ -22,7 +22,7 @@ from dsa_runtime.graphs import region  # noqa: E402
 from dsa_runtime.kernels import kda, launch  # noqa: E402
 from dsa_runtime.kernels.hopper.nvrtc import Kernel  # noqa: E402
 from dsa_runtime.parallel.groups import Groups  # noqa: E402
-from dsa_runtime.runner import mixed_path, model_runner, prompt_scores  # noqa: E402
+from dsa_runtime.runner import mixed_launcher, model_runner, prompt_scores  # noqa: E402
 from dsa_runtime.runner.memory_plan import plan_memory  # noqa: E402
 from dsa_runtime.speculation.dspark import drafter  # noqa: E402
 from dsa_runtime.weights.loader import Weights  # noqa: E402
@@ -45,7 +45,7 @@ def list_instead_of_compiling():
     kda.chunked_readings = lambda vectors, *_: vectors[0]
     model_runner.ModelRunner._launching = lambda runner: nullcontext()
     Weights.load = lambda *_: None
-    for module in (model_runner, mixed_path, prompt_scores, drafter):
+    for module in (model_runner, mixed_launcher, prompt_scores, drafter):
         module.download = lambda tensor: tensor
     return variants
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from dsa_runtime.config.compose import parse
 from dsa_runtime.engine.core import EngineCore
-from dsa_runtime.engine.preflight import preflight
+from dsa_runtime.engine.preflight import Preflight, preflight
 from dsa_runtime.errors import DsaError
 from dsa_runtime.tools import charts
 from dsa_runtime.tools.driver import Driver
@@ -28,8 +29,20 @@ CLOCKS = {
 }
 
 
+def _with_room_for_a_step(checked: Preflight) -> Preflight:
+    """A profile also runs a step outside its graphs' memory. A cache that takes all the rest must leave room for it."""
+    settings = checked.config.settings
+    if settings.cache.tokens is not None or not checked.config.execution.captured:
+        return checked
+    memory = checked.memory
+    roomy = replace(memory, available=memory.available - memory.estimated["graphs"]).capacity
+    if roomy.pages in (0, checked.capacity.pages):
+        return checked
+    return preflight(asdict(replace(settings, cache=replace(settings.cache, tokens=roomy.tokens))))
+
+
 def _record_here(config: Mapping[Any, Any]) -> tuple[Timeline, dict[str, Any]]:
-    checked = preflight(config)
+    checked = _with_room_for_a_step(preflight(config))
     workload = Workload(checked.config.settings.profile, checked.config, checked.capacity)
     with EngineCore(checked) as core:
         print(f"profile  {workload}: warming up", file=sys.stderr)

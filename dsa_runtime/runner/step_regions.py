@@ -1,4 +1,4 @@
-"""The two ways through a step. Plain requests take one, and a bias, a penalty, `min_tokens` or a grammar the other."""
+"""The regions that run a step: one set for plain requests, and one for biases, penalties, `min_tokens` and grammars."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from dsa_runtime.graphs.bucketed import BucketedGraphs
 from dsa_runtime.graphs.region import Region
-from dsa_runtime.runner.mixed_path import MixedPath
+from dsa_runtime.runner.mixed_launcher import MixedLauncher
 from dsa_runtime.sampling.logits_processor import LogitsProcessor
 from dsa_runtime.sampling.mask_maker import MaskMaker, PendingFailures
 from dsa_runtime.scheduler.output import Place
 
 
 @dataclass(frozen=True)
-class Path:
+class StepRegions:
     """The regions around one sampler. A step without prompt chunks runs the round, and any other the mixed round."""
 
     round: Region
-    mixed: MixedPath
+    mixed: MixedLauncher
 
     @property
     def regions(self) -> list[BucketedGraphs]:
@@ -29,8 +29,8 @@ class Path:
 
 
 @dataclass(frozen=True)
-class ProcessedPath(Path):
-    """A step takes this path if any of its requests needs it. So steps of plain requests launch nothing for it."""
+class ProcessedRegions(StepRegions):
+    """A step takes these if any of its requests needs them. So steps of plain requests launch nothing more."""
 
     processor: LogitsProcessor
     masks: MaskMaker | None  # on rank 0

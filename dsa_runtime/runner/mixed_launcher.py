@@ -35,7 +35,7 @@ class MixedBuffers:
         )
 
 
-class MixedPath:
+class MixedLauncher:
     """The mixed round as a region, with a graph for each bucket of requests, prompt tokens and size."""
 
     def __init__(
