@@ -13,7 +13,7 @@ from triton.runtime import Autotuner, Heuristics
 SAFE_FLOOR = -5  # down to here, 16 rows' decay stays within float32, and fla-core uses the tensor cores throughout
 # fla-core would compile and time some hundred variants on first use, which takes minutes and cannot be done inside a
 # capture. Each of its kernels keeps the one that is nearest to these sizes instead.
-MODULES = ((,)
+MODULES = (
     "utils.cumsum",
     "kda.chunk_fwd_intra",
     "kda.chunk_fwd_wy",
