@@ -179,8 +179,10 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
         estimated["graphs"] += 2 * requests * max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
-        if layout.cp > 1 or layout.dp > 1:  # the exchanges double a layer's kernels
+        if layout.cp > 1:  # the exchanges of keys and rows double a layer's kernels
             node_bytes *= 2
+        elif layout.dp > 1:  # without its two collectives, such a layer takes 4% more
+            node_bytes += node_bytes // 4
         estimated["runtime"] = sizing.RUNTIME_BYTES + config.shapes.layers * (8 * sizing.SEGMENT_BYTES + node_bytes)
     if config.machine.is_gpu and config.settings.parallel.processes > 1:
         groups = sum(size > 1 for size in (layout.tp, layout.cp, layout.dp))
