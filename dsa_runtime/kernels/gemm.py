@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.kernels.hopper import thin
+from dsa_runtime.kernels.hopper import cluster_linear, thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
@@ -22,6 +22,7 @@ from dsa_runtime.memory.paging import cdiv
 MAX_SPLITS = 16
 LONG_INPUTS = 4096  # with fewer inputs, summing the splits takes longer than they save
 LONG_SPLITS = 4
+CUBLAS_SPLIT_ROWS = 256  # with more rows, cuBLAS is faster than our kernel on a split product
 
 
 class Tiling(NamedTuple):
@@ -168,7 +169,8 @@ def _suits_cublas(x: Tensor, weight: Tensor) -> bool:
     It needs CUDA 13 and aligned scales.
     """
     rows, inputs = x.shape
-    aligned = rows % 4 == 0 and inputs % (4 * layout.GROUP) == 0 and len(weight) % layout.GROUP == 0
+    whole_blocks = len(weight) >= layout.GROUP and len(weight) % (layout.GROUP // 2) == 0  # the last may be a half
+    aligned = rows % 4 == 0 and inputs % (4 * layout.GROUP) == 0 and whole_blocks
     return rows > 128 and aligned and int((torch.version.cuda or "0").split(".")[0]) >= 13
 
 
@@ -180,13 +182,17 @@ def linear(
     dtype: torch.dtype,
     *,
     backend: Backend,
+    constant_weight: bool = True,
 ) -> Tensor:
+    """Unless `constant_weight`, it avoids `cluster_linear.cu`, which reads the weight early. See docs/kernels.md."""
     if weight_scale is None:  # cuBLAS is hard to beat on plain matrices
         if x.dtype == dtype:
             return x @ weight.T
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
     elif x_scale is not None and backend is Backend.HOPPER:
+        if constant_weight and cluster_linear.fits(x, x_scale, weight, dtype):
+            return cluster_linear.linear(x, x_scale, weight, weight_scale)
         if thin.fits_linear(x, weight, dtype) and not layout.lie_by_column(x_scale):
             return thin.linear(x, x_scale, weight, weight_scale)
         if _suits_cublas(x, weight):
@@ -230,10 +236,12 @@ def split_linear(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     """
     rows, k = x.shape
     n = len(weight)
-    if rows > 2048 and x.is_cuda and k % 16 == 0 and not invariant:
+    if rows > CUBLAS_SPLIT_ROWS and x.is_cuda and k % 32 == 0 and not invariant:
         # As one product, cuBLAS would add a kernel to sum its own splits.
-        halves = x.view(rows, 2, -1).transpose(0, 1), weight.view(n, 2, -1).permute(1, 2, 0)
-        return torch.bmm(*halves, out_dtype=torch.float32)
+        splits = 4 if rows <= 2048 else 2
+        x_parts = x.view(rows, splits, -1).transpose(0, 1)
+        weight_parts = weight.view(n, splits, -1).permute(1, 2, 0)
+        return torch.bmm(x_parts, weight_parts, out_dtype=torch.float32)
     tile = tiling(rows, n, x.itemsize)
     filling = multiprocessors(x.device) // (cdiv(rows, tile.rows) * cdiv(n, tile.outputs))
     return _parts(x, None, weight, None, torch.float32, MAX_SPLITS if invariant else min(filling, MAX_SPLITS))

@@ -8,6 +8,7 @@ from torch import Tensor
 from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, RoutingRule
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.gemm import grouped_linear, split_linear
+from dsa_runtime.kernels.hopper import experts as persistent
 from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
@@ -169,6 +170,9 @@ def experts(
 ) -> Tensor:
     if backend is Backend.HOPPER and thin.fits_experts(operand, routes, stacks):
         return thin.experts(operand, routes, stacks, limit)
+    if backend is Backend.HOPPER and persistent.fits(operand, stacks):
+        outputs = persistent.expert_outputs(operand, routes.chosen, stacks, limit)
+        return mix(outputs, routes, len(stacks.down), dtype)
     return grouped_experts(operand, routes, stacks, limit, dtype)
 
 

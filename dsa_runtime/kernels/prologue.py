@@ -187,7 +187,7 @@ def prologue(
     def query_product() -> Tensor:
         if invariant:
             return invariant_linear(*query, x.dtype)
-        return linear(*query, x.dtype, backend=backend)
+        return linear(*query, x.dtype, backend=backend, constant_weight=False)
 
     def key_product() -> Tensor:
         return thin_product(x, weights.key_gate_weight, backend, invariant)

@@ -6,7 +6,19 @@ import pytest
 import torch
 
 from dsa_runtime.kernels import arguments as parts
-from dsa_runtime.kernels.hopper import all_reduce, attend, hyper, kda, norm, nvrtc, prologue, select, thin
+from dsa_runtime.kernels.hopper import (
+    all_reduce,
+    attend,
+    cluster_linear,
+    experts,
+    hyper,
+    kda,
+    norm,
+    nvrtc,
+    prologue,
+    select,
+    thin,
+)
 from dsa_runtime.kernels.launch import MAX_SHARED
 from tests.tensors import BF16, FP8, I32
 
@@ -46,6 +58,10 @@ def launch_everything():
     thin.linear(*operand, empty(2624, 6144), each)
     stacks = parts.ExpertWeights(each, each, empty(257, 6144, 256), each)
     thin.experts(operand, parts.Routes(empty(1, 9), each), stacks, 1.0)
+    stacks = parts.ExpertWeights(empty(257, 512, 6144), each, empty(257, 6144, 256), each)
+    experts.expert_outputs(operand, empty(1, 9), stacks, 1.0)
+    for rows, outputs, inputs in ((16, 2624, 6144), (128, 2624, 6144), (256, 6144, 2048), (100, 7168, 16384)):
+        cluster_linear.linear(empty(rows, inputs), each, empty(outputs, inputs), each)
 
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     by_column = parts.QueryProjection(empty(6, 2048), empty(16, 8).T[:6], empty(4096, 2048), each)
@@ -60,7 +76,11 @@ def launch_everything():
 
 def test_every_kernel_compiles_and_fits(monkeypatch):
     launches = []
-    monkeypatch.setattr(nvrtc.Kernel, "__call__", lambda self, *sizes: launches.append((self, (*sizes[3:], 0)[0])))
+
+    def record(kernel, blocks, threads, arguments, extra=0, cluster=1):
+        launches.append((kernel, extra))
+
+    monkeypatch.setattr(nvrtc.Kernel, "__call__", record)
     launch_everything()
     sources = {path.name for path in files(nvrtc.__package__).iterdir() if path.name.endswith(".cu")}
     assert {f"{kernel.name}.cu" for kernel, _ in launches} == sources

@@ -17,6 +17,7 @@ from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from dsa_runtime.kernels.compile_ahead import compile_queue
+from dsa_runtime.kernels.hopper.tensor_map import TensorMap, encode
 from dsa_runtime.kernels.launch import MAX_SHARED
 
 PORTABLE_CLUSTER = 8
@@ -50,8 +51,8 @@ class Kernel:
     ) -> None:
         """Launch on the current stream of the first argument's device. The kernel must call `begin()`.
 
-        A tensor or None is passed as a pointer, an int as `i64` and a float as `float`. `extra` bytes of shared
-        memory follow `Shared`.
+        A tensor or None is passed as a pointer, an int as `i64`, a float as `float` and a `TensorMap` by value. `extra`
+        bytes of shared memory follow `Shared`.
         """
         assert isinstance(arguments[0], Tensor)
         device = arguments[0].device
@@ -66,16 +67,24 @@ class Kernel:
         config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
         config.attrs = attributes = _attributes(cluster)
         config.numAttrs = len(attributes)
-        values = tuple(
-            value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value for value in arguments
-        )
-        types = tuple(ctypes.c_float if isinstance(value, float) else ctypes.c_int64 for value in arguments)
         with _current(device):
+            values, types = zip(*map(_packed, arguments), strict=True)
             _checked(driver.cuLaunchKernelEx(config, _load(self, device), (values, types), 0))
 
     def _prepare(self, device: torch.device) -> None:
         with _current(device):
             _load(self, device)
+
+
+def _packed(argument: object) -> tuple[object, object]:
+    """A kernel's argument as the value and type that cuda-bindings takes."""
+    if isinstance(argument, Tensor):
+        return argument.data_ptr(), ctypes.c_int64
+    if isinstance(argument, TensorMap):
+        return _checked(encode(argument)), None
+    if isinstance(argument, float):
+        return argument, ctypes.c_float
+    return 0 if argument is None else argument, ctypes.c_int64
 
 
 def kernel(name: str, **constants: int) -> Kernel:
