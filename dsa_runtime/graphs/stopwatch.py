@@ -24,6 +24,10 @@ class Stopwatch:
     def seconds(self) -> float:
         return self._events[0].elapsed_time(self._events[1]) / 1e3 if self._events else self._times[1] - self._times[0]
 
+    def has_begun(self) -> bool:
+        """Whether a GPU has finished all that was queued before `with`. It is False on a CPU, which queues nothing."""
+        return bool(self._events) and self._events[0].query()
+
     def _mark(self) -> None:
         if self._events:
             self._events[len(self._times)].record()

@@ -196,6 +196,7 @@ class DraftForecast(Struct, frozen=True):
     survival: list[list[float]]  # for each draft, the chance that it and all before it are accepted
     window_rows: list[int]  # those that were verified
     seconds: float | None  # None if the round also ran prompt chunks
+    was_late: bool  # the device had run out of work by the time that the host had launched the round
 
 
 class StepOutput(Struct, frozen=True):

@@ -77,6 +77,7 @@ class BlockDrafter(Drafter):
     def run_round(self, launch: Callable[[], Results], requests: int) -> tuple[Results, PendingForecast]:
         with Stopwatch(self.table.device) as stopwatch:
             results = launch()
+        was_late = stopwatch.has_begun()
         survival = download(self.survival[:requests])
         window_rows = download(self.window_rows[:requests])
-        return results, lambda: DraftForecast(survival.tolist(), window_rows.tolist(), stopwatch.seconds)
+        return results, lambda: DraftForecast(survival.tolist(), window_rows.tolist(), stopwatch.seconds, was_late)

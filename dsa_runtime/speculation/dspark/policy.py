@@ -13,16 +13,24 @@ from dsa_runtime.speculation.dspark.budget import Cell, RowBudget
 from dsa_runtime.speculation.policy import RoundTimer, WindowPolicy
 
 REPLAYS = 2  # of a timed round; the faster counts, since the first launch of a graph also uploads it
+LATE_ROUNDS = 3  # in a row show that the host is slower than the device. Any round after a pause is late
+FULL_ROUNDS = 128  # that then run with full windows, before the budget is asked again
 
 
 class ConfidencePolicy(WindowPolicy):
-    """Chooses among the widths by a `RowBudget`, unless the settings have fixed one."""
+    """Chooses among the widths by a `RowBudget`, unless the settings have fixed one.
+
+    While the device waits for the host, fewer rows save no time, and the budget's arithmetic lengthens every step. So
+    windows are then full, and the budget is left alone.
+    """
 
     def __init__(self, speculative: SpeculativeConfig, request_buckets: Sequence[int], sizes: Sequence[int]) -> None:
         super().__init__(speculative, request_buckets, sizes)
         self.budget = RowBudget(request_buckets, sizes, speculative.widths) if speculative.calibrates else None
         self._rounds_by_rows = Counter[int]()  # single requests' rounds
         self._predicted = np.zeros(speculative.depth)  # by position, the sum of the chances of drafts that got a row
+        self._late_rounds = 0  # in a row
+        self._full_rounds_left = 0
 
     def calibrate(self, time_round: RoundTimer | None) -> dict[str, str]:
         if self.budget is None:
@@ -33,9 +41,12 @@ class ConfidencePolicy(WindowPolicy):
         return {"budget": f"{len(measured)} of {len(cells)} rounds timed"}
 
     def choose_width(self, requests: int, max_seq_len: int) -> int:
-        if self.budget is not None:
-            return self.budget.choose(requests, max_seq_len)
-        return min(self.speculative.widths, default=0)
+        if self.budget is None:
+            return min(self.speculative.widths, default=0)
+        if self._full_rounds_left:
+            self._full_rounds_left -= 1
+            return self.speculative.rows
+        return self.budget.choose(requests, max_seq_len)
 
     def observe(self, step: SchedulerOutput, output: StepOutput, unfinished: Sequence[bool]) -> None:
         if output.forecast is None:
@@ -45,6 +56,12 @@ class ConfidencePolicy(WindowPolicy):
         got_a_row = np.arange(1, self.speculative.rows) < window_rows[:, None]
         self._rounds_by_rows.update(window_rows.tolist())
         self._predicted += (survival[list(unfinished)] * got_a_row).sum(0)
+
+        self._late_rounds = self._late_rounds + 1 if output.forecast.was_late else 0
+        if self._late_rounds >= LATE_ROUNDS:
+            self._full_rounds_left = FULL_ROUNDS
+        if self._full_rounds_left:
+            return
         # A data-parallel group's round takes as long as that of the group with the most requests.
         is_fullest = step.joint is None or len(step.decode) == step.joint.most_decoding
         if self.budget is not None and is_fullest and output.forecast.seconds is not None:
