@@ -37,7 +37,19 @@ def enable():
         return interpreter.TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
     def inline_asm(self, text, constraints, operands, *_):
-        """The two instructions on pairs of BF16 values that kernels/unpack.py has. Each rounds once."""
+        if text.startswith("lg2.approx"):
+            return rough_log2(*operands)
+        return on_bf16_pairs(text, operands)
+
+    def rough_log2(x):
+        """With the largest error that the instruction may have, so that no kernel relies on less."""
+        exact = np.log2(x.data.astype(np.float64))
+        error = 2.0**-22 * np.maximum(np.abs(exact), 1) * np.where(x.data.view(np.int32) % 2, 1, -1)
+        handle = interpreter.TensorHandle((exact + error).astype(np.float32), tl.float32)
+        return SimpleNamespace(get_result=lambda index: handle)
+
+    def on_bf16_pairs(text, operands):
+        """The two instructions that kernels/unpack.py has. Each rounds once."""
         pairs = np.broadcast_arrays(*(operand.data for operand in operands))
         a, b, *addend = (torch.from_numpy(np.array(pair, order="C")).view(torch.bfloat16).double() for pair in pairs)
         assert text.split()[0] == ("fma.rn.bf16x2" if addend else "mul.rn.bf16x2")

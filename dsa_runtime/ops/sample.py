@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from dsa_runtime.kernels import propose as proposing
 from dsa_runtime.kernels import sample as kernels
 from dsa_runtime.kernels.arguments import SamplingSettings
+from dsa_runtime.kernels.noise import GOLDEN, MIX_1, MIX_2
 from dsa_runtime.ops.registry import op
 
 
@@ -14,9 +16,9 @@ def _draw(state: Tensor, counter: Tensor) -> Tensor:
     def fold(x: Tensor, shift: int) -> Tensor:
         return x ^ (x >> shift & (1 << 64 - shift) - 1)
 
-    x = state + (counter.long() + 1) * (kernels.GOLDEN - 2**64)
-    x = fold(x, 30) * (kernels.MIX_1 - 2**64)
-    x = fold(x, 27) * (kernels.MIX_2 - 2**64)
+    x = state + (counter.long() + 1) * (GOLDEN - 2**64)
+    x = fold(x, 30) * (MIX_1 - 2**64)
+    x = fold(x, 27) * (MIX_2 - 2**64)
     return fold(x, 31)
 
 
@@ -65,13 +67,13 @@ def sample(
 
     logits: float32 [rows, vocab], where NaN counts as -inf. `positions` are those of the tokens being chosen.
     `requests` index the settings and `alternatives`, the int64 number of likeliest tokens that each request wants,
-    which is at most the vocabulary. Top-k, top-p and min-p apply in that order, and each keeps all tokens that tie at
-    its cut. Logprobs are taken before temperature and filters.
+    which is at most the vocabulary. It gets as many as `width` has room for. Top-k, top-p and min-p apply in that
+    order, and each keeps all tokens that tie at its cut. Logprobs are taken before temperature and filters.
     """
     logits = logits.masked_fill(logits.isnan(), -torch.inf)
     tokens = logits.new_full((len(logits), width), -1, dtype=torch.long)
     tokens[:, 0] = _perturbed(logits, requests, positions, settings).argmax(1)
-    most = int(alternatives[requests].max())
+    most = min(int(alternatives[requests].max()), width - 1)
     if most:
         likeliest = logits.argsort(descending=True, stable=True)[:, :most]
         unwanted = torch.arange(most, device=logits.device) >= alternatives[requests, None]
@@ -92,7 +94,7 @@ def _fake_propose(
     return kernels.samples_like(logits, count)
 
 
-@op("sample", tuned=kernels.propose, fake=_fake_propose)
+@op("sample", tuned=proposing.propose, fake=_fake_propose)
 def propose(
     logits: Tensor, requests: Tensor, positions: Tensor, settings: SamplingSettings, count: int
 ) -> tuple[Tensor, Tensor]:

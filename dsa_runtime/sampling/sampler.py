@@ -110,9 +110,9 @@ class Sampler:
         return self.ops.propose(logits, requests, positions, self.settings, count)
 
     def guess(self, logits: Tensor, requests: Tensor, positions: Tensor, drafts: Drafts) -> Tensor:
-        """The best guess alone, from a drafter's own logits."""
+        """The best guess alone, which is the sample from a drafter's own logits."""
         logits = self._for_drafting(logits, requests, positions, drafts)
-        return self.ops.propose(logits, requests, positions, self.settings, 1)[0][:, 0]
+        return self.ops.sample(logits, requests, positions, self.settings, self.table.top_logprobs, 1)[0][:, 0]
 
     def score(self, states: Tensor, targets: Tensor, top_count: int) -> Scores:
         """The logprob of each row's target, and the row's `top_count` likeliest tokens."""

@@ -31,6 +31,7 @@ from dsa_runtime.kernels import (
     packed_moe,
     pooled,
     prologue,
+    propose,
     rowwise,
     sample,
     select,
@@ -126,8 +127,8 @@ def launch_everything(rows, fp8, index_heads=32):
 
     reals, counts = empty(F32, 2), empty(I64, 2)
     settings = parts.SamplingSettings(reals, counts, reals, reals, counts)
-    sample.sample(empty(F32, rows, 154880), each, each, settings, counts, 21)
-    sample.propose(empty(F32, rows, 154880), each, each, settings, 3)
+    sample.sample(empty(F32, rows, 154880), each, each, settings, counts, 21, backend=TRITON)
+    propose.propose(empty(F32, rows, 154880), each, each, settings, 3, backend=TRITON)
     verify.lay_out(parts.NewRows(each, ancestors, 0, 12), parts.RequestPages(each, each, each, pages), 64)
     verified = parts.VerifiedRows(each, each, each, each, each, ancestors, 12)
     progress = parts.RequestProgress(each, each, each, each, empty(I32, 16, 65))

@@ -10,6 +10,7 @@ from dsa_runtime.kernels.hopper import (
     all_reduce,
     attend,
     cluster_linear,
+    cutoff,
     experts,
     hyper,
     kda,
@@ -41,6 +42,8 @@ def launch_everything():
         select.score(empty(rows, width), empty(rows, heads, 128, dtype=FP8), each, each, visible, rows, pool)
     for rows, width, pool, dtype in ((6, 2**21, 1, I32), (600, 32768, 4, torch.int64)):
         select.topk_into(empty(rows, 2048), empty(rows, width), empty(rows, dtype=dtype), None, None, None, pool)
+    settings = parts.SamplingSettings(each, each, each, each, each)
+    cutoff.cutoffs_into(each, empty(64, 8 * cutoff.LARGEST_SHARE), table, each, settings)
     norm.norm(empty(1, 6144), None, each, 1.0)
     for ranks, width in ((2, 256), (8, 8192)):
         all_reduce.AllReduceKernel(0, [0] * ranks, width, each.device, 1.0)(empty(1, width), each)

@@ -90,14 +90,14 @@ struct Mailbox {
     }
   }
 
-  // For the one delivery of what was sent.
-  INLINE void await_cluster() {
+  // For the n-th delivery of what was sent.
+  INLINE void await_cluster(u32 n = 0) {
     for (int done = 0; !done;) {
       asm volatile(
-          "{ .reg .pred done; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], 0; "
+          "{ .reg .pred done; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], %2; "
           "selp.b32 %0, 1, 0, done; }"
           : "=r"(done)
-          : "r"(shared_address(this))
+          : "r"(shared_address(this)), "r"(n % 2)
           : "memory");
     }
   }

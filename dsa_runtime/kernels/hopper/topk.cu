@@ -8,19 +8,11 @@
 // tokens that a score stands for. A winner gives the slots of them all, and the tokens of an unfinished pool follow.
 // REQUEST_BYTES and LENGTH_BYTES are the sizes of those indices.
 #include "cluster.cuh"
+#include "keys.cuh"
 
 constexpr int BIN_BITS = 10, BINS = 1 << BIN_BITS, PASSES = 5, FEW = 256;
-constexpr int INF_KEY = 0x7F800000, NAN_KEY = -INF_KEY - 1;
 constexpr u32 SURE = 0x0F0F0F0F;  // a vector's byte of marks has a bit for each sure winner, then one for each tie
 static_assert(4 * THREADS >= BINS && 16 * POOL <= PAGE);
-
-// Sorts as x does, with both zeros equal and NaN just below -inf.
-INLINE int to_key(float x) {
-  const int bits = __float_as_int(x), magnitude = bits & 0x7FFFFFFF;
-  return magnitude > INF_KEY ? NAN_KEY : bits < 0 ? -magnitude : magnitude;
-}
-
-INLINE float from_key(int key) { return key < 0 ? -__int_as_float(-key) : __int_as_float(key); }
 
 // 1 or 0.
 INLINE float at_least(float x, float bound) {
