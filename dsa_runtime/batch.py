@@ -33,13 +33,13 @@ class Batch:
 
     def take(self, rows: Tensor) -> "Batch":
         """Some rows, at most one of each request, as they are once their ancestors are committed."""
-        positions = self.positions[rows]
-        slots = self.slots[rows]
+        positions = self.positions.index_select(0, rows)
+        slots = self.slots.index_select(0, rows)
         row_starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
         return Batch(
-            tokens=self.tokens[rows],
+            tokens=self.tokens.index_select(0, rows),
             positions=positions,
-            requests=self.requests[rows],
+            requests=self.requests.index_select(0, rows),
             slots=slots,
             prefix_lens=(positions + 1) * (slots >= 0),
             ancestors=None,

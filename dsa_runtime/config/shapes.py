@@ -49,6 +49,7 @@ class MtpShapes:
     count: int  # that config.json names, which may be 0
     layer: LayerSpec
     reuses_selection: bool  # later drafts of a round reuse the first one's
+    projection_columns: range  # of `eh_proj`, whose input is a token's embedding and then a state
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,11 @@ class Mtp(nn.Module):
         self.eps = build.shapes.eps
         self.token_gain = build.weights.vector(f"{name}.enorm.weight", hidden)
         self.state_gain = build.weights.vector(f"{name}.hnorm.weight", hidden)
-        self.projection = Linear(build, [(f"{name}.eh_proj.weight", hidden)], 2 * hidden)
+        columns = build.shapes.mtp.projection_columns
+        self.projection = Linear(build, [(f"{name}.eh_proj.weight", hidden)], len(columns))
+        # This rank's columns of the projection may lie in either of its two inputs, or in both.
+        self.token_columns = slice(columns.start, columns.stop)
+        self.state_columns = slice(max(columns.start - hidden, 0), max(columns.stop - hidden, 0))
         self.layer = DecoderLayer(build, spec, rope_table)
         self.residual = PlainEnds(build, f"{name}.shared_head.norm", self.eps)
         self.norm = build.pick(rms_norm)
@@ -35,7 +39,8 @@ class Mtp(nn.Module):
         embedded = self.communicator.all_reduce(self.embedding(tokens))
         embedded = self.norm(embedded, self.token_gain, self.eps)
         states = self.norm(states, self.state_gain, self.eps)
-        return self.projection(torch.cat([embedded, states], dim=1))
+        inputs = torch.cat([embedded[:, self.token_columns], states[:, self.state_columns]], dim=1)
+        return self.communicator.all_reduce(self.projection(inputs))
 
     def write_keys(self, merged: Tensor, batch: Batch, kv_cache: KvCache) -> None:
         """Write the rows' keys alone. A row from which nothing is drafted needs no more, since no layer follows."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dsa_runtime.config.dspark import DrafterShapes
 from dsa_runtime.config.layers import DenseMlpSpec, LayerSpec, MlpSpec, MoeSpec
 from dsa_runtime.config.settings import ParallelSettings
-from dsa_runtime.config.shapes import Shapes
+from dsa_runtime.config.shapes import MtpShapes, Shapes
 from dsa_runtime.errors import DsaError
 from dsa_runtime.memory.paging import cdiv
 
@@ -71,7 +71,7 @@ class Layout:
             shapes,
             vocab=cdiv(shapes.vocab, self.tp),
             stored_layers=tuple(self._layer_share(layer) for layer in shapes.stored_layers),
-            mtp=replace(shapes.mtp, layer=self._layer_share(shapes.mtp.layer)),
+            mtp=self._mtp_share(shapes.mtp),
             drafter=None if shapes.drafter is None else self._drafter_share(shapes.drafter),
         )
 
@@ -101,6 +101,12 @@ class Layout:
             return replace(mlp, expert_width=mlp.expert_width // self.ranks)
         count = mlp.experts // self.ranks
         return replace(mlp, held_experts=range(self.rank * count, (self.rank + 1) * count))
+
+    def _mtp_share(self, mtp: MtpShapes) -> MtpShapes:
+        whole = len(mtp.projection_columns)
+        place = self.rank % self.tp
+        columns = range(place * whole // self.tp, (place + 1) * whole // self.tp)
+        return replace(mtp, layer=self._layer_share(mtp.layer), projection_columns=columns)
 
     def _drafter_share(self, drafter: DrafterShapes) -> DrafterShapes:
         return replace(

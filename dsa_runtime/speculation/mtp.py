@@ -1,6 +1,8 @@
 """Drafting with the checkpoint's MTP layer, as a chain or as a tree.
 
 Its row at position i needs token i + 1, so its cache covers the same positions as the model's, in the same slots.
+
+Rows are gathered with `index_select`. Indexing would take another kernel each time, to widen the int32 indices.
 """
 
 from dataclasses import replace
@@ -16,12 +18,12 @@ from dsa_runtime.sampling.drafts import Drafts
 from dsa_runtime.speculation.drafter import Drafter, DrafterParts
 
 
-class Proposals(NamedTuple):
-    """The MTP layer's guesses after some rows."""
+class DraftRows(NamedTuple):
+    """Rows that the MTP layer has run, and from which the next drafts are guessed."""
 
     states: Tensor  # [rows, hidden]
-    tokens: Tensor  # [rows, branching]
-    log_chances: Tensor  # of each token's being the model's sample
+    requests: Tensor
+    positions: Tensor  # of the tokens to guess
 
 
 class MtpDrafter(Drafter):
@@ -48,39 +50,46 @@ class MtpDrafter(Drafter):
         if len(last_rows):
             last = batch.take(last_rows)
             already_written = replace(last, slots=torch.full_like(last.slots, -1))
-            last_states, selection = self.layer(merged[last_rows], already_written, self.kv_cache, None)
-            self.states[last.requests] = last_states
+            last_states, selection = self.layer(merged.index_select(0, last_rows), already_written, self.kv_cache, None)
+            entries = last.requests.long()
+            self.states.index_copy_(0, entries, last_states)
             if self.selections is not None:
-                self.selections[last.requests] = selection
+                self.selections.index_copy_(0, entries, selection)
 
-    def _start(self, entries: Tensor) -> Proposals:
-        """The guesses after the row that `observe` has already run."""
-        states = self.states[entries]
-        positions = self.table.lengths[entries] + 1
-        guesses = self.sampler.propose(states, entries, positions, Drafts(), self.speculative.branching)
-        return Proposals(states, *guesses)
+    def _last_tokens(self, entries: Tensor) -> Tensor:
+        """The first token of each window, as [requests, 1]."""
+        return self.table.last_tokens.index_select(0, entries)[:, None]
 
-    def _expand(self, entries: Tensor, drafts: Drafts, states: Tensor, max_seq_len: int) -> Proposals:
-        """The guesses after the latest step's drafts, which take the layer's slots after those of the earlier ones."""
+    def _start(self, entries: Tensor) -> DraftRows:
+        """The rows that `observe` has already run."""
+        positions = self.table.lengths.index_select(0, entries) + 1
+        return DraftRows(self.states.index_select(0, entries), entries, positions)
+
+    def _expand(self, entries: Tensor, drafts: Drafts, states: Tensor, max_seq_len: int) -> DraftRows:
+        """Run the latest step's drafts, which take the layer's slots after those of the earlier ones."""
         *earlier, latest = drafts.tokens
         first = sum(tokens.shape[1] for tokens in earlier)
         batch = self.table.new_rows(entries, latest, max_seq_len, first, drafts.lineages)
-        selection = None if self.selections is None else self.selections[batch.requests]
+        selection = None if self.selections is None else self.selections.index_select(0, batch.requests)
         states, _ = self.layer(self.layer.merge(batch.tokens, states), batch, self.kv_cache, selection)
-        guesses = self.sampler.propose(states, batch.requests, batch.positions + 2, drafts, self.speculative.branching)
-        return Proposals(states, *guesses)
+        return DraftRows(states, batch.requests, batch.positions + 2)
 
 
 class ChainDrafter(MtpDrafter):
     """Each draft follows the one before."""
 
     def draft(self, entries: Tensor, max_seq_len: int) -> Batch:
-        states, draft, _ = self._start(entries)
-        tokens = [self.table.last_tokens[entries, None], draft]
+        rows = self._start(entries)
+        tokens = [self._guess(rows, Drafts())]
         for _ in range(self.speculative.depth - 1):
-            states, draft, _ = self._expand(entries, Drafts(tokens[1:]), states, max_seq_len)
-            tokens.append(draft)
-        return self.table.new_rows(entries, torch.cat(tokens, dim=1), max_seq_len)
+            drafts = Drafts(tuple(tokens))
+            rows = self._expand(entries, drafts, rows.states, max_seq_len)
+            tokens.append(self._guess(rows, drafts))
+        return self.table.new_rows(entries, torch.cat([self._last_tokens(entries), *tokens], dim=1), max_seq_len)
+
+    def _guess(self, rows: DraftRows, drafts: Drafts) -> Tensor:
+        """Each request's next draft, as [requests, 1]."""
+        return self.sampler.guess(self.sampler.logits(rows.states), rows.requests, rows.positions, drafts)[:, None]
 
 
 class _Nodes(NamedTuple):
@@ -113,14 +122,15 @@ class TreeDrafter(MtpDrafter):
             bits_of_expanded = ((torch.cat(expanded, dim=1)[..., None] == chosen[:, None]) * row_bits).sum(2)
             descends = nodes.lineages.gather(1, chosen)[..., None] & bits[: bits_of_expanded.shape[1]] != 0
             ancestors = ancestors | (descends * bits_of_expanded[:, None]).sum(2)
-        tokens = torch.cat([self.table.last_tokens[entries, None], nodes.tokens.gather(1, chosen)], dim=1)
+        tokens = torch.cat([self._last_tokens(entries), nodes.tokens.gather(1, chosen)], dim=1)
         return self.table.new_rows(entries, tokens, max_seq_len, 0, F.pad(ancestors, (1, 0), value=1))
 
     def _grow(self, entries: Tensor, max_seq_len: int, bits: Tensor) -> tuple[_Nodes, list[Tensor]]:
         """The nodes of all levels, and for each level but the last, the numbers of those that were expanded."""
         requests = len(entries)
         branching = self.speculative.branching
-        states, tokens, scores = self._start(entries)
+        rows = self._start(entries)
+        tokens, scores = self.sampler.propose(*rows, Drafts(), branching)
         level = _Nodes(tokens, scores, torch.zeros_like(tokens, dtype=torch.int64))
         levels = [level]
         expanded = []
@@ -132,11 +142,13 @@ class TreeDrafter(MtpDrafter):
             expanded.append(best + earlier_nodes)
             earlier_nodes += level.scores.shape[1]
 
-            parent_states = states.view(requests, -1, states.shape[1]).take_along_dim(best[..., None] // branching, 1)
+            states = rows.states.unflatten(0, (requests, -1))
+            parent_states = states.take_along_dim(best[..., None] // branching, 1)
             lineages = level.lineages.gather(1, best) | bits[first : first + branching]
             expanded_tokens.append(level.tokens.gather(1, best))
             drafts = Drafts(tuple(expanded_tokens), lineages)
-            states, tokens, log_chances = self._expand(entries, drafts, parent_states.flatten(0, 1), max_seq_len)
+            rows = self._expand(entries, drafts, parent_states.flatten(0, 1), max_seq_len)
+            tokens, log_chances = self.sampler.propose(*rows, drafts, branching)
             scores = (level.scores.gather(1, best).view(-1, 1) + log_chances).view(requests, -1)
             level = _Nodes(tokens.view(requests, -1), scores, lineages.repeat_interleave(branching, dim=1))
             levels.append(level)

@@ -22,6 +22,10 @@ def model_cuts(layout: Layout, shapes: Shapes) -> dict[str, Cut]:
     cuts = {shapes.storage.embedding_name: vocabulary, HEAD: vocabulary}
     for layer in shapes.running_layers:
         cuts |= _layer_cuts(layout, shapes.storage.layer_name(layer.number), layer)
+    if shapes.mtp_spec is not None:
+        columns = layout.share(shapes).mtp.projection_columns
+        name = f"{shapes.storage.layer_name(shapes.mtp_spec.number)}.eh_proj.weight"
+        cuts[name] = Cut(COLUMNS, columns.start, len(columns), len(shapes.mtp.projection_columns))
     return cuts
 
 

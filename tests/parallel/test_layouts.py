@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsa_runtime import SamplingParams
+from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.parallel.groups import gloo_backend
@@ -81,6 +81,20 @@ def test_ranks_give_one_processs_outputs(checkpoint, engine_on, one_process, lay
         assert (found.prompt_logprobs or []) == pytest.approx(wanted.prompt_logprobs or [], abs=1e-3)
         oracle = model.logprobs(prompt + found.token_ids)[len(prompt) - 1 : -1]
         assert found.logprobs == pytest.approx(oracle[range(len(oracle)), found.token_ids].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", slow("tp=4")])
+def test_ranks_draft_as_well_as_one_process(followers, monkeypatch, layout):
+    """With trained weights, since nearly all drafts of random ones are rejected whether they are right or wrong."""
+
+    def tokens_and_rounds(*overrides):
+        with Engine.from_overrides([*COMMON, "spec=mtp", *overrides]) as engine:
+            [output] = engine.generate(["def mean(values):"], SamplingParams(max_tokens=24))
+        return output.token_ids, output.rounds
+
+    tokens, rounds = tokens_and_rounds()
+    assert rounds < 16
+    assert tokens_and_rounds(*followers.lead(layout, monkeypatch)) == (tokens, rounds)
 
 
 @pytest.mark.parametrize("layout", ["tp=4 experts=width", "tp=2 cp=2 experts=whole"])

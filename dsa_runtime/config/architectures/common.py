@@ -154,6 +154,7 @@ def parse_mtp(config: ConfigReader, mla: MlaSpec, moe: MoeSpec) -> MtpShapes:
         count=config.get("num_nextn_predict_layers", Natural, 1),
         layer=LayerSpec(layer_count(config), mla, moe, PlainResidualSpec()),
         reuses_selection=config.get("index_share_for_mtp_iteration", bool, False),
+        projection_columns=range(2 * config.get("hidden_size")),
     )
 
 
