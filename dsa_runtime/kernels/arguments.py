@@ -297,3 +297,10 @@ class DraftBlocks(NamedTuple):
     entries: Tensor  # their places in the request table
     lengths: Tensor  # the position of each block's first row
     max_seq_len: int  # no length exceeds this
+
+
+class Unions(NamedTuple):
+    """The keys that the rows of each row group have selected between them, as `unite` lists them."""
+
+    entries: Tensor  # int32 [groups, capacity]
+    lengths: Tensor  # int32 [groups]; -1 for a group that has no union

@@ -214,7 +214,7 @@ def attend(
     scale *= LOG2_E
     out = queries.new_empty(queries.shape)
     if backend is Backend.HOPPER and hopper.fits(cache, selection.shape[1]):
-        hopper.attend(queries, rotated_queries, cache, selection, scale, tiled_for, out, None)
+        hopper.attend(hopper.Call(queries, rotated_queries, cache, scale, out, None), selection, tiled_for)
     elif not invariant or rows <= SLICE_ROWS:
         _attend_in_triton(queries, rotated_queries, cache, selection, scale, tiled_for, out)
     else:
@@ -239,7 +239,7 @@ def attend_into(
     rows = len(queries)
     scale *= LOG2_E * cache_scale
     if backend is Backend.HOPPER and hopper.fits(cache, selection.shape[1]):
-        hopper.attend(queries, rotated_queries, cache, selection, scale, rows, out, log_sums)
+        hopper.attend(hopper.Call(queries, rotated_queries, cache, scale, out, log_sums), selection, rows)
     else:
         factor = None if cache_scale == 1 else cache_scale
         _attend_in_triton(queries, rotated_queries, cache, selection, scale, rows, out, log_sums, factor)

@@ -1,6 +1,7 @@
 """Sparse multi-head latent attention."""
 
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -8,12 +9,22 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.linear import absorb, per_head
+from dsa_runtime.ops.unions import attend_unions, unite
+
+
+class Selection(NamedTuple):
+    """The keys that a batch's rows attend to, in one layer or in several."""
+
+    slots: Tensor  # int32 [rows, selection_width]
+    unions: arguments.Unions | None = None  # if neighbouring rows are to read their common keys together
 
 
 class Attention(nn.Module):
@@ -49,16 +60,20 @@ class Attention(nn.Module):
         self.per_head = build.pick(per_head)
         self.store = build.pick(store_latent)
         self.attend = build.pick(attend)
+        self.unite = build.pick(unite)
+        self.attend_unions = build.pick(attend_unions)
+        # A union makes a row's bits depend on its neighbours.
+        self.may_unite = build.variant.backend is Backend.HOPPER and not build.variant.invariant
 
     def forward(
-        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
+    ) -> tuple[Tensor, Selection]:
         """Returns a share of the output, and the selection that it used. Without one, the layer's indexer makes it."""
         query_latent, quantized_latent = self.query_norm(self._write_latent(x, quantized, batch, kv_cache))
         kv_cache.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
-            selection = self.indexer(x, query_latent, quantized_latent, batch, kv_cache)
+            selection = self._with_unions(self.indexer(x, query_latent, quantized_latent, batch, kv_cache), batch)
         attend = partial(self._attend, query_latent, quantized_latent, batch, kv_cache.latent[self.layer], selection)
         return kv_cache.during(self.layer, attend), selection
 
@@ -73,13 +88,22 @@ class Attention(nn.Module):
         key_up = self.up[:, : self.spec.nope]
         return self.absorb(queries, key_up, self.table, batch.positions, self.interleaved)
 
+    def _with_unions(self, slots: Tensor, batch: Batch) -> Selection:
+        spec = self.spec
+        if self.may_unite and unions_may_pay(slots.shape[0], spec.heads, spec.rope, batch.max_query_len):
+            return Selection(slots, arguments.Unions(*self.unite(slots, spec.heads)))
+        return Selection(slots)
+
     def _attend(
-        self, query_latent: Tensor, quantized: Operand | None, batch: Batch, cache: Tensor, selection: Tensor
+        self, query_latent: Tensor, quantized: Operand | None, batch: Batch, cache: Tensor, selection: Selection
     ) -> Tensor:
         spec = self.spec
         queries = self.query(query_latent, quantized).view(-1, spec.heads, spec.nope + spec.rope)
         absorbed, rotated = self.absorbed(queries, batch)
-        latents = self.attend(absorbed, rotated, cache, selection, self.scale)
+        if selection.unions is None:
+            latents = self.attend(absorbed, rotated, cache, selection.slots, self.scale)
+        else:
+            latents = self.attend_unions(absorbed, rotated, cache, selection.slots, selection.unions, self.scale)
         value_up = self.up[:, spec.nope :].mT
         return self.out(self.per_head(latents, value_up).flatten(1))
 

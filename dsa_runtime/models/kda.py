@@ -11,6 +11,7 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.kda import layer_directory
+from dsa_runtime.models.attention import Selection
 from dsa_runtime.models.parts import Build, Linear, Operand
 from dsa_runtime.ops.kda import kda, replay
 from dsa_runtime.ops.linear import per_head
@@ -51,8 +52,8 @@ class Kda(nn.Module):
         self.per_head = build.pick(per_head)
 
     def forward(
-        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
+    ) -> tuple[Tensor, Selection | None]:
         """Returns a share of the output. It is called like `Attention`, but the selection only passes through."""
         qkv, low_rank_gates, strength = self.down(x, quantized).split(self.down_widths, dim=1)
         forget, output_gate = self.per_head(low_rank_gates.unflatten(1, (2, -1)), self.up.mT).unbind(1)

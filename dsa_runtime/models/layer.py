@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec, LayerSpec, MlaSpec, MoeSpec
-from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.attention import Attention, Selection
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe, RowByRowMoe
 from dsa_runtime.models.parts import Build, SublayerInput
@@ -30,8 +30,8 @@ class DecoderLayer(nn.Module):
         self.mlp = _build_mlp(build, spec)
 
     def forward(
-        self, normed: SublayerInput, batch: Batch, kv_cache: KvCache, selection: Tensor | None
-    ) -> tuple[Tensor, Any, Tensor]:
+        self, normed: SublayerInput, batch: Batch, kv_cache: KvCache, selection: Selection | None
+    ) -> tuple[Tensor, Any, Selection]:
         """Returns this rank's share of the MLP's output, the residual, and the selection that attention used."""
         share, selection = self.attention(normed.hidden, normed.quantized, batch, kv_cache, selection)
         hidden, quantized, residual = self.mlp_norm.of_sum(share, normed.residual)

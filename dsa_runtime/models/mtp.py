@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import LayerSpec
-from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.attention import Attention, Selection
 from dsa_runtime.models.layer import DecoderLayer
 from dsa_runtime.models.parts import Build, Linear, Norm, SublayerInput
 from dsa_runtime.models.residual import PlainEnds
@@ -53,8 +53,9 @@ class Mtp(nn.Module):
         self, merged: Tensor, batch: Batch, kv_cache: KvCache, selection: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Normalized states, and the selection that they used. Without one, the layer's own indexer makes it."""
-        share, residual, selection = self.layer(self._normalize(merged), batch, kv_cache, selection)
-        return self.residual.end(share, residual).hidden, selection
+        given = None if selection is None else Selection(selection)
+        share, residual, used = self.layer(self._normalize(merged), batch, kv_cache, given)
+        return self.residual.end(share, residual).hidden, used.slots
 
     def _normalize(self, merged: Tensor) -> SublayerInput:
         """The attention's input. Every rank has the whole of `merged`, so there is nothing to sum."""

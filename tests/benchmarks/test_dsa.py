@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from dsa_runtime import ops
+from dsa_runtime.kernels.arguments import Unions
 from dsa_runtime.memory.sizing import context_buckets
 from dsa_runtime.ops.exact_topk import exact_topk
+from dsa_runtime.ops.unions import attend_unions, unite
 from tests.benchmarks.checks import check_chain, checked_attend, checked_prologue, checked_select
 from tests.benchmarks.peers import Peers
 from tests.benchmarks.report import Cell
@@ -138,25 +140,49 @@ def test_select_without_the_shortcut(timed, shape):
 
 
 @pytest.mark.parametrize("rows", [1, 6, 16, 32, 48, 64, 80, 96, 128])
-@pytest.mark.parametrize("heads", [8, 64])
-def test_attend(timed, rows, heads, arm):
-    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15)
+@pytest.mark.parametrize(("heads", "fp8"), [(8, True), (64, True), (64, False)])
+def test_attend(timed, rows, heads, fp8, arm):
+    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15, fp8)
     selections = torch.randint(2**21, (96, rows, GLM.indexer.top_k), dtype=I32)
     checked_attend(side, cache, selections[0])
     floor = attend_floor(cache, selections[0], heads)
-    cell = Cell(f"Attend, {heads} heads", counted(rows, "row"), 1.6 if heads == 8 else 0.7, floor)
+    name = counted(rows, "row") if fp8 else f"{counted(rows, 'row')}, BF16 cache"
+    cell = Cell(f"Attend, {heads} heads", name, 1.6 if heads == 8 else 1.1, floor)
     timed(cell, arm, [partial(repeat, partial(side.attend, cache), selections)], len(selections))
 
 
-@pytest.mark.parametrize("heads", [8, 64])
-def test_attend_prefill(timed, heads, arm):
+@pytest.mark.parametrize(("heads", "fp8"), [(8, False), (64, True), (64, False)])
+def test_attend_prefill(timed, heads, fp8, arm):
     work = Workload(1, 4096, 32 * K, indexers=0, heads=heads)
-    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8=False)
+    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8)
     selection = torch.rand(4096, 32 * K).topk(GLM.indexer.top_k).indices.sort().values.int()
     checked_attend(side, cache, selection)
-    name, floor = "4,096 rows, prefill, BF16 cache", attend_floor(cache, selection, heads)
-    cell = Cell(f"Attend, {heads} heads", name, 1.0 if heads == 8 else 0.7, floor)
+    name = "4,096 rows, prefill" if fp8 else "4,096 rows, prefill, BF16 cache"
+    cell = Cell(f"Attend, {heads} heads", name, 1.0 if heads == 8 else 1.1, attend_floor(cache, selection, heads))
     timed(cell, arm, [partial(repeat, partial(side.attend, cache), [selection] * 2)], 2)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 4096, 4 * K), (1, 4096, 8 * K), (1, 4096, 32 * K), (1, 512, 512), (64, 4, 3 * K)]
+)
+def test_attend_to_unions(timed, shape):
+    """The rows' selections are unrelated."""
+    work = Workload(*shape, indexers=1)
+    side, [cache] = Ours(work, shortcut=shape[2] <= GLM.indexer.top_k), work.latent_caches(1)
+    selection = side.select(0, *side.prologue(0))
+    unions = Unions(*unite.pick(side.backend)(selection, 8))
+    step = partial(attend_unions.pick(side.backend), *side.queries, cache, selection, unions)
+    cell = Cell("Attend to unions, 8 heads", f"{shape[0]}\N{MULTIPLICATION SIGN}{shape[1]} at {shape[2]:,}")
+    timed(cell, "ours", [partial(repeat, step, [GLM.mla.softmax_scale] * 4)], 4)
+
+
+@pytest.mark.parametrize("shape", HEADLINE, ids=str)
+def test_chain_with_64_heads(timed, shape, arm):
+    work = Workload(*shape, heads=64)
+    caches, forms = work.latent_caches(GLM.layers), sides(arm, work)
+    for side in forms:
+        checked_attend(side, caches[0], checked_select(side, *checked_prologue(side)))
+    timed(Cell("DSA chain, 64 heads", label(*shape)), arm, [partial(chain, side, caches) for side in forms])
 
 
 SCORES = {

@@ -102,6 +102,6 @@ def test_doctor_promotes_the_embedded_model(run_json, overrides):
 
 def test_doctor_names_a_wrong_kernel(run_json, monkeypatch):
     right = attend.attend
-    monkeypatch.setattr(attend, "attend", lambda *args: right(*args[:4], 0.8 * args[4], *args[5:]))
+    monkeypatch.setattr(attend, "attend", lambda call, *rest: right(call._replace(scale=0.8 * call.scale), *rest))
     code, found = run_json("doctor", "scheduler.max_requests=2")
     assert code == 4 and "kernels: these differ from their references: attend by" in found["reasons"][0]

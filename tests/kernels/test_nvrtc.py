@@ -34,7 +34,12 @@ def launch_everything():
         rotated = empty(rows, heads, 0 if rows in (200, 48) else 64)
         queries = empty(rows, heads, 512)
         log_sums = None if rows in (200, 96) else empty(rows, heads)
-        attend.attend(queries, rotated, empty(1, dtype=dtype), empty(rows, 8192), 1.0, rows, queries, log_sums)
+        call = attend.Call(queries, rotated, empty(1, dtype=dtype), 1.0, queries, log_sums)
+        attend.attend(call, empty(rows, 8192), rows)
+        if heads <= 16:
+            unions = parts.Unions(empty(1, 64), empty(1))
+            attend.unite(empty(rows, 8192), heads, 0.5, unions)
+            attend.attend_in_groups(call, empty(rows, 8192), unions)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
         each = empty(rows, dtype=torch.int64 if pool == 4 else I32)
         table = empty(1, 1)

@@ -194,7 +194,7 @@ INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox
 extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     attend_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                   i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
-                  i64 heads, i64 k, float scale, float* log_sums) {
+                  i64 heads, i64 k, float scale, float* log_sums, const int* union_lengths, i64 group_rows) {
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4;
   const int splits = SPLIT ? cluster_size() : 1, rank = SPLIT ? cluster_rank() : 0, job = blockIdx.x / splits;
   const int head_blocks = cdiv(heads, 8 * OCTETS), first_head = job % head_blocks * 8 * OCTETS;
@@ -206,6 +206,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
   if (threadIdx.x <= STAGES) (threadIdx.x < STAGES ? shared.tiles[threadIdx.x] : shared.results).open();
   if (SPLIT) cluster_arrive();
   begin();
+  if (union_lengths && union_lengths[int(row) / int(group_rows)] >= 0) {  // attend_wide.cu takes this row group
+    if (SPLIT) cluster_wait();
+    return;
+  }
 
   // Step 1: load the queries into the registers of the four warps that compute.
   Query query[OCTETS];

@@ -83,14 +83,4 @@ INLINE void pin(float4 (&total)[N]) {
                  : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3]), FOUR(d[4]), FOUR(d[5]), FOUR(d[6]), FOUR(d[7]) \
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                                \
   }
-GROUP_MMA(wgmma_e4m3, "m64n64k32.f32.e4m3.e4m3", "1, 1")     // b has a row for each column of the result
-GROUP_MMA(wgmma_bf16, "m64n64k16.f32.bf16.bf16", "1, 1, 1")  // b has a row for each column of a
-
-// total [64, 32] = a b^T, or += with `add`, for 16 columns of both in shared memory.
-INLINE void wgmma_bf16(float4 (&d)[4], u64 a, u64 b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
-      "{" SIXTEEN "}, %16, %17, add, 1, 1, 0, 0; }"
-      : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3])
-      : "l"(a), "l"(b), "r"(int(add)));
-}
+GROUP_MMA(wgmma_e4m3, "m64n64k32.f32.e4m3.e4m3", "1, 1")  // b has a row for each column of the result

@@ -1,0 +1,61 @@
+"""Attention for row groups, whose rows read the keys that they have in common only once.
+
+Only Hopper has kernels for it. On another GPU no row group gets a union, and so its rows are attended one by one.
+"""
+
+from torch import Tensor
+
+from dsa_runtime.kernels.arguments import Unions
+from dsa_runtime.kernels.attend import LOG2_E, attend
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.hopper import attend as hopper
+from dsa_runtime.memory.paging import cdiv
+
+# With fewer rows, the two further launches often cost more than unions save. profiles/attention.md has the figures.
+LEAST_ROWS = 256
+LEAST_QUERY_LEN = 4
+MOST_HEADS = 16
+
+
+def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int) -> bool:
+    """Whether a batch is of a kind that has been measured to gain from unions."""
+    return heads <= MOST_HEADS and rope > 0 and rows >= LEAST_ROWS and max_query_len >= LEAST_QUERY_LEN
+
+
+def most_share(heads: int) -> float:
+    """A union is faster up to this share of the keys that its rows have one by one. It is exact in float32."""
+    return 13 / 32 if heads <= 8 else 21 / 32
+
+
+def empty_unions(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """Room for the `Unions` of a selection."""
+    rows, k = selection.shape
+    group_rows = hopper.group_rows(heads)
+    groups = cdiv(rows, group_rows)
+    return selection.new_empty(groups, int(most_share(heads) * group_rows * k)), selection.new_empty(groups)
+
+
+def unite(selection: Tensor, heads: int, *, backend: Backend) -> tuple[Tensor, Tensor]:
+    entries, lengths = empty_unions(selection, heads)
+    if backend is Backend.HOPPER:
+        hopper.unite(selection, heads, most_share(heads), Unions(entries, lengths))
+        return entries, lengths
+    return entries.zero_(), lengths.fill_(-1)
+
+
+def attend_unions(
+    queries: Tensor,
+    rotated_queries: Tensor,
+    cache: Tensor,
+    selection: Tensor,
+    unions: Unions,
+    scale: float,
+    *,
+    backend: Backend,
+) -> Tensor:
+    if backend is not Backend.HOPPER or not hopper.fits(cache, selection.shape[1]):
+        return attend(queries, rotated_queries, cache, selection, scale, backend=backend)
+    out = queries.new_empty(queries.shape)
+    call = hopper.Call(queries, rotated_queries, cache, scale * LOG2_E, out, log_sums=None)
+    hopper.attend_in_groups(call, selection, unions)
+    return out

@@ -1,0 +1,54 @@
+"""Sparse attention for row groups: neighbouring rows whose heads together fill one tile of the tensor cores.
+
+Rows of one request select many of the same keys. Attention over the union of their selections, with a mask for each
+key, reads each of those once.
+"""
+
+import torch
+from torch import Tensor
+
+from dsa_runtime.kernels import unions as kernels
+from dsa_runtime.kernels.arguments import Unions
+from dsa_runtime.kernels.hopper.attend import group_rows
+from dsa_runtime.memory.paging import PAGE
+from dsa_runtime.ops.attention import attend
+from dsa_runtime.ops.registry import op
+
+# The limits of attend_union.cu.
+SLOTS = 2**23
+MOST_PAGES = 1280
+
+
+@op("attend", tuned=kernels.unite, fake=kernels.empty_unions)
+def unite(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    """The `Unions` of a selection [rows, k], in which no row has a slot twice. `heads` is at most 16.
+
+    A row group is 8 rows of up to 8 heads, or else 4 rows. Its union lists `slot << 8 | mask` in ascending order, and
+    then zeros. The rows take the mask's 8 bits in turn, one or two each, and set them if they have selected the slot.
+
+    A row group has no union if that would hold more than `most_share` of the keys that its rows have one by one,
+    touch more than `MOST_PAGES` pages, or hold a slot from `SLOTS` on.
+    """
+    entries, lengths = kernels.empty_unions(selection, heads)
+    entries.zero_()
+    lengths.fill_(-1)
+    bits_each = 8 // group_rows(heads)
+    for group, rows in enumerate(selection.split(group_rows(heads))):
+        selected = rows >= 0
+        slots, places = rows[selected].unique(return_inverse=True)
+        shares_enough = len(slots) <= kernels.most_share(heads) * int(selected.sum())
+        fits = len((slots // PAGE).unique()) <= MOST_PAGES and bool((slots < SLOTS).all())
+        if shares_enough and fits:
+            first_bits = selected.nonzero()[:, 0].int() * bits_each
+            masks = torch.zeros_like(slots).index_add_(0, places, 2**bits_each - 1 << first_bits)
+            entries[group, : len(slots)] = slots << 8 | masks
+            lengths[group] = len(slots)
+    return entries, lengths
+
+
+@op("attend", tuned=kernels.attend_unions, fake=lambda queries, *_: queries.new_empty(queries.shape))
+def attend_unions(
+    queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, unions: Unions, scale: float
+) -> Tensor:
+    """What `attend` returns, given also `unite(selection, heads)`. A row's rounding depends on its row group."""
+    return attend.reference(queries, rotated_queries, cache, selection, scale)
