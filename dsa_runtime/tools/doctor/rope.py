@@ -122,7 +122,8 @@ def pairing_for_weights(driver: Driver) -> str:
 
     def loss() -> float:
         driver.core.flush_cache()
-        logprobs = driver.generate([prompt], scored)[0].prompt_logprobs or []
+        with driver.core.executor.uncaptured():  # a graph keeps the pairing that it was captured with
+            logprobs = driver.generate([prompt], scored)[0].prompt_logprobs or []
         driver.core.flush_cache()
         return -fmean(logprobs[shapes.indexer.top_k :])
 
