@@ -43,6 +43,7 @@ def assert_replays(engine, calls):
     worst = defaultdict(float)
 
     def note(kind, found, expected):
+        found, expected = found[batch.slots >= 0], expected[batch.slots >= 0]  # padding's values mean nothing
         if kind == "Indexer":
             found, expected = _by_row(found), _by_row(expected)
             error = 1 - torch.isin(found, expected).sum() / max(len(found), len(expected))

@@ -16,15 +16,16 @@ from dsa_runtime.ops.registry import op
 
 # The limits of attend_union.cu.
 SLOTS = 2**23
-MOST_PAGES = 1280
+MOST_PAGES = 1216
 
 
 @op("attend", tuned=kernels.unite, fake=kernels.empty_unions)
 def unite(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     """The `Unions` of a selection [rows, k], in which no row has a slot twice. `heads` is at most 16.
 
-    A row group is 8 rows of up to 8 heads, or else 4 rows. Its union lists `slot << 8 | mask` in ascending order, and
-    then zeros. The rows take the mask's 8 bits in turn, one or two each, and set them if they have selected the slot.
+    A row group is 8 rows of up to 8 heads, or else 4 rows. Its union lists `slot << 8 | mask`, and then zeros. The
+    rows take the mask's 8 bits in turn, one or two each, and set them if they have selected the slot. The pages come
+    in the order in which the rows first name them, and a page's slots in ascending order.
 
     A row group has no union if that would hold more than `most_share` of the keys that its rows have one by one,
     touch more than `MOST_PAGES` pages, or hold a slot from `SLOTS` on.
@@ -41,9 +42,17 @@ def unite(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
         if shares_enough and fits:
             first_bits = selected.nonzero()[:, 0].int() * bits_each
             masks = torch.zeros_like(slots).index_add_(0, places, 2**bits_each - 1 << first_bits)
-            entries[group, : len(slots)] = slots << 8 | masks
+            entries[group, : len(slots)] = (slots << 8 | masks)[_by_first_use(slots, rows[selected])]
             lengths[group] = len(slots)
     return entries, lengths
+
+
+def _by_first_use(slots: Tensor, named: Tensor) -> Tensor:
+    """The order that sorts ascending slots by the first place at which `named` has a slot of their page."""
+    pages, numbers = (named // PAGE).unique(return_inverse=True)
+    places = torch.arange(len(named), device=named.device)
+    first_places = places.new_zeros(len(pages)).scatter_reduce(0, numbers, places, "amin", include_self=False)
+    return first_places[torch.searchsorted(pages, slots // PAGE)].argsort(stable=True)
 
 
 @op("attend", tuned=kernels.attend_unions, fake=lambda queries, *_: queries.new_empty(queries.shape))

@@ -13,6 +13,7 @@ from dsa_runtime.graphs.streams import trace
 from dsa_runtime.kernels import kda
 from tests.checkpoints import random_prompts
 from tests.flash.test_model import SCORED, distance
+from tests.gpu.test_streams import FORKING
 from tests.marks import slow
 from tests.stepping import step
 from tests.tensors import on_gpu
@@ -104,7 +105,7 @@ def test_doctor_finds_no_fault(wide_flash, run_json):
 def test_at_true_widths_a_round_is_one_launch_and_nothing_waits(spec):
     model = "model=glm-5.3-flash", "model.weights=random", "model.layers=4", "cache.tokens=8192"
     with Engine.from_overrides([*model, "scheduler.max_requests=2", spec]) as engine:
-        assert engine.stats()["streams"] == {"round": 2, "transfer": 1}
+        assert engine.stats()["streams"] == dict.fromkeys(FORKING, 2) | {"transfer": 1}
         params, prompts = SamplingParams(max_tokens=40, ignore_eos=True, logprobs=True), random_prompts(2561, 1)
         expected, launch = engine.generate(prompts, params), engine._core.runner.launch
 

@@ -89,7 +89,8 @@ def test_the_stages_add_up_and_agree_with_nsight(run_json, tmp_path):
 
 def test_a_prefill_by_stage(run_json):
     found = run_json("profile", "profile.phase=prefill", "profile.batch=2", "scheduler.max_requests=2")[1]
-    assert found["stages"]["attend"]["kernels"] == 4 and found["graph_launches"] == 2  # with the page tables' update
+    assert found["stages"]["attend"]["kernels"] == 4 * 2 + 2  # two for each layer, and the unions of each selection
+    assert found["graph_launches"] == 2  # with the page tables' update
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,9 @@ def expected_union(rows, heads):
             masks[slot] |= (2**bits_each - 1) * 2 ** (number * bits_each)
     if len(masks) > most_share(heads) * sum(slot >= 0 for row in rows for slot in row):
         return None
-    return [slot * 256 + masks[slot] for slot in sorted(masks)]
+    pages = list(dict.fromkeys(slot // 64 for row in rows for slot in row if slot >= 0))
+    slots = (slot for page in pages for slot in range(64 * page, 64 * page + 64))
+    return [slot * 256 + masks[slot] for slot in slots if slot in masks]
 
 
 def skip_without_unions(backend):
@@ -139,6 +141,15 @@ def test_a_nan_reaches_no_other_row_of_its_row_group(fp8, broken):
     for row in range(5):
         check_row(out[row], queries[row], cache, selection[row])
     assert all(out[row].isnan().any() for row in range(5, 16))
+
+
+@pytest.mark.gpu
+def test_the_bits_do_not_depend_on_which_pages_a_request_has():
+    cache, selection = latent_cache(PAGES), random_selection(MIXED_ROUND, 2048)
+    queries, moved_to = torch.randn(len(selection), 8, 576, dtype=BF16), torch.randperm(PAGES)
+    moved = torch.where(selection < 0, -1, moved_to[selection // 64] * 64 + selection % 64).int()
+    found = run(tuned_backend(), queries, cache[moved_to.argsort()], moved)
+    assert torch.equal(found, run(tuned_backend(), queries, cache, selection))
 
 
 @pytest.mark.gpu
