@@ -1,6 +1,7 @@
 """SGLang 0.5.17, with one rank's shapes as a whole model. So it samples over an eighth of the vocabulary.
 
-Its scheduler is a spawned process, which imports this module too. So the preparations stand at the top level.
+Its scheduler and its detokenizer are spawned processes. Each starts in a function of this module, and so imports it
+first. That is why the preparations stand at the top level.
 """
 
 import asyncio
@@ -112,12 +113,19 @@ def run_scheduler(*arguments, **keywords):
     run_scheduler_process(*arguments, **keywords)
 
 
+def run_detokenizer(*arguments, **keywords):
+    from sglang.srt.managers.detokenizer_manager import run_detokenizer_process
+
+    run_detokenizer_process(*arguments, **keywords)
+
+
 class Rank:
     def __init__(self, spec, folder, layers=None, scheduler=run_scheduler, **options):
         from sglang.srt.entrypoints.engine import Engine
 
         class WithRandomWeights(Engine):
             run_scheduler_process_func = staticmethod(scheduler)
+            run_detokenizer_process_func = staticmethod(run_detokenizer)
 
         (folder / "config.json").write_text(json.dumps(rank_config(layers)))
         drafts = THREE_MTP_DRAFTS if spec == "mtp" else {}
