@@ -39,6 +39,8 @@ def report_loaded(runner: ModelRunner, streams: Mapping[str, int | None], calibr
         report({"streams": f"{in_a_round or 'not measured'} in a round"})
     if in_a_round is not None and in_a_round > bound:
         report({"warning": excess_streams_warning(bound, runner.groups.nccl_left_alone)})
+    elif beyond := [f"{region} on {count}" for region, count in streams.items() if count is not None and count > bound]:
+        report({"warning": f"These replay on more streams than graphs.max_streams={bound}: {', '.join(beyond)}."})
     report(calibration)
     for notice in runner.weight_notices:
         report({"weights": notice})

@@ -54,7 +54,7 @@ class FusedPrologue(Prologue):
             self.interleaved,
             self.encoding,
             self.query_projection(latent),
-            self.two_streams,
+            self.may_fork(x),
         )
 
 

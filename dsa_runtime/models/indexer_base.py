@@ -20,6 +20,8 @@ from dsa_runtime.ops.selection import select_all
 from dsa_runtime.weights.formats import QUANTIZED
 
 INDEXER_FORMAT = QUANTIZED[quantization.FP8]  # the one quantized format that the indexers' ops take
+# With more, the queries' GEMM fills the card by itself. In BF16 it can also make a fork replay on a third stream.
+MOST_FORKED_ROWS = 512
 
 
 def visible_keys(batch: Batch) -> arguments.VisibleKeys:
@@ -39,6 +41,12 @@ class BasePrologue(nn.Module):
         self.gate_part = f"{self.name}.weights_proj.weight", spec.heads
         self.encoding = arguments.IndexFormat(build.variant.hadamard, build.variant.ue8m0)
         self.two_streams = build.variant.two_streams
+
+    def may_fork(self, x: Tensor) -> bool:
+        """Whether the keys of these rows may be made on the second stream."""
+        if x.shape[0] > MOST_FORKED_ROWS:  # as a branch, so that torch.compile knows the answer
+            return False
+        return self.two_streams
 
     def query_projection(self, latent: Operand) -> arguments.QueryProjection:
         """The GEMM that makes the queries, for a fused op."""

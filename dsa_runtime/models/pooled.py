@@ -68,7 +68,7 @@ class FusedPrologue(PooledPrologue):
 
     def forward(self, x: Tensor, latent: Operand, batch: Batch, kv_cache: KvCache) -> tuple[Tensor, Tensor]:
         pooling = self._pooling(batch, kv_cache)
-        return self.keys_and_queries(x, self.weight, *pooling, self.query_projection(latent), self.two_streams)
+        return self.keys_and_queries(x, self.weight, *pooling, self.query_projection(latent), self.may_fork(x))
 
 
 class SplitPrologue(PooledPrologue):

@@ -1,6 +1,6 @@
 """Start-up's work on the graphs: it compiles the kernels of all buckets, and then captures them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tqdm import tqdm
@@ -14,9 +14,16 @@ PROGRESS_DELAY_SECONDS = 2  # a shorter wait shows no bar
 
 
 def capture_regions(
-    config: RunnerConfig, model: Decoder, regions: Sequence[BucketedGraphs], pool: GraphPool, max_streams: int | None
+    config: RunnerConfig,
+    model: Decoder,
+    regions: Sequence[BucketedGraphs],
+    pool: GraphPool,
+    max_streams: Mapping[str, int],
 ) -> None:
-    """The region that needs the most memory should come first, so that the others fit into what it leaves."""
+    """The region that needs the most memory should come first, so that the others fit into what it leaves.
+
+    `max_streams` has the bounds that must hold, by region.
+    """
     progress = partial(tqdm, delay=PROGRESS_DELAY_SECONDS, disable=config.layout.rank != 0)
     if config.execution.compiled:  # torch.compile traces the whole model, and times its kernels
         _run_every_bucket(regions)
@@ -29,7 +36,7 @@ def capture_regions(
 
     with progress(total=sum(len(region.buckets()) for region in regions), desc="Capturing", unit="graph") as bar:
         for region in regions:
-            region.capture(pool, max_streams, bar.update)
+            region.capture(pool, max_streams.get(region.name), bar.update)
 
 
 def _run_every_bucket(regions: Sequence[BucketedGraphs]) -> None:

@@ -86,11 +86,10 @@ class ModelRunner:
     def capture(self) -> dict[str, int | None]:
         """Capture the regions, if they are to be. Returns the streams of each one's replay, if they were counted."""
         if self.config.execution.captured:
-            bound = None if self.groups.nccl_left_alone else self.config.settings.graphs.max_streams
             self._return_spare_memory()
             before = torch.cuda.memory_reserved()
             self._pool = GraphPool(self.device)
-            capture_regions(self.config, self.model, self.regions, self._pool, bound)
+            capture_regions(self.config, self.model, self.regions, self._pool, self._stream_bounds())
             self._warm_up()
             self.ledger.record("graphs", torch.cuda.memory_reserved() - before)
         self.ledger.mark("after capture")
@@ -152,6 +151,12 @@ class ModelRunner:
         """The caller may be on any thread and stream, and under autocast."""
         with self._on_stream(), torch.autocast(self.device.type, enabled=False):
             yield
+
+    def _stream_bounds(self) -> dict[str, int]:
+        """Those that refuse a start, by region. For any other region, start-up only warns."""
+        if self.groups.nccl_left_alone:
+            return {}
+        return dict.fromkeys([self.round.name, self.transfer.region.name], self.config.settings.graphs.max_streams)
 
     def _admit(self, request: NewRequest) -> None:
         self.table.admit(request)

@@ -76,8 +76,12 @@ def check_against_float32(overrides):
 
 
 @every_drafter
-def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(spec):
-    with demo(spec, "graphs.enabled=false", "scheduler.max_requests=3") as engine:
+@pytest.mark.parametrize("unpadded", [True, False], ids=["against a bucket of three", "with unions"])
+def test_three_requests_in_a_poisoned_bucket_of_four_equal_the_uncaptured_run(spec, unpadded, monkeypatch):
+    """A bucket of three moves the prompts' rows into other row groups, whose unions would round differently."""
+    if unpadded:
+        monkeypatch.setattr("dsa_runtime.kernels.unions.LEAST_ROWS", 2**30)
+    with demo(spec, "graphs.enabled=false", f"scheduler.max_requests={3 if unpadded else 4}") as engine:
         expected = engine.generate(PROMPTS, PARAMS)
     with demo(spec) as engine:
         kv_cache = engine._core.runner.kv_cache

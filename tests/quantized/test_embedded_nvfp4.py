@@ -35,6 +35,7 @@ def test_it_writes_python(tmp_path, device):
     with Engine({"model": write_nvfp4(tmp_path, "every MLP and o_proj"), "device": device}) as engine:
         [output] = engine.generate([PROMPT], SamplingParams(max_tokens=100, stop="\n\n\n"))
         assert (engine.stats()["path"]["graphs"] == "captured") == (device == "cuda")
+        assert set(engine.stats()["streams"].values()) <= {1, 2, "not measured"}  # here the indexer is in BF16
     assert output.finish_reason == "stop"
     assert ast.parse(PROMPT + output.text).body[-1].body
 
