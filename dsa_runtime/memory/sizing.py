@@ -106,7 +106,7 @@ def _values_by_stage(layer: LayerSpec, hidden: int, groups: int) -> dict[str, in
         case _:
             assert_never(layer.attention)
     if (indexer := layer.indexer) is not None:
-        values["indexer"] = 6 * indexer.heads * indexer.dim + 4 * indexer.top_k
+        values["indexer"] = 6 * indexer.heads * indexer.dim + 7 * indexer.top_k  # two selections, with unions
     match layer.mlp:
         case DenseMlpSpec() as dense:
             values["mlp"] = 4 * dense.width

@@ -1,5 +1,7 @@
 """The widths that DSpark's policy chooses, on made-up machines whose rows are dear."""
 
+import pytest
+
 from dsa_runtime.config.speculative import SpeculativeConfig
 from dsa_runtime.scheduler.output import DraftForecast, SchedulerOutput, StepOutput
 from dsa_runtime.speculation.dspark.policy import FULL_ROUNDS, LATE_ROUNDS, ConfidencePolicy
@@ -18,13 +20,14 @@ def calibrated():
     return policy
 
 
-def widths_of(policy, late_by_round):
+def widths_of(policy, late_by_round, groups=1):
     widths = []
     for was_late in late_by_round:
         width = policy.choose_width(1, 100)
         forecast = DraftForecast([SURVIVAL], [width], seconds(1, 100, width), was_late)
         output = StepOutput(decoded=[], first_tokens=[], prompt_logprobs=[], forecast=forecast)
-        policy.observe(SchedulerOutput(decode=[1], max_seq_len=100, width=width), output, [True])
+        for _ in range(groups):
+            policy.observe(SchedulerOutput(decode=[1], max_seq_len=100, width=width), output, [True])
         widths.append(width)
     return widths
 
@@ -37,8 +40,9 @@ def test_a_host_that_is_slower_than_the_device_gets_full_windows_without_the_bud
     assert sum(policy.report()["rounds_by_rows"]) == LATE_ROUNDS + 500
 
 
-def test_a_pause_of_the_host_changes_nothing():
-    assert widths_of(calibrated(), [True, True, False] * 10) == [8] + [2] * 29
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_pause_of_the_host_changes_nothing(groups):
+    assert widths_of(calibrated(), [True, True, False] * 10, groups) == [8] + [2] * 29
 
 
 def test_the_budget_returns_once_the_host_keeps_up():

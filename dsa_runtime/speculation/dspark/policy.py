@@ -30,6 +30,7 @@ class ConfidencePolicy(WindowPolicy):
         self._rounds_by_rows = Counter[int]()  # single requests' rounds
         self._predicted = np.zeros(speculative.depth)  # by position, the sum of the chances of drafts that got a row
         self._late_rounds = 0  # in a row
+        self._has_counted_round = False  # every data-parallel group reports the same round
         self._full_rounds_left = 0
 
     def calibrate(self, time_round: RoundTimer | None) -> dict[str, str]:
@@ -41,6 +42,7 @@ class ConfidencePolicy(WindowPolicy):
         return {"budget": f"{len(measured)} of {len(cells)} rounds timed"}
 
     def choose_width(self, requests: int, max_seq_len: int) -> int:
+        self._has_counted_round = False
         if self.budget is None:
             return min(self.speculative.widths, default=0)
         if self._full_rounds_left:
@@ -57,7 +59,9 @@ class ConfidencePolicy(WindowPolicy):
         self._rounds_by_rows.update(window_rows.tolist())
         self._predicted += (survival[list(unfinished)] * got_a_row).sum(0)
 
-        self._late_rounds = self._late_rounds + 1 if output.forecast.was_late else 0
+        if not self._has_counted_round:
+            self._late_rounds = self._late_rounds + 1 if output.forecast.was_late else 0
+            self._has_counted_round = True
         if self._late_rounds >= LATE_ROUNDS:
             self._full_rounds_left = FULL_ROUNDS
         if self._full_rounds_left:
