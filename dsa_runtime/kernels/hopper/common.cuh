@@ -149,3 +149,16 @@ template <int PENDING>
 INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+
+// For a kernel whose warpgroups have different roles.
+
+// A block's registers are dealt out evenly at first. Each role then gives some back, or waits until it can take more.
+template <int COUNT>
+INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}

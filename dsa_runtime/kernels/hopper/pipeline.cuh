@@ -108,14 +108,3 @@ template <int THREADS>
 INLINE void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
-
-// A warpgroup gives up registers, so that another can take them.
-template <int COUNT>
-INLINE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-INLINE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}

@@ -3,17 +3,6 @@
 #include "cluster.cuh"
 #include "mma.cuh"
 
-// A block's registers are dealt out evenly at first. Each role then gives some back, or waits until it can take more.
-template <int COUNT>
-INLINE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-INLINE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
 // A mailbox at which several warps arrive. Whoever awaits it then sees what they wrote before.
 struct Signal : Mailbox {
   INLINE void open(int warps) {
