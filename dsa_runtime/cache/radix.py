@@ -19,9 +19,14 @@ from dsa_runtime.cache.nodes import Keys, Node, Tier
 from dsa_runtime.memory.paging import PAGE, cdiv
 
 
+def token_array(tokens: Sequence[int]) -> "array[int]":
+    """A copy of token ids in 8 bytes each. They are unsigned, since Python converts those three times as quickly."""
+    return array("Q", tokens)
+
+
 def keys_of(tokens: Sequence[int], looks_ahead: bool) -> Keys:
     """What each cached row depends on. An MTP row `looks_ahead` to the next token, so there is one key fewer."""
-    keys = np.frombuffer(array("q", tokens), np.int64)  # of a copy, since an array with a view cannot grow
+    keys = np.frombuffer(token_array(tokens), np.int64)  # of a copy, since an array with a view cannot grow
     return keys[:-1] << 32 | keys[1:] if looks_ahead else keys
 
 

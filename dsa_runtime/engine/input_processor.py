@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.config.schema import check
@@ -53,7 +55,6 @@ class InputProcessor:
         if not tokens:
             raise DsaError("The prompt is empty. Give at least one token.")
         stop_tokens = list(params.stop_token_ids or ())
-        self._require_known("The prompt", tokens)
         self._require_known("stop_token_ids", stop_tokens)
         self._require_known("logit_bias", params.logit_bias or ())
         _require_room(len(tokens), params, self.shapes.max_positions, "the model's context")
@@ -91,6 +92,19 @@ class InputProcessor:
             if not 0 <= token < self.shapes.vocab:
                 raise DsaError(f"{name} holds the token id {token}, out of the range 0 to {self.shapes.vocab - 1}.")
 
+    @cached_property
+    def _list_of_known_ids(self) -> Any:
+        return list[Annotated[int, msgspec.Meta(ge=0, lt=self.shapes.vocab)]]
+
+    def _checked_ids(self, ids: Sequence[Any]) -> list[int]:
+        """A prompt's token ids. Its first token waits for this, so a list without faults is checked in one pass."""
+        try:
+            return msgspec.convert(ids, self._list_of_known_ids)
+        except msgspec.ValidationError:
+            tokens = check("token_ids", ids, tuple[int, ...])  # which also takes NumPy's integers
+            self._require_known("The prompt", tokens)
+            return list(tokens)
+
     def _tokenize(self, prompt: Any) -> _Tokenized:
         if hasattr(prompt, "tolist"):  # an array or a tensor of ids
             prompt = prompt.tolist()
@@ -99,21 +113,19 @@ class InputProcessor:
         if not prompt:
             return _Tokenized([])
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            if set(map(type, prompt)) == {int}:  # far quicker than `check`
-                return _Tokenized(list(prompt))
-            return _Tokenized(list(check("token_ids", prompt, tuple[int, ...])))
+            return _Tokenized(self._checked_ids(prompt))
 
         if self.tokenizer is None:
             raise DsaError("The model has no tokenizer.json, so it cannot read text. Give token ids.")
         if isinstance(prompt, str):
-            return _Tokenized(self.tokenizer.encode(prompt, context=self.shapes.max_positions))
+            return _Tokenized(self._checked_ids(self.tokenizer.encode(prompt, context=self.shapes.max_positions)))
         for index, message in enumerate(check("messages", prompt, tuple[dict, ...])):
             check(f"messages[{index}].role", message.get("role"), str)
             if "tool_calls" not in message:
                 check(f"messages[{index}].content", message.get("content"), str)
         chat = self.tokenizer.render_chat(prompt)
         tokens = self.tokenizer.encode(chat.text, special_tokens=False, context=self.shapes.max_positions)
-        return _Tokenized(tokens, chat.in_reasoning)
+        return _Tokenized(self._checked_ids(tokens), chat.in_reasoning)
 
 
 def _require_room(prompt_length: int, params: SamplingParams, limit: int, place: str, remedy: str = "") -> None:

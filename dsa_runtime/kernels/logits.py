@@ -79,8 +79,7 @@ def _process_logits_kernel(
     if masks is not None:  # noqa: SIM102 (the first test is made when the kernel is compiled)
         if mode == _CONSTRAINED:
             words_of_a_row: tl.constexpr = (VOCAB + 31) // 32
-            # The host has just written them, so no cache may serve them.
-            allowed = tl.load(masks + row * words_of_a_row + word, word < words_of_a_row, volatile=True)
+            allowed = tl.load(masks + row * words_of_a_row + word, word < words_of_a_row)
             logit = tl.where((allowed >> bit) & 1 != 0, logit, float("-inf"))
     tl.store(out + row * VOCAB + token, logit, is_token)
 

@@ -1,11 +1,13 @@
 """A question to the host from inside a graph, and the wait for its answer. Both go through pinned memory."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import globaltimer
 
 from dsa_runtime.kernels.launch import begin, launch
+from dsa_runtime.memory.paging import cdiv
 
 # The places in the int64 tensor `signals`. All but LENGTH hold a ticket, which is a question's number.
 ASKED = 0
@@ -59,9 +61,25 @@ def _await_host_kernel(ticket: tl.tensor, signals: tl.tensor, milliseconds: tl.i
             tl.store(signals + _MISSED, number)
 
 
+@triton.jit(do_not_specialize=["length"])
+def _fetch_answer_kernel(
+    ticket: tl.tensor, outbox: tl.tensor, answer: tl.tensor, length: tl.int32, BLOCK: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    """A warp reads neighbouring words, which cross the bus together. Each read of its own would take about 20 ns."""
+    begin(PDL)
+    if tl.load(ticket) != 0:
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        # The host has just written them, so no cache may serve them.
+        tl.store(answer + at, tl.load(outbox + at, at < length, volatile=True), at < length)
+
+
 def ask_host(question: Tensor, ticket: Tensor, inbox: Tensor, signals: Tensor) -> None:
     launch(_ask_host_kernel, (1,), question, ticket, inbox, signals, question.numel(), BLOCK=BLOCK)
 
 
-def await_host(ticket: Tensor, signals: Tensor, milliseconds: int) -> None:
+def await_host(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
+    answer = torch.empty_like(outbox, device=ticket.device)
+    length = outbox.numel()
     launch(_await_host_kernel, (1,), ticket, signals, milliseconds, num_warps=1)
+    launch(_fetch_answer_kernel, (cdiv(length, BLOCK),), ticket, outbox, answer, length, BLOCK=BLOCK)
+    return answer

@@ -18,10 +18,9 @@ def process_logits(
     suppresses stop tokens before the least length, and sets a constrained request's forbidden tokens to -inf.
 
     `positions` are those of the tokens being chosen. `drafts` is int32 [rows, any]: the tokens that a row follows but
-    `counts` does not hold yet, with -1 for none. `masks` is int32 [at least rows, words], and may be on the host.
+    `counts` does not hold yet, with -1 for none. `masks` is int32 [rows, words].
     """
-    rows, vocab = logits.shape
-    tokens = torch.arange(vocab, device=logits.device)
+    tokens = torch.arange(logits.shape[1], device=logits.device)
     modes = tables.modes[requests, None]
     marks = tables.marks[requests]
     uses = tables.counts[requests].scatter_add(1, drafts.clamp_min(0).long(), (drafts >= 0).int())
@@ -36,6 +35,6 @@ def process_logits(
     is_too_early = positions < tables.min_lengths[requests]
     out.masked_fill_(is_too_early[:, None] & (marks & kernels.STOPS != 0), kernels.SUPPRESSED)
     if masks is not None:
-        is_forbidden = masks[:rows].to(logits.device)[:, tokens // 32] >> tokens % 32 & 1 == 0
+        is_forbidden = masks[:, tokens // 32] >> tokens % 32 & 1 == 0
         out.masked_fill_(is_forbidden & (modes == kernels.CONSTRAINED), -torch.inf)
     return torch.where(modes == kernels.PLAIN, logits, out)

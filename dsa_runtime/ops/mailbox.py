@@ -1,11 +1,12 @@
 """How a region asks the host a question, and waits for the answer, without leaving its graph.
 
-`ticket` is an int64 [1] on the device, with the question's number. While it is 0, both ops do nothing. `inbox` and
-`signals` are in the host's memory, which is pinned if the device is a GPU.
+`ticket` is an int64 [1] on the device, with the question's number. While it is 0, both ops do nothing. `inbox`,
+`outbox` and `signals` are in the host's memory, which is pinned if the device is a GPU.
 """
 
 import time
 
+import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import mailbox as kernels
@@ -23,13 +24,22 @@ def ask_host(question: Tensor, ticket: Tensor, inbox: Tensor, signals: Tensor) -
         signals[kernels.ASKED] = number
 
 
-@op("await host", tuned=kernels.await_host, fake=returns_nothing, mutates=("signals",))
-def await_host(ticket: Tensor, signals: Tensor, milliseconds: int) -> None:
-    """Wait until the host signals that the question is ANSWERED. After `milliseconds`, signal it as MISSED instead."""
+def _empty_answer(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
+    return torch.empty_like(outbox, device=ticket.device)
+
+
+@op("await host", tuned=kernels.await_host, fake=_empty_answer, mutates=("signals",))
+def await_host(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
+    """Wait until the host signals that the question is ANSWERED, and copy the contiguous `outbox` to the device.
+
+    After `milliseconds`, it signals the question as MISSED and waits no longer. Without a question, the result is
+    undefined.
+    """
     number = int(ticket)
     deadline = time.monotonic() + milliseconds / 1000
     while number and signals[kernels.ANSWERED] < number:
         if time.monotonic() > deadline:
             signals[kernels.MISSED] = number
-            return
+            break
         time.sleep(POLL_SECONDS)
+    return outbox.to(ticket.device, copy=True)

@@ -76,8 +76,7 @@ class MaskMailbox:
         self._ask(lines, self._ticket, self._inbox, self._signals)
 
     def await_masks(self, rows: int) -> Tensor:
-        self._await(self._ticket, self._signals, 1000 * DEVICE_WAIT_SECONDS)
-        return self._masks[:rows]
+        return self._await(self._ticket, self._signals, self._masks[:rows], 1000 * DEVICE_WAIT_SECONDS)
 
     # The host's side.
 

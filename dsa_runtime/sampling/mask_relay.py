@@ -25,8 +25,9 @@ class MaskRelay:
 
     def await_masks(self, rows: int) -> Tensor:
         ranks = self._first_ranks
-        masks = torch.empty(ranks.size * rows, self._words, dtype=torch.int32, device=self._device)
-        if self._mailbox is not None:
-            masks.copy_(self._mailbox.await_masks(len(masks)), non_blocking=True)
+        if self._mailbox is None:
+            masks = torch.empty(ranks.size * rows, self._words, dtype=torch.int32, device=self._device)
+        else:
+            masks = self._mailbox.await_masks(ranks.size * rows)
         ranks.broadcast(masks, root=0)
         return masks.split(rows)[ranks.rank]

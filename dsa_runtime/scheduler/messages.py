@@ -1,6 +1,5 @@
 """What a front end gives to the engine's core, and what it hears back. Nothing here changes once it is made."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from dsa_runtime.cache.radix import token_array
 from dsa_runtime.config.sampling_params import SamplingParams
 from dsa_runtime.scheduler.output import Sample
 from dsa_runtime.text.chat.reasoning import ReplyPhase
@@ -35,7 +35,7 @@ class EngineCoreRequest:
 
     def __post_init__(self) -> None:
         # The garbage collector would visit every token of a list, and the prefix tree would have to convert it.
-        object.__setattr__(self, "prompt", array("q", self.prompt))
+        object.__setattr__(self, "prompt", token_array(self.prompt))
 
 
 @dataclass(frozen=True)

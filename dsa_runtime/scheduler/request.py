@@ -2,10 +2,9 @@
 
 import math
 import secrets
-from array import array
 from enum import Enum, auto
 
-from dsa_runtime.cache.radix import keys_of
+from dsa_runtime.cache.radix import keys_of, token_array
 from dsa_runtime.config.sampling_params import STOP_TOKENS
 from dsa_runtime.errors import DsaError
 from dsa_runtime.scheduler.messages import EngineCoreRequest, FinishReason, RequestUpdate
@@ -70,7 +69,7 @@ class Request:
         self.status = RequestStatus.WAITING
         self.is_finished = False  # whether it is FINISHING or FINISHED
         self.held = Holdings()
-        self.tokens = array("q", given.prompt)  # and then the output
+        self.tokens = token_array(given.prompt)  # and then the output
         self.keys = keys_of([], looks_ahead=False)  # `tokens` for the prefix tree, as far as it has asked for them
         self.prompt_logprobs: list[float] = []
         self.prompt_top_count = given.prompt_top_logprobs

@@ -28,6 +28,9 @@ KINDS = {
     "penalties": {"repetition_penalty": 1.1, "frequency_penalty": 0.2},
     "JSON Schema": {"json_schema": RECORDS},
 }
+# Under a schema, requests write similar tokens, and so read fewer experts. This grammar leaves them as varied as plain
+# ones, and admits every draft, each of which then needs a mask.
+ANY_TEXT = {"regex": "(?s:.)*", "min_tokens": 300}
 SAMPLED = {"temperature": 1.0, "top_p": 0.95, "ignore_eos": True}
 TARGET = 0.05
 
@@ -63,8 +66,10 @@ def stretched_tokenizer(folder, vocab):
 
 
 def seconds_of_a_round(driver, requests, context, fields, rounds=30):
-    params = SamplingParams(max_tokens=8 * rounds + 100, seed=0, **SAMPLED, **fields)
-    collectors = driver.add_cold(random_prompts(*[context] * requests), params)
+    """Each request has its own seed, so that the requests choose different tokens and experts."""
+    params = SamplingParams(max_tokens=8 * rounds + 100, **SAMPLED, **fields)
+    prompts = random_prompts(*[context] * requests)
+    collectors = [driver.add(prompt, replace(params, seed=seed)) for seed, prompt in enumerate(prompts)]
     driver.prefill(collectors)
     seconds = []
     for _ in range(rounds + 5):
@@ -83,8 +88,9 @@ def test_the_time_of_a_round(tabulate, tmp_path, spec, context=2048):
         core = driver.core
         core.inputs = replace(core.inputs, tokenizer=stretched_tokenizer(tmp_path, core.config.shapes.vocab))
         for requests in (1, 16):
-            seconds = {kind: seconds_of_a_round(driver, requests, context, fields) for kind, fields in KINDS.items()}
+            kinds = KINDS | {"any text": ANY_TEXT}
+            seconds = {kind: seconds_of_a_round(driver, requests, context, fields) for kind, fields in kinds.items()}
             row = {"Requests": f"{requests}, spec={spec}"} | {kind: f"{t * 1e3:.2f}" for kind, t in seconds.items()}
-            cost = seconds["JSON Schema"] / seconds["plain"] - 1
-            row["The schema's cost"] = f"{cost:.1%}" if cost <= TARGET else f"{cost:.1%} (target {TARGET:.0%})"
+            cost = max(seconds["JSON Schema"], seconds["any text"]) / seconds["plain"] - 1
+            row["A grammar's cost"] = f"{cost:.1%}" if cost <= TARGET else f"{cost:.1%} (target {TARGET:.0%})"
             tabulate(f"A sampled round, ms: {LABEL}, a made-up vocabulary", row)

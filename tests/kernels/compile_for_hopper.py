@@ -234,7 +234,7 @@ def launch_logits_stage(rows=4, entries=3, vocab=154880):
         logits.process_logits(torch.empty(rows, vocab), by_row, by_row, by_row[:, None], tables, masks)
     ticket, signals = torch.empty(1, dtype=I64), torch.empty(mailbox.SIGNALS, dtype=I64)
     mailbox.ask_host(by_row, ticket, by_row, signals)
-    mailbox.await_host(ticket, signals, 10_000)
+    mailbox.await_host(ticket, signals, by_row, 10_000)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def test_processing_follows_the_formula(path, vocab, draft_count, has_masks):
     positions = torch.tensor([9, 10, 9, 0, 3, 11, 10], dtype=torch.int32)
     logits = torch.randn(7, vocab)
     drafts = torch.randint(-1, 4, (7, draft_count), dtype=torch.int32)
-    masks = on_host(torch.randint(-(2**31), 2**31, (9, -(-vocab // 32))).int()) if has_masks else None
+    masks = torch.randint(-(2**31), 2**31, (7, -(-vocab // 32))).int() if has_masks else None
 
     found = path(process_logits)(logits, requests, positions, drafts, tables, masks)
     for row, number in enumerate(requests.tolist()):
@@ -92,30 +92,33 @@ def finish():
 def test_the_device_waits_for_the_answer_to_its_question(path, signals):
     question, inbox = torch.arange(3000, dtype=torch.int32).view(-1, 6), on_host(torch.zeros(4000, dtype=torch.int32))
     ticket = torch.tensor([2**33])
-    heard, signal_array, inbox_array = [], signals.numpy(), inbox.numpy()
+    outbox = on_host(torch.zeros(3, 701, dtype=torch.int32))
+    heard, signal_array, inbox_array, outbox_array = [], signals.numpy(), inbox.numpy(), outbox.numpy()
 
     def host():
         while signal_array[mailbox.ASKED] != 2**33:
             time.sleep(0.001)
         time.sleep(0.05)
         heard.extend(inbox_array[: signal_array[mailbox.LENGTH]])
+        outbox_array.flat = range(outbox.numel())
         signal_array[mailbox.ANSWERED] = 2**33
 
     threading.Thread(target=host, daemon=True).start()
     path(ask_host)(question, ticket, inbox, signals)
-    path(await_host)(ticket, signals, 60_000)
+    answer = path(await_host)(ticket, signals, outbox, 60_000)
     finish()
+    assert torch.equal(answer, torch.arange(3 * 701, dtype=torch.int32).view(3, 701))
     assert heard == list(range(3000)) and not inbox[3000:].any() and not signals[mailbox.MISSED]
 
 
 def test_a_wait_ends_at_its_deadline_and_no_ticket_asks_nothing(path, signals):
     inbox = on_host(torch.zeros(4, dtype=torch.int32))
     path(ask_host)(torch.ones(4, dtype=torch.int32), torch.tensor([0]), inbox, signals)
-    path(await_host)(torch.tensor([0]), signals, 10**6)
+    path(await_host)(torch.tensor([0]), signals, inbox, 10**6)
     finish()
     assert not signals.any() and not inbox.any()
 
     signals[mailbox.ANSWERED] = 6
-    path(await_host)(torch.tensor([7]), signals, 20)
+    path(await_host)(torch.tensor([7]), signals, inbox, 20)
     finish()
     assert signals[mailbox.MISSED] == 7

@@ -1,11 +1,11 @@
 """What a prefill server and a decode server tell each other: through the router, and directly."""
 
 import hashlib
-from array import array
 from typing import Annotated
 
 import msgspec
 
+from dsa_runtime.cache.radix import token_array
 from dsa_runtime.scheduler.messages import EngineCoreRequest
 from dsa_runtime.serve.calls import MAX_CHOICES
 from dsa_runtime.serve.refusal import Refusal
@@ -53,7 +53,7 @@ class Offer(msgspec.Struct):
 
 def prompt_digest(request: EngineCoreRequest) -> str:
     digest = hashlib.sha256(ascii(request.namespace).encode() + b"\0")
-    digest.update(array("q", request.prompt))
+    digest.update(token_array(request.prompt))
     return digest.hexdigest()
 
 
