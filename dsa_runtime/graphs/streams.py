@@ -90,6 +90,11 @@ class CopyStream:
         earlier_work = torch.cuda.current_stream(self._stream.device).record_event()
         return self._thread.submit(_run_on_stream, self._stream, earlier_work, work)
 
+    def drain(self) -> None:
+        """Within a work, wait for the device to finish what that has queued so far."""
+        if self._stream is not None:
+            _sleep_until_done(self._stream)
+
     def wait(self) -> None:
         """Wait for all work so far. It raises none of their errors."""
         self._thread.submit(lambda: None).result()
@@ -105,9 +110,13 @@ def _run_on_stream(stream: torch.cuda.Stream, earlier_work: torch.cuda.Event, wo
         with torch.cuda.stream(stream):
             work()
     finally:
-        done = torch.cuda.Event(blocking=True)  # the thread sleeps while it waits
-        done.record(stream)
-        done.synchronize()
+        _sleep_until_done(stream)
+
+
+def _sleep_until_done(stream: torch.cuda.Stream) -> None:
+    done = torch.cuda.Event(blocking=True)  # or the thread would spin
+    done.record(stream)
+    done.synchronize()
 
 
 def trace(work: Callable[[], object], host: bool = False) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ the other way. So the bus carries long runs, and the kernels that compete with a
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -26,6 +26,11 @@ from dsa_runtime.scheduler.output import HostCopy
 STAGING_OWNER = "host tier staging"  # in the ledger
 STAGING_BYTES = 256 * 2**20  # each time that it is filled, every cache tensor takes one kernel
 MOST_STAGED_PAGES = 256  # so that a small model takes less
+# A step's results go to the host by the same copy engine as the stores, and wait for all that is queued there. So stores
+# are queued in *bursts* of at most this size, which takes 80 microseconds.
+BURST_BYTES = 4 * 2**20
+
+Pair = tuple[Tensor, Tensor]  # words in the staging buffer, and their place on the host
 
 
 def allocate_staging(ledger: Ledger, layout: HostLayout) -> Tensor:
@@ -99,8 +104,25 @@ class HostCopier:
                 packer.unpack(staged, units)
             else:
                 packer.pack(units, staged)
-                for on_device, on_host in runs:
-                    on_host.copy_(on_device, non_blocking=True)
+                for burst in bursts(runs, BURST_BYTES // WORD.itemsize):
+                    for on_device, on_host in burst:
+                        on_host.copy_(on_device, non_blocking=True)
+                    self._stream.drain()
+
+
+def bursts(runs: Iterable[Pair], most_words: int) -> Iterator[list[Pair]]:
+    """The runs in their order, in lists of at most so many words. A longer run is cut."""
+    burst: list[Pair] = []
+    words = 0
+    for on_device, on_host in runs:
+        for piece, place_on_host in zip(on_device.split(most_words), on_host.split(most_words), strict=True):
+            if words + len(piece) > most_words:
+                yield burst
+                burst = []
+                words = 0
+            burst.append((piece, place_on_host))
+            words += len(piece)
+    yield burst
 
 
 def _not_on_earlier_ranks(

@@ -4,9 +4,10 @@ import threading
 from dataclasses import replace
 
 import pytest
+import torch
 
 from dsa_runtime import DsaError, Engine
-from dsa_runtime.runner.host_copier import HostCopier
+from dsa_runtime.runner.host_copier import HostCopier, bursts
 from dsa_runtime.scheduler.request import RequestStatus
 from tests.cache import blocked_worker
 from tests.cache.families import PARAMS, assert_same, empty_the_device, held_units
@@ -103,6 +104,15 @@ def test_quantized_caches_come_back_bit_for_bit(family, monkeypatch, name):
         _, from_device = (engine.generate([prompt], PARAMS)[0] for _ in range(2))
         empty_the_device(engine._core)
         assert engine.generate([prompt], PARAMS) == [from_device]
+
+
+def test_bursts_are_bounded_and_keep_each_word_in_its_place():
+    staged = torch.arange(40)
+    lengths = [3, 4, 2, 23, 8]
+    found = list(bursts(zip(staged.split(lengths), (100 + staged).split(lengths), strict=True), most_words=8))
+    assert [[len(piece) for piece, _ in burst] for burst in found] == [[3, 4], [2], [8], [8], [7], [8]]
+    pieces, places = zip(*(pair for burst in found for pair in burst), strict=True)
+    assert torch.cat(pieces).tolist() == list(range(40)) and torch.cat(places).tolist() == list(range(100, 140))
 
 
 def test_a_preempted_request_resumes_from_the_host(family):
