@@ -26,8 +26,8 @@ from dsa_runtime.scheduler.output import HostCopy
 STAGING_OWNER = "host tier staging"  # in the ledger
 STAGING_BYTES = 256 * 2**20  # each time that it is filled, every cache tensor takes one kernel
 MOST_STAGED_PAGES = 256  # so that a small model takes less
-# A step's results go to the host by the same copy engine as the stores, and wait for all that is queued there. So stores
-# are queued in *bursts* of at most this size, which takes 80 microseconds.
+# A step's results go to the host by the same copy engine as the stores, and wait for all that is queued there. So
+# stores are queued in *bursts* of at most this size, which takes 80 microseconds.
 BURST_BYTES = 4 * 2**20
 
 Pair = tuple[Tensor, Tensor]  # words in the staging buffer, and their place on the host
