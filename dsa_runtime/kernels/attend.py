@@ -214,7 +214,8 @@ def attend(
     scale *= LOG2_E
     out = queries.new_empty(queries.shape)
     if backend is Backend.HOPPER and hopper.fits(cache, selection.shape[1]):
-        hopper.attend(hopper.Call(queries, rotated_queries, cache, scale, out, None), selection, tiled_for)
+        call = hopper.Call(queries, rotated_queries, cache, scale, out, None)
+        hopper.attend(call, selection, tiled_for, invariant)
     elif not invariant or rows <= SLICE_ROWS:
         _attend_in_triton(queries, rotated_queries, cache, selection, scale, tiled_for, out)
     else:

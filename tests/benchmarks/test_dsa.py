@@ -12,8 +12,8 @@ from dsa_runtime.ops.exact_topk import exact_topk
 from dsa_runtime.ops.unions import attend_unions, unite
 from tests.benchmarks.checks import check_chain, checked_attend, checked_prologue, checked_select
 from tests.benchmarks.peers import Peers
-from tests.benchmarks.report import Cell
-from tests.benchmarks.timing import ceilings
+from tests.benchmarks.report import Cell, number
+from tests.benchmarks.timing import ceilings, median_seconds
 from tests.benchmarks.workload import GLM, Ours, Workload, chain
 from tests.releases import using
 from tests.tensors import I32, latent_cache
@@ -22,6 +22,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device", "in_release"
 
 K = 1024
 COLD_BYTES = 200e6  # four times an H100's L2
+# By heads. They include the first number of rows after each step in our times.
+MANY_HEADS_ROWS = {
+    64: (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 56, 64, 67, 80, 96, 112, 120, 128),
+    128: (1, 4, 16, 32, 48, 64, 96, 128),
+}
 HEADLINE = [(1, 1, 32 * K), (1, 6, 32 * K), (16, 6, 32 * K)]
 
 
@@ -140,26 +145,50 @@ def test_select_without_the_shortcut(timed, shape):
 
 
 @pytest.mark.parametrize("rows", [1, 6, 16, 32, 48, 64, 80, 96, 128])
-@pytest.mark.parametrize(("heads", "fp8"), [(8, True), (64, True), (64, False)])
-def test_attend(timed, rows, heads, fp8, arm):
-    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0, heads=heads)), latent_cache(2**15, fp8)
+def test_attend(timed, rows, arm):
+    [side], cache = sides(arm, Workload(rows, 1, 64, indexers=0)), latent_cache(2**15)
     selections = torch.randint(2**21, (96, rows, GLM.indexer.top_k), dtype=I32)
     checked_attend(side, cache, selections[0])
-    floor = attend_floor(cache, selections[0], heads)
-    name = counted(rows, "row") if fp8 else f"{counted(rows, 'row')}, BF16 cache"
-    cell = Cell(f"Attend, {heads} heads", name, 1.6 if heads == 8 else 1.1, floor)
+    cell = Cell("Attend, 8 heads", counted(rows, "row"), 1.6, attend_floor(cache, selections[0], 8))
     timed(cell, arm, [partial(repeat, partial(side.attend, cache), selections)], len(selections))
 
 
-@pytest.mark.parametrize(("heads", "fp8"), [(8, False), (64, True), (64, False)])
-def test_attend_prefill(timed, heads, fp8, arm):
-    work = Workload(1, 4096, 32 * K, indexers=0, heads=heads)
-    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8)
-    selection = torch.rand(4096, 32 * K).topk(GLM.indexer.top_k).indices.sort().values.int()
+def prefill_selection():
+    return torch.rand(4096, 32 * K).topk(GLM.indexer.top_k).indices.sort().values.int()
+
+
+def test_attend_prefill(timed, arm):
+    work = Workload(1, 4096, 32 * K, indexers=0)
+    [side], [cache] = sides(arm, work), work.latent_caches(1, fp8=False)
+    selection = prefill_selection()
     checked_attend(side, cache, selection)
-    name = "4,096 rows, prefill" if fp8 else "4,096 rows, prefill, BF16 cache"
-    cell = Cell(f"Attend, {heads} heads", name, 1.0 if heads == 8 else 1.1, attend_floor(cache, selection, heads))
+    cell = Cell("Attend, 8 heads", "4,096 rows, prefill, BF16 cache", 1.0, attend_floor(cache, selection, 8))
     timed(cell, arm, [partial(repeat, partial(side.attend, cache), [selection] * 2)], 2)
+
+
+def beside_flash_mla(heads, caches, selections):
+    """Microseconds a layer with each type of cache. The target is for our FP8 cache, over FlashMLA's faster type."""
+    work = Workload(len(selections[0]), 1, 64, indexers=0, heads=heads)
+    times = {}
+    for name, side in ("Ours", Ours(work)), ("FlashMLA", Peers(work)):
+        for kind, cache in caches.items():
+            checked_attend(side, cache, selections[0])
+            layers = partial(repeat, partial(side.attend, cache), selections)
+            times[f"{name}, {kind}"] = median_seconds(layers, replays=5) / len(selections) * 1e6
+    ratio = min(times["FlashMLA, FP8"], times["FlashMLA, BF16"]) / times["Ours, FP8"]
+    row = {name: number(microseconds) for name, microseconds in times.items()}
+    return row | {"Ratio": number(ratio, 2) + (", missed" if ratio < 1.1 else "")}
+
+
+@pytest.mark.parametrize("heads", MANY_HEADS_ROWS)
+def test_attend_with_many_heads(tabulate, heads):
+    title = f"Attend with {heads} heads, microseconds"
+    caches = {"FP8": latent_cache(2**15), "BF16": latent_cache(2**15, fp8=False)}
+    for rows in MANY_HEADS_ROWS[heads]:
+        layers = max(round(COLD_BYTES / (rows * GLM.indexer.top_k * caches["FP8"][0, 0].nbytes)), 8)
+        selections = torch.randint(2**21, (layers, rows, GLM.indexer.top_k), dtype=I32)
+        tabulate(title, {"Rows": rows} | beside_flash_mla(heads, caches, selections))
+    tabulate(title, {"Rows": "4,096, prefill"} | beside_flash_mla(heads, caches, [prefill_selection()] * 2))
 
 
 @pytest.mark.parametrize(

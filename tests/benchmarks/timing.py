@@ -30,9 +30,9 @@ def best_seconds(work):
     return min(replay_seconds(graph) for _ in range(5))
 
 
-def median_seconds(work):
+def median_seconds(work, replays=15):
     graph = capture(work)
-    return median(replay_seconds(graph) for _ in range(15))
+    return median(replay_seconds(graph) for _ in range(replays))
 
 
 class Ceilings(NamedTuple):

@@ -1,4 +1,4 @@
-"""Launches `attend.cu`, `attend_wide.cu` and `attend_union.cu`."""
+"""Launches `attend.cu`, `attend_wide.cu`, `attend_merge.cu` and `attend_union.cu`."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from dsa_runtime.kernels.arguments import Unions
+from dsa_runtime.kernels.hopper.attend_schedule import Schedule, cluster_splits, fastest, in_clusters
 from dsa_runtime.kernels.hopper.nvrtc import kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.memory.paging import cdiv
 
 MAX_K = 8192  # a block of attend.cu keeps its slots in shared memory
-WIDE = 64  # the query vectors of a block of attend_wide.cu, and the keys of its tiles
+WIDE = 64  # the query vectors of a job of attend_wide.cu, and the keys of its tiles
 NARROW_BLOCKS = 12  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
-# By their size, how many clusters of attend_wide.cu run at once on an H200. A cluster lies within one of the card's
-# processing clusters (GPCs), so larger ones leave more of its 132 multiprocessors idle.
-CLUSTERS_AT_ONCE = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15}
+MERGED_VECTORS = 8  # by a block of attend_merge.cu
 
 
 class Call(NamedTuple):
@@ -44,27 +43,36 @@ def fits(cache: Tensor, k: int) -> bool:
     return k <= MAX_K and cache.dtype != FP8  # only Triton's kernel reads the plain FP8 cache
 
 
-def attend(call: Call, selection: Tensor, tiled_for: int) -> None:
-    """Attend row by row, with the kernel and the splits that suit `tiled_for` rows."""
+def attend(call: Call, selection: Tensor, tiled_for: int, invariant: bool = False) -> None:
+    """Attend row by row, with the kernel and the splits that suit `tiled_for` rows.
+
+    With `invariant`, all rows are split alike.
+    """
     heads = call.queries.shape[1]
     if heads <= 16 or tiled_for * cdiv(heads, 16) <= NARROW_BLOCKS:
         _attend_narrow(call, selection, tiled_for, None)
         return
-    head_blocks = cdiv(heads, WIDE)
-    splits = wide_splits(tiled_for * head_blocks, selection.shape[1], call.cache.device)
-    _attend_wide(call, selection, None, WIDE, splits)
+    rows, k = selection.shape
+    row_jobs = cdiv(heads, WIDE)
+    tiles = cdiv(k, WIDE)
+    sms = multiprocessors(call.cache.device)
+    if invariant:
+        schedule = in_clusters(rows * row_jobs, cluster_splits(tiled_for * row_jobs, tiles, sms))
+    else:
+        schedule = fastest(rows * row_jobs, tiles, sms)
+    _attend_wide(call, selection, None, WIDE, schedule)
 
 
 def attend_in_groups(call: Call, selection: Tensor, unions: Unions) -> None:
     """Attend row by row in the row groups that have no union, and then to the unions."""
     rows, heads, _ = call.queries.shape
     groups, capacity = unions.entries.shape
-    device = call.cache.device
-    splits = wide_splits(groups, capacity, device)
-    if groups <= multiprocessors(device):
+    sms = multiprocessors(call.cache.device)
+    splits = cluster_splits(groups, cdiv(capacity, WIDE), sms)
+    if groups <= sms:
         splits = max(splits, 2)  # halves balance better, since some row groups are padding and others short
     _attend_narrow(call, selection, rows, unions.lengths)
-    _attend_wide(call, unions.entries, unions.lengths, WIDE // group_rows(heads), splits)
+    _attend_wide(call, unions.entries, unions.lengths, WIDE // group_rows(heads), in_clusters(groups, splits))
 
 
 def unite(selection: Tensor, heads: int, most_share: float, unions: Unions) -> None:
@@ -76,24 +84,23 @@ def unite(selection: Tensor, heads: int, most_share: float, unions: Unions) -> N
 
 
 def group_rows(heads: int) -> int:
-    """How many rows' heads fill a block of attend_wide.cu."""
+    """How many rows' heads fill a job of attend_wide.cu."""
     return WIDE // max(power_of_two(heads), 8)
 
 
-def wide_splits(jobs: int, k: int, device: torch.device) -> int:
-    """How many blocks of attend_wide.cu share each job's keys, so that all run at once."""
-    sms = multiprocessors(device)
-    fitting = [size for size, clusters in CLUSTERS_AT_ONCE.items() if jobs <= clusters * sms // 132]
-    return max((size for size in fitting if size <= cdiv(k, WIDE)), default=1)
-
-
-def _attend_wide(call: Call, lists: Tensor, union_lengths: Tensor | None, row_vectors: int, splits: int) -> None:
-    """Each row takes `row_vectors` of a block's vectors."""
-    rows, heads, _ = call.queries.shape
+def _attend_wide(call: Call, lists: Tensor, union_lengths: Tensor | None, row_vectors: int, schedule: Schedule) -> None:
+    """Each row takes `row_vectors` of a job's vectors."""
+    rows, heads, latent = call.queries.shape
     row_shift = row_vectors.bit_length() - 1
-    blocks = len(lists) * cdiv(heads, WIDE) * splits
+    partial_results = call.out.new_empty(schedule.partials, WIDE, latent)
+    partial_sums = call.out.new_empty(schedule.partials, WIDE, 2, dtype=torch.float32)
+    partials = partial_results, partial_sums
     launch = kernel("attend_wide", **call.constants(), UNION=union_lengths is not None)
-    launch(blocks, 512, (*call.arguments(lists), union_lengths, rows, row_shift), 0, splits)
+    arguments = *call.arguments(lists), union_lengths, rows, row_shift, *partials, *schedule.arguments()
+    launch(schedule.blocks, 512, arguments, 0, schedule.cluster)
+    if schedule.partials:
+        arguments = *partials, call.out, call.log_sums, rows, heads, schedule.parts, schedule.block_parts
+        kernel("attend_merge")(schedule.split_jobs * WIDE // MERGED_VECTORS, 32 * MERGED_VECTORS, arguments)
 
 
 def _attend_narrow(call: Call, selection: Tensor, tiled_for: int, union_lengths: Tensor | None) -> None:

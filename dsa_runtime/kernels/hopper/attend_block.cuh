@@ -1,166 +1,168 @@
-// What the roles of attend_wide.cu share: a block's job, its shared memory, and how keys become operands.
+// What the roles of attend_wide.cu share: a block's shared memory, and the signals by which they hand tiles on.
 //
-// A vector is one head's query, and an octet is eight vectors. A tile is 64 keys, and a slab 16 of them. An FP8 key's
-// level is the power of two by which it is divided to fit float16, and by which its weight is multiplied in return.
+// An octet is eight vectors. A tile is 64 keys, and a slab 16 of them. An FP8 key's level is the power of two by which
+// it is divided to fit float16, and by which its weight is multiplied in return.
 #pragma once
+#include "attend_output.cuh"
 #include "roles.cuh"
 
-constexpr int VECTORS = 64;  // a block's queries: the heads of one row, or of all the rows of a row group
 constexpr int OCTETS = VECTORS / 8;
 constexpr int KEYS = 64;  // in a tile
 constexpr int SLABS = KEYS / 16;
-constexpr int LATENT = 512;
+constexpr int GROUPS = 4;  // of 128 FP8 columns, each with a scale of its own
 constexpr int VALUE_BYTES = FP8 ? 1 : 2;
 constexpr int SCALES_AT = 512;
 constexpr int ROPE_AT = FP8 ? 528 : 1024;
 constexpr int SLOT_BYTES = ROPE_AT + 2 * ROPE;
-constexpr int PITCH = SLOT_BYTES | 16;  // an odd number of chunks, so that eight keys lie in different banks
+// A key has room for rotated values even if it has none, since scores borrow that. It takes an odd number of 16-byte
+// chunks, so that eight keys lie in different banks.
+constexpr int PITCH = ROPE_AT + 128 | 16;
 constexpr int PANELS = (LATENT + ROPE) / 64;
-constexpr int PANEL_BYTES = VECTORS * 128;  // 64 columns of every vector
+constexpr int PANEL_BYTES = VECTORS * 128;  // 128 bytes of every vector
 constexpr int STAGES = FP8 ? 3 : 2;         // tiles of keys in shared memory
-constexpr float FLOOR = -1e30f;             // finite, so that a tile without keys never computes inf - inf
-
-// A weight stays below 2^HEADROOM, which float16 holds. So the running maximum rarely has to follow the scores.
-constexpr int HEADROOM = 15;
-
-// BF16 keys with rotated values leave no room for a tile's scores, which then borrow memory that is idle.
-#define SCORES_BORROW (!FP8 && ROPE)
 
 using Tile = u8[KEYS][PITCH];
 using ScorerBarrier = Barrier<1, 128>;
-using AdderBarrier = Barrier<2, 256>;
+using FetcherBarrier = Barrier<2, 128>;
+using AdderBarrier = Barrier<3, 256>;
+using StartBarrier = Barrier<4, 384>;  // the adders tell the scorer that the first queries are there
 
-// What a block has found for its share of the keys.
-struct Partial {
-  float masses[VECTORS];             // the weights' sums
-  u16 results[VECTORS][LATENT + 8];  // BF16; the padding spreads a warp's stores over the banks
+// A piece without keys has one tile, which only passes through the roles.
+enum class Position { INNER, LAST, EMPTY };
+
+// Where a tile stands in the block's work.
+struct alignas(16) Progress {
+  Position position;  // in its piece
+  int job;
+  int partial;   // as in `Piece`
+  int next_job;  // that of the block's next piece, or NONE
 };
 
 // What is known of a tile's keys besides their values.
-struct alignas(16) KeyNotes {
-  u8 masks[KEYS];  // bit j says that octet j attends to the key
+struct KeyNotes {
+  Progress progress;
+  u8 masks[SLABS][8][2];  // of keys g and g + 8; bit j says that octet j attends to the key
 #if FP8
-  u16 factors[4][KEYS];       // float16 scales, by group of columns, in units of 2^level of each key
-  float2 levels[SLABS][8];    // of keys g and g + 8
-  float2 inverses[SLABS][8];  // 2^-level
+  uint2 factors[GROUPS][SLABS][4];  // float16 scales in units of 2^level, of keys 2 t, 2 t + 1, 2 t + 8 and 2 t + 9
+  float4 levels[SLABS][8];          // the level of key g and 2^-level, and the same for key g + 8
 #endif
+};
+
+// What each vector's totals are multiplied by: their decay before a tile is added, and 1 / mass after a piece's last.
+struct alignas(8) Rescaling {
+  float factors[VECTORS];
+  u8 has_decay[OCTETS];  // the other octets' decays are not written
+};
+
+// What a block of a cluster has found for its piece.
+struct ClusterPartial {
+  Sum sums[VECTORS];
+  u16 results[VECTORS][LATENT + 8];  // BF16; the padding spreads a warp's stores over the banks
+};
+
+// A tile's weights, with a row for each vector.
+using WeightPanel = u8[PANEL_BYTES];
+
+// The room for one tile, and the signals that come once for each tile in it.
+struct alignas(FP8 ? 1024 : 16) Stage {
+#if FP8
+  WeightPanel weights;
+#endif
+  Tile keys;
+  KeyNotes notes;
+  Rescaling rescaling;
+  Signal fetched;
+  Signal scored;
+  Signal weighed;
+  Signal added[SLABS];  // each frees a slab, and the last also the rest of the stage
 };
 
 struct Shared {
-  u8 weights[PANEL_BYTES];
+#if !FP8
+  WeightPanel weights;  // BF16 keys leave no room for one in each stage
+#endif
   union {
-    struct {
-      u8 queries[PANELS][PANEL_BYTES];
-      Tile keys[STAGES];
-    };
-    Partial partial;
+    u8 queries[PANELS][PANEL_BYTES];
+    ClusterPartial partial;
   };
-  KeyNotes notes[STAGES];
-  float decays[VECTORS];  // by how much each vector's totals decay before a tile is added
-  float best[VECTORS];    // what each vector's weights are relative to, in base 2
+  Stage stages[STAGES];
+  int tiles[4];  // as each warp of the fetcher has counted them
 #if FP8
-  float units[VECTORS];  // the powers of two by which the queries were divided
+  // What turns each vector's scores into base 2, by piece. The scorer may be STAGES pieces ahead of the adders.
+  float units[STAGES + 1][VECTORS];
 #endif
-#if !SCORES_BORROW
-  float4 scores[OCTETS][SLABS][32];
-#endif
-  Signal scored;    // a tile's scores are there
-  Signal taken;     // the adders have read them
-  int tiles[8];     // as each warp of the adders has counted them
-  Signal prepared;  // the queries and `tiles`
-  Signal fetched[STAGES];
-  Signal added[STAGES][SLABS];  // frees 16 keys; the last also frees the tile's weights
 };
 
-struct Key {
-  int slot;
-  int mask;  // 0 in an empty place
+// A tile's turn in the ring of stages.
+struct Turn {
+  Shared* shared;
+  u32 offset = 0;  // of the stage, in bytes
+  u32 lap = 0;     // lap -1 has ended at the start
+
+  INLINE Stage& stage() const { return *reinterpret_cast<Stage*>(reinterpret_cast<u8*>(shared->stages) + offset); }
+  INLINE Position position() const { return stage().notes.progress.position; }
+
+  INLINE u8* weights() const {
+#if FP8
+    return stage().weights;
+#else
+    return shared->weights;
+#endif
+  }
+
+  INLINE Turn next() const {
+    const bool wraps = offset == (STAGES - 1) * sizeof(Stage);
+    return {shared, wraps ? 0 : offset + u32(sizeof(Stage)), lap + wraps};
+  }
+
+  // That of the previous tile in the same stage.
+  INLINE Turn a_lap_earlier() const { return {shared, offset, lap - 1}; }
+
+  INLINE void await_fetched() const { stage().fetched.await(lap); }
+  INLINE void await_scored() const { stage().scored.await(lap); }
+  INLINE void await_weighed() const { stage().weighed.await(lap); }
+  INLINE void await_added(int slab) const { stage().added[slab].await(lap); }
 };
 
-// One block's share of a list of keys. Tiles are dealt out in turn, since a short context fills only the first ones.
-struct KeyList {
-  const int* entries;
-  int length;
-  int splits;
-  int rank;
+// The same value, by a shuffle that the compiler can neither repeat nor move. So what is computed from it stays after
+// it. That keeps addresses from being hoisted out of the loop over tiles, which has no registers to spare.
+INLINE u32 here(u32 value) { return __shfl_xor_sync(WARP, value, 0); }
 
-  INLINE int own_places() const { return cdiv(cdiv(length, KEYS) - rank, splits) * KEYS; }
+INLINE u32 lane_here() { return here(threadIdx.x) % 32; }
 
-  INLINE Key at(int own_place) const {
-    const int place = (own_place / KEYS * splits + rank) * KEYS + own_place % KEYS;
-    if (UNION) {
-      const int entry = place < length ? entries[place] : 0;
-      return {entry >> 8, entry & 255};
-    }
-    const int slot = place < length ? entries[place] : -1;
-    return {slot, slot < 0 ? 0 : 255};
+// The same value, of which the compiler now knows that all lanes agree on it.
+INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
+
+// Where a lane's scores for a tile lie. For an octet and a slab it has four: those of vectors 2 t and 2 t + 1 with key
+// g, and then with key g + 8. They borrow idle memory. Lanes 0 to 15 use the place of the octet's weights, and the
+// others that of the slab's rotated values.
+struct ScorePlaces {
+  u8* weights;
+  u32 first;  // in bytes from there
+  u32 octet_bytes;
+  u32 slab_bytes;
+
+  INLINE ScorePlaces(const Turn& turn, u32 lane) : weights(turn.weights()) {
+    const u32 keys = turn.stage().keys[0] - weights;
+    first = lane < 16 ? 16 * lane : keys + lane / 8 % 2 * PITCH + ROPE_AT + lane % 8 * 16;
+    octet_bytes = lane < 16 ? 1024 : 2 * PITCH;
+    slab_bytes = lane < 16 ? 256 : 16 * PITCH;
+  }
+
+  INLINE float4& at(int octet, int slab) const {
+    return *reinterpret_cast<float4*>(weights + (first + octet * octet_bytes + slab * slab_bytes));
   }
 };
 
-// Which row and head each of a block's vectors is.
-struct Vectors {
-  int first_row;
-  int first_head;
-  int row_shift;  // a row has 2^row_shift vectors
-  int rows;
-  int heads;
+// Where a lane's row of an ldmatrix lies in a slab, in bytes.
+INLINE u32 matrix_row_of(u32 lane) { return lane % 16 * PITCH + lane / 16 * 16; }
 
-  INLINE i64 row(int vector) const { return first_row + (vector >> row_shift); }
-  INLINE int head(int vector) const { return first_head + (vector & (1 << row_shift) - 1); }
-  INLINE bool exists(int vector) const { return row(vector) < rows && head(vector) < heads; }
-};
-
-// Waits for the adders' preparation, and returns how many tiles the block has.
-INLINE int await_tiles(Shared& shared) {
-  shared.prepared.await(0);
-  return __reduce_max_sync(WARP, shared.tiles[threadIdx.x % 8]);
-}
-
-// A lane's scores for an octet and a slab: those of vectors 2 t and 2 t + 1 with key g, and then with key g + 8.
-INLINE float4& scores_at(Shared& shared, u32 tile, int octet, int slab) {
-  const int lane = threadIdx.x % 32;
-#if SCORES_BORROW
-  // Half lie where the octet's weights will, and half in place of the tile's rotated values.
-  if (slab < 2) return reinterpret_cast<float4*>(shared.weights)[64 * octet + 32 * slab + lane];
-  u8* key = shared.keys[tile % STAGES][8 * octet + 4 * (slab - 2) + lane / 8];
-  return reinterpret_cast<float4*>(key + ROPE_AT)[lane % 8];
-#else
-  return shared.scores[octet][slab][lane];
-#endif
-}
-
-// Waits until the adders are done with a tile's weights.
-INLINE void await_added(Shared& shared, u32 tile) { shared.added[tile % STAGES][SLABS - 1].await(tile / STAGES); }
+// The first of a lane's two vectors of an octet.
+INLINE int first_vector(int octet, u32 lane) { return 8 * octet + lane % 4 * 2; }
 
 // A lane's two vectors of an octet, in an array by vector.
-INLINE float2& pair_of(float (&values)[VECTORS], int octet) {
-  return reinterpret_cast<float2&>(values[8 * octet + threadIdx.x % 4 * 2]);
+INLINE float2& pair_of(float (&values)[VECTORS], int octet, u32 lane) {
+  return reinterpret_cast<float2&>(values[first_vector(octet, lane)]);
 }
 
-// Over the eight lanes that have the same two vectors.
-template <class Combine>
-INLINE float2 reduce_keys(float2 x, Combine combine) {
-  UNROLL for (int lanes : {4, 8, 16}) {
-    x = {combine(x.x, __shfl_xor_sync(WARP, x.x, lanes)), combine(x.y, __shfl_xor_sync(WARP, x.y, lanes))};
-  }
-  return x;
-}
-
-INLINE float2 max_over_keys(float2 x) {
-  return reduce_keys(x, [](float a, float b) { return fmaxf(a, b); });
-}
-
-INLINE float2 sum_over_keys(float2 x) {
-  return reduce_keys(x, [](float a, float b) { return a + b; });
-}
-
-// One ldmatrix brings two steps of 16 FP8 columns. These are a step's bytes of keys 0 to 7, and of keys 8 to 15.
-INLINE uint2 bytes_of_step(const uint4* stored, int step) {
-  const uint4 m = stored[step / 2 * 2];
-  return step % 2 ? uint2{m.z, m.w} : uint2{m.x, m.y};
-}
-
-// total += a b^T for one step of 16 columns, in the type that the cache's values become.
-INLINE void multiply(float4 (&total)[OCTETS], uint4 a, u64 b, bool add) {
-  FP8 ? wgmma_f16_by_rows(total, a, b, add) : wgmma_bf16_by_rows(total, a, b, add);
-}
+INLINE float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }

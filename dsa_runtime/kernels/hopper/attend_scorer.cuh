@@ -2,144 +2,202 @@
 //
 // Lane 4 g + t of warp w has keys 16 w + g and 16 w + g + 8, and vectors 2 t and 2 t + 1 of every octet.
 #pragma once
-#include "attend_block.cuh"
+#include "attend_prepare.cuh"
 
-INLINE float power_of_two(int exponent) { return __int_as_float(exponent + 127 << 23); }
+using Scores = float4[OCTETS];
 
-// An FP8 key's four scales, split into a common 2^level and factors that keep its values within float16.
-struct KeyScales {
-  int level = 0;
-  uint4 factors;  // each is a float16, twice
+// 128 bytes of each of a warp's keys, as the first operands of four wgmmas.
+struct KeyPanel {
+  uint4 steps[4];
 
-  INLINE explicit KeyScales(const u8* key) {
-    if (!FP8) return;
-    const float4 scales = *reinterpret_cast<const float4*>(key + SCALES_AT);
-    const float largest = fmaxf(fmaxf(fabsf(scales.x), fabsf(scales.y)), fmaxf(fabsf(scales.z), fabsf(scales.w)));
-    const int exponent = (__float_as_int(largest) >> 23) - 127;
-    level = min(max(exponent, -50), 60) - 6;  // a factor is below 128, and a value at most 448
-    auto factor = [&](float scale) { return pack_f16(scale * inverse(), scale * inverse()); };
-    factors = {factor(scales.x), factor(scales.y), factor(scales.z), factor(scales.w)};
+  INLINE explicit KeyPanel(const u8* matrix_row) {
+    UNROLL for (int i = 0; i < 4; ++i) steps[i] = load_matrices<false>(matrix_row + 32 * i);
   }
-
-  INLINE float unit() const { return power_of_two(level); }
-  INLINE float inverse() const { return power_of_two(-level); }
 };
 
-// One step of FP8 keys as an operand, in units of 2^level. A lane gets four adjacent latent columns of each key.
-INLINE uint4 key_operand(const uint4* stored, int step, const KeyScales& upper, const KeyScales& lower) {
-  if (step < LATENT / 16) {
-    const uint2 a = widen(bytes_of_step(stored, step).x), b = widen(bytes_of_step(stored, step).y);
-    const u32 of_a = word(upper.factors, step / 8), of_b = word(lower.factors, step / 8);
-    return {multiply_f16(a.x, of_a), multiply_f16(b.x, of_b), multiply_f16(a.y, of_a), multiply_f16(b.y, of_b)};
+// A warp's keys in a tile.
+struct Slab {
+  u8* keys;
+  KeyNotes& notes;
+  int number;
+  u32 matrix_row;  // the lane's
+  u32 lane;
+
+  INLINE KeyPanel panel(int byte) const { return KeyPanel(keys + matrix_row + byte); }
+  INLINE u32 masks() const { return reinterpret_cast<const u16&>(notes.masks[number][lane / 4]); }
+
+  // A group's scales, of the lane's two keys.
+  INLINE float2 scales(int group) const {
+    const u8* scale = keys + lane / 4 * PITCH + SCALES_AT + 4 * group;
+    return {*reinterpret_cast<const float*>(scale), *reinterpret_cast<const float*>(scale + 8 * PITCH)};
   }
-  const uint4 m = stored[step];
-  const u32 of_a = pack_bf16(upper.inverse(), upper.inverse()), of_b = pack_bf16(lower.inverse(), lower.inverse());
-  return {multiply_bf16(m.x, of_a), multiply_bf16(m.y, of_b), multiply_bf16(m.z, of_a), multiply_bf16(m.w, of_b)};
+
+  // Splits each key's scales into a common 2^level, and factors that keep its values within float16. Lane 4 g + t takes
+  // key g + 8 (t % 2), and the groups t / 2 and t / 2 + 2.
+  INLINE void note_scales() const {
+#if FP8
+    const u32 g = lane / 4;
+    const u32 is_lower = lane % 2;
+    const u32 group = lane / 2 % 2;
+    const float4 four = *reinterpret_cast<const float4*>(keys + (g + 8 * is_lower) * PITCH + SCALES_AT);
+    const float largest = fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w)));
+    const int exponent = (__float_as_int(largest) >> 23) - 127;
+    const int level = max(exponent, -50) - 6;  // a factor is below 128, and a value at most 448
+    const float inverse = power_of_two(-level);
+    const u32 factors = pack_f16((group ? four.y : four.x) * inverse, (group ? four.w : four.z) * inverse);
+    const int place = 2 * is_lower + g % 2;
+    reinterpret_cast<u16*>(&notes.factors[group][number][g / 2])[place] = factors;
+    reinterpret_cast<u16*>(&notes.factors[group + 2][number][g / 2])[place] = factors >> 16;
+    if (group == 0) reinterpret_cast<float2*>(&notes.levels[number][g])[is_lower] = {float(level), inverse};
+#endif
+  }
+};
+
+// Starts the products of 64 BF16 columns with a panel of the queries.
+INLINE void start_bf16(Scores& scores, const KeyPanel& keys, const Descriptor& queries, int panel, bool add) {
+  begin_wgmma();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    wgmma_bf16_by_rows(scores, keys.steps[i], queries.after(panel * PANEL_BYTES + 32 * i), add || i > 0);
+  }
+  commit_wgmma();
 }
 
-// The products of a tile's keys with all vectors, in steps of 16 columns.
-INLINE void score(float4 (&scores)[OCTETS], Shared& shared, const Tile& keys, const KeyScales& upper,
-                  const KeyScales& lower) {
-  constexpr int LATENT_STEPS = LATENT / 16, STEPS = LATENT_STEPS + ROPE / 16;
-  const int lane = threadIdx.x % 32;
-  const u8* lane_row = &keys[threadIdx.x / 32 % 4 * 16 + lane % 16][lane / 16 * 16];
-  const Descriptor queries(shared.queries);
-  uint4 stored[STEPS];
-  auto load = [&](int step) {
-    if (step >= LATENT_STEPS)
-      stored[step] = load_matrices<false>(lane_row + ROPE_AT + 32 * (step - LATENT_STEPS));
-    else if (!FP8 || step % 2 == 0)
-      stored[step] = load_matrices<false>(lane_row + 16 * VALUE_BYTES * step);
-  };
-  auto operand = [&](int step) { return FP8 ? key_operand(stored, step, upper, lower) : stored[step]; };
-  auto multiply_step = [&](int step, uint4 a) {
-    const u64 columns = queries.after(step / 4 * PANEL_BYTES + step % 4 * 32);
-    if (step < LATENT_STEPS)
-      multiply(scores, a, columns, step > 0);
-    else
-      wgmma_bf16_by_rows(scores, a, columns, true);
-  };
-  constexpr int BATCH = FP8 && ROPE ? 4 : 2, DEPTH = 8 / BATCH - 1;  // eight operands are in flight
-  run_wgmmas<STEPS, BATCH, DEPTH>(load, operand, multiply_step, [](int) {});
+#if FP8
+// Starts the products of a group's FP8 columns with both parts of the queries. The low parts go first, since the
+// tensor cores cut each FP8 product at a fixed distance below the sum so far.
+INLINE void start_group(Scores& products, const KeyPanel& keys, const Descriptor& queries, int group) {
+  begin_wgmma();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    wgmma_e4m3_e5m2(products, keys.steps[i], queries.after((GROUPS + group) * PANEL_BYTES + 32 * i), i > 0);
+  }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    wgmma_e4m3(products, keys.steps[i], queries.after(group * PANEL_BYTES + 32 * i), true);
+  }
+  commit_wgmma();
+}
+
+INLINE void add_scaled(Scores& scores, Scores& products, float2 scales) {
+  pin(scores);
+  pin(products);
+  UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
+    float4& s = scores[octet];
+    const float4 p = products[octet];
+    s = {s.x + p.x * scales.x, s.y + p.y * scales.x, s.z + p.z * scales.y, s.w + p.w * scales.y};
+  }
   pin(scores);
 }
 
+// The products of a slab's keys with all vectors, in each vector's unit. Each group's are summed apart, and then
+// scaled.
+INLINE void score(Scores& scores, Slab& slab, const Descriptor& queries, float) {
+  Scores products = {};
+  if (ROPE) {
+    start_bf16(scores, slab.panel(ROPE_AT), queries, PANELS - 1, false);
+    await_wgmma<0>();
+  }
+  start_group(products, slab.panel(0), queries, 0);
+  slab.lane = here(slab.lane) % 32;
+  UNROLL for (int group = 0; group + 1 < GROUPS; ++group) {
+    if (group == 1) slab.note_scales();
+    const float2 scales = slab.scales(group);
+    await_wgmma<0>();
+    const KeyPanel next = slab.panel(128 * (group + 1));
+    add_scaled(scores, products, scales);
+    start_group(products, next, queries, group + 1);
+  }
+  const float2 scales = slab.scales(GROUPS - 1);
+  await_wgmma<0>();
+  add_scaled(scores, products, scales);
+}
+#else
+// The products of a slab's keys with all vectors, in base 2.
+INLINE void score(Scores& scores, Slab& slab, const Descriptor& queries, float scale) {
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    start_bf16(scores, slab.panel(128 * panel), queries, panel, panel > 0);
+    await_wgmma<1>();
+  }
+  await_wgmma<0>();
+  pin(scores);
+  UNROLL for (float4& s : scores) s = {s.x * scale, s.y * scale, s.z * scale, s.w * scale};
+}
+#endif
+
 // Zeroes the keys that hold a NaN or an infinity, which a weight of zero would pass on to vectors that mask them.
 // Such a key has no finite score. So the vectors that do attend to it still get their NaN, through its weight.
-INLINE void clear_broken_key(const float4 (&scores)[OCTETS], bool is_lower, u8* key, KeyScales& scales) {
-  bool has_finite = false;
-  UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-    const float4 s = scores[octet];
-    has_finite |= fabsf(is_lower ? s.z : s.x) < INF;
-    has_finite |= fabsf(is_lower ? s.w : s.y) < INF;
+INLINE void clear_broken_keys(const Scores& scores, const Slab& slab) {
+  bool upper_has_finite = false;
+  bool lower_has_finite = false;
+  UNROLL for (const float4 s : scores) {
+    upper_has_finite |= fminf(fabsf(s.x), fabsf(s.y)) < INF;
+    lower_has_finite |= fminf(fabsf(s.z), fabsf(s.w)) < INF;
   }
-  const int lane = threadIdx.x % 32;
-  if (__ballot_sync(WARP, has_finite) >> lane / 4 * 4 & 15) return;
-  ROLLED for (int chunk = lane % 4; chunk < LATENT * VALUE_BYTES / 16; chunk += 4) {
-    reinterpret_cast<uint4*>(key)[chunk] = {};
-  }
-  scales.factors = {};
+  const u32 lane = here(slab.lane);
+  auto clear_unless = [&](bool has_finite, int key) {
+    if (__ballot_sync(WARP, has_finite) >> lane / 4 * 4 & 15) return;
+    uint4* chunks = reinterpret_cast<uint4*>(slab.keys + key * PITCH);
+    ROLLED for (int chunk = lane % 4; chunk < ROPE_AT / 16; chunk += 4) chunks[chunk] = {};
+  };
+  clear_unless(upper_has_finite, lane / 4);
+  clear_unless(lower_has_finite, lane / 4 + 8);
+  __syncwarp();
+  slab.note_scales();
 }
 
-INLINE void apply_masks(float4 (&scores)[OCTETS], int2 masks) {
-  UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-    float4& s = scores[octet];
-    if (!(masks.x >> octet & 1)) s.x = s.y = -INF;
-    if (!(masks.y >> octet & 1)) s.z = s.w = -INF;
-  }
-}
-
-// Waits for a tile and scores it. The scores are in base 2, but in each vector's unit, and -inf where they are masked.
-// Returns the levels of the lane's two keys.
-INLINE int2 score_tile(float4 (&scores)[OCTETS], Shared& shared, u32 tile, float scale) {
-  const int lane = threadIdx.x % 32, key = threadIdx.x / 32 % 4 * 16 + lane / 4;
-  Tile& keys = shared.keys[tile % STAGES];
-  KeyNotes& notes = shared.notes[tile % STAGES];
-  shared.fetched[tile % STAGES].await(tile / STAGES);
-  KeyScales upper(keys[key]), lower(keys[key + 8]);
-  const int2 masks = {notes.masks[key], notes.masks[key + 8]};
-  score(scores, shared, keys, upper, lower);
-  if (__any_sync(WARP, !(fabsf(scores[0].x + scores[0].z) < INF))) {
-    clear_broken_key(scores, false, keys[key], upper);
-    clear_broken_key(scores, true, keys[key + 8], lower);
-    fence_async();
-  }
-#if FP8
-  UNROLL for (int group = 0; group < 4; ++group) {
-    if (lane % 4 == 0) notes.factors[group][key] = word(upper.factors, group);
-    if (lane % 4 == 0) notes.factors[group][key + 8] = word(lower.factors, group);
-  }
-#endif
-  const float2 units = {upper.unit() * scale, lower.unit() * scale};
+// Sets the scores to -inf where a vector does not attend to a key.
+INLINE void mask(Scores& scores, const Slab& slab) {
+  const u32 masks = slab.masks();
+  const bool is_suspect = !(fabsf(scores[0].x + scores[0].z) < INF);
+  if (!__any_sync(WARP, is_suspect || masks != 0xFFFF)) return;
+  if (__any_sync(WARP, is_suspect)) clear_broken_keys(scores, slab);
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     float4& s = scores[octet];
-    s = {s.x * units.x, s.y * units.x, s.z * units.y, s.w * units.y};
+    if (!(masks >> octet & 1)) s.x = s.y = -INF;
+    if (!(masks >> 8 + octet & 1)) s.z = s.w = -INF;
   }
-  if (__any_sync(WARP, (masks.x & masks.y) != 255)) apply_masks(scores, masks);
-  return {upper.level, lower.level};
 }
 
-// Scores all tiles, and hands each octet's scores to one warp of the adders.
-INLINE void run_scorer(Shared& shared, float scale) {
-  const int slab = threadIdx.x / 32 % 4;
-  const int tiles = await_tiles(shared);
-  for (u32 tile = 0; tile < tiles; ++tile) {
-    float4 scores[OCTETS] = {};
-    [[maybe_unused]] const int2 levels = score_tile(scores, shared, tile, scale);
-#if FP8
-    KeyNotes& notes = shared.notes[tile % STAGES];
-    if (const int lane = threadIdx.x % 32; lane % 4 == 0) {
-      notes.levels[slab][lane / 4] = {float(levels.x), float(levels.y)};
-      notes.inverses[slab][lane / 4] = {power_of_two(-levels.x), power_of_two(-levels.y)};
-    }
-#endif
-    if (SCORES_BORROW) {
-      ScorerBarrier::sync();  // every warp has read its rotated values
-      if (tile > 0) await_added(shared, tile - 1);
-    } else if (tile > 0) {
-      shared.taken.await(tile - 1);
-    }
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) scores_at(shared, tile, octet, slab) = scores[octet];
-    shared.scored.arrive();
+// Hands a slab's scores to the adders.
+INLINE void hand_over(const Scores& scores, const Turn& turn, int warp, u32 lane) {
+  if (!FP8) turn.next().a_lap_earlier().await_added(SLABS - 1);  // the other stage's weights are in the same place
+  const ScorePlaces places(turn, lane);
+  UNROLL for (int octet = 0; octet < OCTETS; ++octet) places.at(octet, warp) = scores[octet];
+  turn.stage().scored.arrive();
+}
+
+// Scores the piece whose first tile has been fetched, and leaves `turn` at its last tile.
+INLINE void score_piece(Turn& turn, int warp, const Descriptor& queries, float scale) {
+  u32 lane = lane_here();
+  const u32 matrix_row = here(matrix_row_of(lane));
+  while (true) {
+    Slab slab = {turn.stage().keys[16 * warp], turn.stage().notes, warp, matrix_row, lane};
+    Scores scores = {};
+    score(scores, slab, queries, scale);
+    lane = slab.lane;
+    const bool is_last = __any_sync(WARP, turn.position() != Position::INNER);
+    mask(scores, slab);
+    hand_over(scores, turn, warp, lane);
+    if (is_last) return;
+    turn = turn.next();
+    turn.await_fetched();
+  }
+}
+
+// Scores all of the block's pieces. Between two, it prepares the next queries while the adders finish.
+INLINE void run_scorer(Shared& shared, const Queries& queries, const Jobs& jobs) {
+  const int warp = uniform(threadIdx.x / 32 % 4);
+  const Descriptor descriptor(shared.queries);
+  StartBarrier::sync();
+  Turn turn = {&shared};
+  for (u32 piece = 0;; ++piece) {
+    turn.await_fetched();
+    const int next_job = uniform(turn.stage().notes.progress.next_job);
+    if (__any_sync(WARP, turn.position() == Position::EMPTY))
+      turn.stage().scored.arrive();
+    else
+      score_piece(turn, warp, descriptor, queries.scale);
+    if (next_job == NONE) return;
+    prepare<4>(shared, queries, jobs.vectors(next_job), piece + 1, [] { ScorerBarrier::sync(); });
+    ScorerBarrier::sync();
+    turn = turn.next();
   }
 }

@@ -14,36 +14,32 @@ struct Signal : Mailbox {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
 
-  // All lanes of a warp call it.
-  INLINE void arrive() {
+  // All lanes of a warp call it, and agree on the condition.
+  INLINE void arrive_if(bool condition) {
     __syncwarp();
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
                      shared_address(this)),
-                 "r"(int(is_elected()))
+                 "r"(int(is_elected() && condition))
                  : "memory");
   }
+
+  INLINE void arrive() { arrive_if(true); }
 };
 
 // A barrier among some of a block's threads.
 template <int NUMBER, int THREADS>
 struct Barrier {
   static INLINE void sync() { asm volatile("barrier.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory"); }
-
-  // Also tells whether the condition holds in any of the threads.
-  static INLINE bool any(bool condition) {
-    int found;
-    asm volatile(
-        "{ .reg .pred own, any; setp.ne.b32 own, %1, 0; barrier.red.or.pred any, %2, %3, own; "
-        "selp.b32 %0, 1, 0, any; }"
-        : "=r"(found)
-        : "r"(int(condition)), "n"(NUMBER), "n"(THREADS)
-        : "memory");
-    return found;
-  }
+  static INLINE void arrive() { asm volatile("barrier.arrive %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory"); }
 };
 
 // A barrier over the cluster's running threads, after which each block may read the others' shared memory.
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// It orders no global memory, which would take far longer.
+INLINE void cluster_sync() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
+}
 
 // The same variable in another block of the cluster, for ordinary loads.
 template <class Type>
@@ -70,6 +66,30 @@ INLINE u32 multiply_bf16(u32 a, u32 b) {
   return a;
 }
 
+INLINE u32 subtract_f16(u32 a, u32 b) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Two pairs of float16 as four e4m3 values.
+INLINE u32 narrow(u32 first, u32 second) {
+  u32 bytes;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2; "
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "r"(first), "r"(second));
+  return bytes;
+}
+
+// Of each half, the larger magnitude, with any sign. A NaN wins.
+INLINE u32 larger_bf16(u32 a, u32 b) {
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Starts 128 bytes on their way to L2.
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // `describe` for use in a loop. The compiler would otherwise keep every step's descriptor in registers of its own.
 struct Descriptor {
   u32 low;
@@ -81,15 +101,17 @@ struct Descriptor {
   INLINE u64 after(int bytes) const { return u64(high) << 32 | low + bytes / 16; }
 };
 
-// In both, b has a row for each column of the result.
+// In all, b has a row for each column of the result.
 GROUP_MMA(wgmma_f16_by_rows, "m64n64k16.f32.f16.f16", "1, 1, 0")
 GROUP_MMA(wgmma_bf16_by_rows, "m64n64k16.f32.bf16.bf16", "1, 1, 0")
+GROUP_MMA(wgmma_e4m3_e5m2, "m64n64k32.f32.e4m3.e5m2", "1, 1")
 
 // Issues STEPS wgmmas whose first operands come through registers, and waits for them. They go in batches, and the next
 // batch's operands are made while DEPTH batches run. For each step it calls load(step), which starts a load, somewhat
-// later operand(step), and then multiply(step, operand). It calls issued(step) once a step's batch is on its way.
-template <int STEPS, int BATCH, int DEPTH, class Load, class Operand, class Multiply, class Issued>
-INLINE void run_wgmmas(Load load, Operand operand, Multiply multiply, Issued issued) {
+// later operand(step), and then multiply(step, operand). It calls start() just before the first wgmma, and
+// issued(step) once a step's batch is on its way.
+template <int STEPS, int BATCH, int DEPTH, class Load, class Operand, class Start, class Multiply, class Issued>
+INLINE void run_wgmmas(Load load, Operand operand, Start start, Multiply multiply, Issued issued) {
   constexpr int AHEAD = BATCH < 2 ? 2 : BATCH;
   UNROLL for (int step = 0; step < AHEAD; ++step) load(step);
   UNROLL for (int first = 0; first < STEPS; first += BATCH) {
@@ -99,6 +121,7 @@ INLINE void run_wgmmas(Load load, Operand operand, Multiply multiply, Issued iss
       asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");  // it must be made before the fence
     }
     UNROLL for (int step = first + AHEAD; step < first + AHEAD + BATCH && step < STEPS; ++step) load(step);
+    if (first == 0) start();
     begin_wgmma();
     UNROLL for (int i = 0; i < BATCH; ++i) multiply(first + i, operands[i]);
     commit_wgmma();
