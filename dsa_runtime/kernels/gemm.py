@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.kernels.hopper import cluster_linear, thin
+from dsa_runtime.kernels.hopper import bf16_linear, cluster_linear, thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
@@ -184,8 +184,13 @@ def linear(
     backend: Backend,
     constant_weight: bool = True,
 ) -> Tensor:
-    """Unless `constant_weight`, it avoids `cluster_linear.cu`, which reads the weight early. See docs/kernels.md."""
-    if weight_scale is None:  # cuBLAS is hard to beat on plain matrices
+    """Unless `constant_weight`, it avoids `cluster_linear.cu` and `bf16_linear.cu`, which read the weight early.
+
+    See docs/kernels.md.
+    """
+    if weight_scale is None:
+        if backend is Backend.HOPPER and constant_weight and bf16_linear.fits(x, weight, dtype):
+            return bf16_linear.linear(x, weight)
         if x.dtype == dtype:
             return x @ weight.T
         if x.is_cuda:

@@ -9,6 +9,7 @@ from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.hopper import (
     all_reduce,
     attend,
+    bf16_linear,
     cluster_linear,
     cutoff,
     experts,
@@ -70,6 +71,8 @@ def launch_everything():
     experts.expert_outputs(operand, empty(1, 9), stacks, 1.0)
     for rows, outputs, inputs in ((16, 2624, 6144), (128, 2624, 6144), (256, 6144, 2048), (100, 7168, 16384)):
         cluster_linear.linear(empty(rows, inputs), each, empty(outputs, inputs), each)
+    for rows in (1, 32):
+        bf16_linear.linear(empty(rows, 6144, dtype=BF16), empty(2624, 6144, dtype=BF16))
 
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     by_column = parts.QueryProjection(empty(6, 2048), empty(16, 8).T[:6], empty(4096, 2048), each)
