@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.ops.embed import embed
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import Op, P, R
 from dsa_runtime.ops.rowwise import add_rms_norm, add_rms_norm_fp8, quantize, rms_norm, rms_norm_fp8
@@ -130,10 +131,11 @@ class Embedding(nn.Module):
     def __init__(self, build: Build, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
-        self.communicator = build.communicator
+        self.part = build.communicator.vocabulary_part
+        self.embed = build.pick(embed)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.communicator.embed(self.weight, tokens)
+        return self.embed(self.weight, tokens, self.part)
 
 
 class Head(nn.Module):

@@ -93,10 +93,6 @@ class Group:
         """As `sum`, but a row's bits do not depend on the other rows either."""
         return ordered_all_reduce.reference(x, self._number, kernels.value)
 
-    def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
-        """Zeros for the rows that `owners` gives to another rank, so that a sum takes each row from its owner."""
-        return torch.where(owners[:, None] == self.rank, x, 0)
-
     def gather(self, x: Tensor) -> Tensor:
         """The ranks' rows, one rank after another."""
         out = x.new_empty(self.size * len(x), *x.shape[1:])
@@ -153,9 +149,6 @@ class Skipped(Group):
     def ordered_sum(self, x: Tensor, kernels: Backend) -> Tensor:
         """The sum's kernel is this rank's own work, so it still runs."""
         return sum_parts.pick(kernels)(x.view(1, -1)).view_as(x)
-
-    def keep_owned(self, x: Tensor, owners: Tensor) -> Tensor:
-        return x
 
     def gather(self, x: Tensor) -> Tensor:
         return torch.cat([x] * self.size)

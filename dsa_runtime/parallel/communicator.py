@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.ops.embed import EVERY_PART
 from dsa_runtime.parallel.collectives import Group, Skipped
 from dsa_runtime.parallel.dispatch import (
     DataParallelDispatcher,
@@ -51,11 +52,12 @@ class Communicator:
             return self.tensor.ordered_sum(share, self.backend)
         return self.tensor.sum(share)
 
-    def embed(self, weight: Tensor, tokens: Tensor) -> Tensor:
-        """A share of the tokens' embeddings. `weight` is this rank's part of the vocabulary."""
+    @property
+    def vocabulary_part(self) -> int:
+        """The part of the embedding that this rank holds. One that runs alone lets it stand for the others too."""
         if self.tensor is None:
-            return weight[tokens]
-        return self.tensor.keep_owned(weight[tokens % len(weight)], owners=tokens // len(weight))
+            return 0
+        return EVERY_PART if isinstance(self.tensor, Skipped) else self.tensor.rank
 
     def gather_logits(self, logits: Tensor) -> Tensor:
         """The logits of the whole vocabulary, from those of this rank's part."""

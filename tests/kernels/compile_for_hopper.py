@@ -19,6 +19,7 @@ from dsa_runtime.kernels import (
     allot,
     attend,
     draft_attention,
+    embed,
     gemm,
     heads,
     hyper,
@@ -129,6 +130,7 @@ def launch_everything(rows, fp8, index_heads=32):
     settings = parts.SamplingSettings(reals, counts, reals, reals, counts)
     sample.sample(empty(F32, rows, 154880), each, each, settings, counts, 21, backend=TRITON)
     propose.propose(empty(F32, rows, 154880), each, each, settings, 3, backend=TRITON)
+    embed.embed(empty(BF16, 19360, 6144), each, 0)
     verify.lay_out(parts.NewRows(each, ancestors, 0, 12), parts.RequestPages(each, each, each, pages), 64)
     verified = parts.VerifiedRows(each, each, each, each, each, ancestors, 12)
     progress = parts.RequestProgress(each, each, each, each, empty(I32, 16, 65))
