@@ -28,7 +28,7 @@ class Mtp(nn.Module):
         columns = build.shapes.mtp.projection_columns
         self.projection = Linear(build, [(f"{name}.eh_proj.weight", hidden)], len(columns))
         # This rank's columns of the projection may lie in either of its two inputs, or in both.
-        self.token_columns = slice(columns.start, columns.stop)
+        self.token_columns = slice(min(columns.start, hidden), min(columns.stop, hidden))
         self.state_columns = slice(max(columns.start - hidden, 0), max(columns.stop - hidden, 0))
         self.layer = DecoderLayer(build, spec, rope_table)
         self.residual = PlainEnds(build, f"{name}.shared_head.norm", self.eps)
@@ -37,9 +37,13 @@ class Mtp(nn.Module):
     def merge(self, tokens: Tensor, states: Tensor) -> Tensor:
         """The layer's input, from normalized states and the tokens that follow them."""
         embedded = self.communicator.all_reduce(self.embedding(tokens))
-        embedded = self.norm(embedded, self.token_gain, self.eps)
-        states = self.norm(states, self.state_gain, self.eps)
-        inputs = torch.cat([embedded[:, self.token_columns], states[:, self.state_columns]], dim=1)
+        # A rank normalizes only the inputs in which it has columns.
+        parts = []
+        if self.token_columns.start < self.token_columns.stop:
+            parts.append(self.norm(embedded, self.token_gain, self.eps)[:, self.token_columns])
+        if self.state_columns.start < self.state_columns.stop:
+            parts.append(self.norm(states, self.state_gain, self.eps)[:, self.state_columns])
+        inputs = parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim=1)
         return self.communicator.all_reduce(self.projection(inputs))
 
     def write_keys(self, merged: Tensor, batch: Batch, kv_cache: KvCache) -> None:
