@@ -108,6 +108,13 @@ class Bounds(NamedTuple):
 # Mixture of experts.
 
 
+class Router(NamedTuple):
+    """What scores a row's experts."""
+
+    weight: Tensor  # [experts, hidden]
+    bias: Tensor  # float32 [experts], which changes the ranks but not the weights
+
+
 class RoutingRule(NamedTuple):
     """How a row's experts are chosen and weighted."""
 

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, RoutingRule
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Router, Routes, RoutingRule
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.gemm import grouped_linear, split_linear
 from dsa_runtime.kernels.hopper import experts as persistent
+from dsa_runtime.kernels.hopper import fused_moe as fused
+from dsa_runtime.kernels.hopper import route as hopper_route
 from dsa_runtime.kernels.hopper import thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import operand_like, quantize, swiglu
@@ -62,13 +64,24 @@ def _route_kernel(
 
 
 def route(
-    x: Tensor, gate: Tensor, bias: Tensor, rule: RoutingRule, first: int, shared: bool, *, invariant: bool = False
+    x: Tensor,
+    gate: Tensor,
+    bias: Tensor,
+    rule: RoutingRule,
+    first: int,
+    shared: bool,
+    *,
+    backend: Backend,
+    invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     logits = split_linear(x, gate, invariant)
     group_size = len(gate) // rule.groups
     choices = rule.k + int(shared)
     chosen = x.new_empty(len(x), choices, dtype=torch.int32)
     weights = logits.new_empty(len(x), choices)
+    if backend is Backend.HOPPER and not invariant and hopper_route.fits(logits, rule):
+        hopper_route.route_into(Routes(chosen, weights), logits, bias, rule, first)
+        return chosen, weights
     launch(
         _route_kernel, (len(x),), logits, bias, chosen, weights, logits.stride(0), rule.scale, first,
         SPLITS=len(logits), GROUPS=rule.groups, SIZE=group_size, TOP_GROUPS=rule.top_groups, K=rule.k,
@@ -174,6 +187,23 @@ def experts(
         outputs = persistent.expert_outputs(operand, routes.chosen, stacks, limit)
         return mix(outputs, routes, len(stacks.down), dtype)
     return grouped_experts(operand, routes, stacks, limit, dtype)
+
+
+def fused_moe(
+    x: Tensor,
+    router: Router,
+    rule: RoutingRule,
+    operand: Operand,
+    stacks: ExpertWeights,
+    limit: float,
+    exchange: Tensor,
+    *,
+    backend: Backend,
+) -> Tensor:
+    if backend is Backend.HOPPER and len(x) <= fused.MAX_ROWS and fused.fits_layer(router, rule, stacks):
+        return fused.fused_moe(x, router, rule, operand, stacks, limit, exchange)
+    routes = Routes(*route(x, *router, rule, first=0, shared=True, backend=backend))
+    return experts(operand, routes, stacks, limit, x.dtype, backend=backend)
 
 
 def grouped_experts(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class Ledger:
         self.phases: dict[str, dict[str, Any]] = {}
         self._allocations: Counter[str] = Counter()
         self._addresses: set[int] = set()
+        self._shared: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
 
     def empty(self, owner: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         try:
@@ -40,6 +42,14 @@ class Ledger:
 
     def zeros(self, owner: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.empty(owner, shape, dtype).zero_()
+
+    def shared_zeros(self, owner: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Like `zeros`, but all callers with the same arguments get the same tensor."""
+        key = owner, tuple(shape), dtype
+        tensor = self._shared.get(key)
+        if tensor is None:
+            tensor = self._shared[key] = self.zeros(owner, shape, dtype)
+        return tensor
 
     def record(self, owner: str, count: int) -> None:
         """Book memory that another allocator holds, such as a graph's pool."""

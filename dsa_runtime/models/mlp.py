@@ -6,8 +6,10 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
 from dsa_runtime.kernels import arguments
+from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.hopper.fused_moe import exchange_words, fits_layer
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
-from dsa_runtime.ops.moe import route
+from dsa_runtime.ops.moe import fused_moe, route
 from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
 from dsa_runtime.weights.loader import Parts
@@ -70,7 +72,28 @@ class Moe(nn.Module):
         self.adapted_experts = build.pick(weight_format.adapted_experts)
         self.dispatcher = build.communicator.dispatcher(self.first_expert, spec.experts)
 
+        self.fused_moe = build.pick(fused_moe)
+        self.exchange: Tensor | None = None  # if the layer runs as `fused_moe`
+        if self._can_fuse(build):
+            # One buffer for all layers stays in L2, where the kernel's blocks reach it soonest.
+            words = exchange_words(spec.experts, spec.experts_per_token)
+            self.exchange = weights.ledger.shared_zeros("expert exchange", (words,), torch.int32)
+
+    def _can_fuse(self, build: Build) -> bool:
+        """Whether one kernel can run the whole layer for a few rows."""
+        is_tuned = build.variant.backend is Backend.HOPPER and not build.variant.invariant
+        rows_stay = build.communicator.dp is None and build.communicator.cp is None
+        is_plain = self.stacks_shared and not self.factors
+        if not (is_tuned and rows_stay and is_plain and isinstance(self.stacks, arguments.ExpertWeights)):
+            return False
+        return fits_layer(arguments.Router(self.gate, self.correction), self.rule, self.stacks)
+
     def forward(self, x: Tensor, quantized: Operand | None, batch: Batch) -> Tensor:
+        if self.exchange is not None:
+            assert isinstance(self.stacks, arguments.ExpertWeights)
+            router = arguments.Router(self.gate, self.correction)
+            operand = arguments.Operand(*self.operand(x, quantized))
+            return self.fused_moe(x, router, self.rule, operand, self.stacks, self.limit, self.exchange)
         rows = self.dispatcher.dispatch(self.route(x, quantized), batch)
         return self.dispatcher.combine(self.compute(rows), batch)
 

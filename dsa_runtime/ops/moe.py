@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsa_runtime.kernels import moe as kernels
-from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes, RoutingRule
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Router, Routes, RoutingRule
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.registry import op
 from dsa_runtime.ops.rowwise import quantize, swiglu
@@ -61,6 +61,25 @@ def _fake_experts(operand: Operand, routes: Routes, stacks: ExpertWeights, limit
 def experts(operand: Operand, routes: Routes, stacks: ExpertWeights, limit: float, dtype: torch.dtype) -> Tensor:
     """The weighted sum of the SwiGLU MLPs of each row's chosen experts. A choice outside the stacks adds nothing."""
     return _experts(operand.x, [], operand, routes, stacks, limit, dtype)
+
+
+@op("moe", tuned=kernels.fused_moe, fake=lambda plain, *_: plain.new_empty(plain.shape), mutates=("exchange",))
+def fused_moe(
+    plain: Tensor,
+    router: Router,
+    rule: RoutingRule,
+    operand: Operand,
+    stacks: ExpertWeights,
+    limit: float,
+    exchange: Tensor,
+) -> Tensor:
+    """`route` and then `experts`, for stacks that hold every routed expert and then the shared one.
+
+    `plain` is what `operand` was made from. The kernel's blocks send each other results through `exchange`, which is
+    `exchange_words` int32. It starts as zeros, nothing else may write it, and calls that share it must not overlap.
+    """
+    routes = Routes(*route.reference(plain, *router, rule, 0, True))
+    return experts.reference(operand, routes, stacks, limit, plain.dtype)
 
 
 @op("moe", tuned=kernels.adapted_experts, fake=lambda plain, *_: plain.new_empty(plain.shape))

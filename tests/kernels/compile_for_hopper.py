@@ -97,7 +97,7 @@ def launch_everything(rows, fp8, index_heads=32):
     gemm.linear(x, None, empty(FP8, 128, 6144), empty(F32, 1, 48), F32, backend=TRITON)
     groups, top_groups = (1, 1) if fp8 else (8, 4)
     rule = parts.RoutingRule(8, groups, top_groups, fp8, 2.5)
-    routes = parts.Routes(*moe.route(x, empty(BF16, 256, 6144), empty(F32, 256), rule, 0, fp8))
+    routes = parts.Routes(*moe.route(x, empty(BF16, 256, 6144), empty(F32, 256), rule, 0, fp8, backend=TRITON))
     stacks = parts.ExpertWeights(*weight(8, 4096, 6144), *weight(8, 6144, 2048))
     moe.experts(operand(rows, 6144), routes, stacks, torch.inf, BF16, backend=TRITON)
     if rows == 96:

@@ -13,11 +13,13 @@ from dsa_runtime.kernels.hopper import (
     cluster_linear,
     cutoff,
     experts,
+    fused_moe,
     hyper,
     kda,
     norm,
     nvrtc,
     prologue,
+    route,
     select,
     thin,
 )
@@ -67,8 +69,13 @@ def launch_everything():
     thin.linear(*operand, empty(2624, 6144), each)
     stacks = parts.ExpertWeights(each, each, empty(257, 6144, 256), each)
     thin.experts(operand, parts.Routes(empty(1, 9), each), stacks, 1.0)
-    stacks = parts.ExpertWeights(empty(257, 512, 6144), each, empty(257, 6144, 256), each)
+    stacks = parts.ExpertWeights(empty(257, 512, 6144, dtype=FP8), each, empty(257, 6144, 256), each)
     experts.expert_outputs(operand, empty(1, 9), stacks, 1.0)
+    for rows, groups, hidden in ((1, 1, 4096), (8, 8, 7168)):
+        router = parts.Router(empty(256, hidden), each)
+        rule = parts.RoutingRule(8, groups, min(groups, 4), groups > 1, 1.0)
+        fused_moe.fused_moe(empty(rows, hidden), router, rule, operand, stacks, 1.0, each)
+        route.route_into(parts.Routes(empty(rows, 9), each), empty(16, rows, 256), each, rule, 0)
     for rows, outputs, inputs in ((16, 2624, 6144), (128, 2624, 6144), (256, 6144, 2048), (100, 7168, 16384)):
         cluster_linear.linear(empty(rows, inputs), each, empty(outputs, inputs), each)
     for rows in (1, 32):

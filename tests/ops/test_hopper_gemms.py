@@ -52,8 +52,9 @@ def run_experts(operand, routes, stacks, limit=torch.inf):
 def exact_experts(operand, routes, stacks, limit):
     """In float64, with the roundings of the op's contract."""
     x = meaning(*operand, 1)
+    chosen, weights = routes
     total = torch.zeros_like(x)
-    for expert in range(COUNT):
+    for expert in set(chosen.flatten().tolist()) & set(range(len(stacks.down))):
         gate_up = x @ meaning(stacks.gate_up[expert], stacks.gate_up_scale[expert], 128).T
         gate, up = gate_up.to(BF16).double().chunk(2, dim=1)
         activations = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
@@ -61,7 +62,7 @@ def exact_experts(operand, routes, stacks, limit):
         scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-4) / 448
         rounded = ((groups / scales).to(FP8).double() * scales).flatten(1)
         output = rounded @ meaning(stacks.down[expert], stacks.down_scale[expert], 128).T
-        total += output.to(BF16) * (routes.weights * (routes.chosen == expert)).sum(1, keepdim=True).double()
+        total += output.to(BF16) * (weights * (chosen == expert)).sum(1, keepdim=True).double()
     return total
 
 

@@ -68,6 +68,8 @@ def test_per_head(backend, rows, a, b):
     [
         (1024, 8, 2, 1, 1, True),
         (128, 18, 3, 3, 2, False),
+        on_gpu(256, 96, 5, 3, 2, False),
+        on_gpu(4096, 288, 8, 1, 1, True),
         on_gpu(6144, 256, 8, 1, 1, True),
         on_gpu(7168, 256, 8, 8, 4, True),
     ],

@@ -5,6 +5,8 @@
 //
 // The blocks draw tasks from one counter, and every `GATE_UP` comes before every `DOWN`. So a task waits only for tasks
 // that a running block has already drawn, and the wait ends however few blocks run at a time.
+//
+// The tiles are taken from the last to the first. The last expert is the shared one, whose tasks take longest.
 #pragma once
 #include "pipeline.cuh"
 #include "scaled_mma.cuh"
@@ -120,7 +122,8 @@ INLINE void fetch_tasks(Schedule& schedule, Counters* counters, const int* count
   const int tiles = count_tiles(schedule, counts);
 
   for (u32 turn = 0;; ++turn) {
-    const Ticket ticket = ticket_of(__shfl_sync(WARP, drawn, 0), tiles, PANELS / panels);
+    Ticket ticket = ticket_of(__shfl_sync(WARP, drawn, 0), tiles, PANELS / panels);
+    ticket.tile = tiles - 1 - ticket.tile;
     Task& task = schedule.tasks[turn % TASKS];
     schedule.ring.await_empty(turn);
     if (ticket.kind != STOP) describe_tile(task, ticket.tile, schedule, members, pairs);

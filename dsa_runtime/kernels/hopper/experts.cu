@@ -6,17 +6,8 @@
 //
 // Constants: EXPERTS, HIDDEN, WIDTH, CHOICES, TILE_ROWS, STAGES, NOTICE.
 #include "expert_stages.cuh"
-
-// Clamped SwiGLU for two columns, with the reference's roundings to BF16.
-INLINE u32 swiglu(float2 gates, float2 values, float limit) {
-  auto one = [&](float gate, float value) {
-    const float2 rounded = unpack_bf16(pack_bf16(gate, value));
-    const float opening = rounded.x > limit ? limit : rounded.x;  // unlike fminf, a comparison keeps a NaN
-    const float clamped = fabsf(rounded.y) > limit ? copysignf(limit, rounded.y) : rounded.y;
-    return opening * sigmoid(opening) * clamped;
-  };
-  return pack_bf16(one(gates.x, values.x), one(gates.y, values.y));
-}
+#include "head_start.cuh"
+#include "swiglu.cuh"
 
 // For both halves of two pairs of BF16.
 INLINE u32 larger_magnitudes(u32 a, u32 b) {
@@ -163,7 +154,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     experts_kernel(const u8* x, const float* x_scales, const __grid_constant__ GateUpMap gate_up,
                    const float* gate_up_scales, const __grid_constant__ DownMap down, const float* down_scales,
                    const int* counts, const int* members, Counters* counters, u8* activation_values,
-                   float* activation_scales, u16* outputs, i64 pairs, i64 panels, i64 streams, float limit) {
+                   float* activation_scales, u16* outputs, i64 pairs, i64 panels, i64 streams, float limit,
+                   const u8* early_weights, i64 early_bytes) {
   Shared& shared = shared_memory<Shared>();
   Schedule& schedule = shared.schedule;
   const Activations activations = {activation_values, activation_scales};
@@ -175,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     down.prefetch();
   }
   __syncthreads();
+  prefetch_together(early_weights, early_bytes);
   begin();
 
   if (threadIdx.x < MULTIPLIERS) {

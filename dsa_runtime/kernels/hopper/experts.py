@@ -20,6 +20,7 @@ TASK_PANELS = 2
 STREAMING_ROWS = 48  # of an expert, on average. Up to here it is faster if its weights are the first to leave L2
 LISTING_BLOCKS = 32
 LISTING_THREADS = 1024
+EARLY_BYTES = 9 * 2**20  # that each of the two kernels prefetches before it waits; more would delay the routing
 
 
 def fits(operand: Operand, stacks: ExpertWeights) -> bool:
@@ -28,6 +29,17 @@ def fits(operand: Operand, stacks: ExpertWeights) -> bool:
     count, hidden, _ = stacks.down.shape
     aligned = can_map(operand.x) and can_map(stacks.gate_up) and can_map(stacks.down)
     return count <= MAX_EXPERTS and hidden >= LEAST_HIDDEN and hidden % PANEL == 0 and aligned
+
+
+def early_weights(gate_up: Tensor, part: int) -> tuple[Tensor, int]:
+    """The start and size of a part of the stack's end, where `experts.cu` begins. Part 0 is the last.
+
+    Nobody knows yet whether those experts are chosen. But the shared one is, and so are most others with many rows.
+    """
+    stack = gate_up.view(-1).view(torch.uint8)
+    end = max(len(stack) - part * EARLY_BYTES, 0)
+    start = max(end - EARLY_BYTES, 0)
+    return stack[start:], end - start
 
 
 def expert_outputs(operand: Operand, chosen: Tensor, stacks: ExpertWeights, limit: float) -> Tensor:
@@ -40,7 +52,8 @@ def expert_outputs(operand: Operand, chosen: Tensor, stacks: ExpertWeights, limi
     members = chosen.new_empty(count, pairs)
     counters = chosen.new_empty(1 + most_tiles)
     listing = kernel("members", EXPERTS=count, BLOCKS=LISTING_BLOCKS, THREADS=LISTING_THREADS)
-    listing(LISTING_BLOCKS, LISTING_THREADS, (chosen, counts, members, counters, pairs, len(counters)))
+    lists = chosen, counts, members, counters, pairs, len(counters)
+    listing(LISTING_BLOCKS, LISTING_THREADS, (*lists, *early_weights(stacks.gate_up, 0)))
 
     activations = operand.x.new_empty(pairs, width)
     activation_scales = chosen.new_empty(most_tiles, width // GROUP, TILE_ROWS, dtype=torch.float32)
@@ -54,5 +67,5 @@ def expert_outputs(operand: Operand, chosen: Tensor, stacks: ExpertWeights, limi
 
     shapes = {"EXPERTS": count, "HIDDEN": hidden, "WIDTH": width, "CHOICES": chosen.shape[1]}
     products = kernel("experts", **shapes, TILE_ROWS=TILE_ROWS, STAGES=STAGES, NOTICE=NOTICE)
-    products(multiprocessors(chosen.device), THREADS, arguments)
+    products(multiprocessors(chosen.device), THREADS, (*arguments, *early_weights(stacks.gate_up, 1)))
     return outputs

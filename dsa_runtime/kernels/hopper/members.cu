@@ -3,8 +3,10 @@
 // A block lists the experts whose number is its own modulo BLOCKS, so its counts stay in shared memory. The order
 // within a list differs from run to run, and no result depends on it.
 //
+// It also prefetches `early_bytes` of the weights that the next kernel is likely to read first.
+//
 // Constants: EXPERTS, BLOCKS, THREADS.
-#include "common.cuh"
+#include "head_start.cuh"
 
 constexpr int OWN = (EXPERTS + BLOCKS - 1) / BLOCKS;
 constexpr int IN_FLIGHT = 12;  // loads of a thread
@@ -14,10 +16,12 @@ struct Shared {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    members_kernel(const int* chosen, int* counts, int* members, int* counters, i64 pairs, i64 counter_count) {
+    members_kernel(const int* chosen, int* counts, int* members, int* counters, i64 pairs, i64 counter_count,
+                   const u8* early_weights, i64 early_bytes) {
   Shared& shared = shared_memory<Shared>();
   for (int i = threadIdx.x; i < OWN; i += THREADS) shared.counts[i] = 0;
   __syncthreads();
+  prefetch_together(early_weights, early_bytes);
   begin();
 
   for (int i = blockIdx.x * THREADS + threadIdx.x; i < counter_count; i += BLOCKS * THREADS) counters[i] = 0;

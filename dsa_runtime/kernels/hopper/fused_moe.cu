@@ -1,0 +1,85 @@
+// A whole mixture of experts for at most eight rows: the router, the routing, both GEMMs and the weighted sum.
+//
+// Each block takes an equal slice of every chosen expert, so all load the same bytes and end together. One warp streams
+// the slices, one sends this block's results to the others, and the rest multiply. The blocks wait for each other's
+// scores and activations, so all BLOCKS must fit on the GPU at once. The weights keep arriving meanwhile.
+#include "moe_down.cuh"
+#include "moe_gate_up.cuh"
+#include "moe_router.cuh"
+
+constexpr int LOADER = WARPS;  // the warps after those that multiply
+constexpr int SENDER = WARPS + 1;
+constexpr int THREADS = MULTIPLIERS + 64;
+
+// All warps meet at each of these points.
+INLINE void await_logits() { __syncthreads(); }
+INLINE void await_routes() { __syncthreads(); }
+INLINE void await_list() { __syncthreads(); }
+
+INLINE u32 earlier_launches(const Exchange* exchange) { return read(&exchange->launches); }
+
+INLINE void run_loader(Shared& shared, Stacks stacks) {
+  Loader loader = {shared, stacks};
+  if (is_elected()) shared.ring.open(1, WARPS);
+  begin();
+  if (is_elected()) loader.load_shared_expert();
+  await_logits();
+  await_routes();
+  list_experts(shared);
+  await_list();
+  if (is_elected()) loader.load_the_rest();
+}
+
+INLINE void run_sender(Shared& shared, const float* bias, Exchange* exchange, int rows, float limit) {
+  UNROLL for (int j = 0; j < LANE_EXPERTS; ++j) copy_async(shared.bias + 32 * j + lane(), bias + 32 * j + lane());
+  commit_copies();
+  ROLLED for (int expert = lane(); expert <= EXPERTS; expert += 32) shared.choosers[expert].all = Choosers::NONE;
+  ROLLED for (int place = lane(); place < MOST_LISTED; place += 32) shared.multiplied[place].open(WARPS);
+  begin();
+
+  const u32 launches = earlier_launches(exchange);
+  await_copies<0>();
+  await_logits();
+  send_scores(shared, exchange->buffers[launches % 2], rows);
+  await_routes();
+  clear(exchange->buffers[1 - launches % 2]);
+  await_list();
+  send_activations(shared, exchange->buffers[launches % 2], limit);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    fused_moe_kernel(const u16* plain, const u16* router, const float* bias, const u8* x, const float* x_scales,
+                     const u8* gate_up, const float* gate_up_scales, const u8* down, const float* down_scales,
+                     Exchange* exchange, u16* out, i64 rows, float route_scale, float limit) {
+  Shared& shared = shared_memory<Shared>();
+  const Stacks stacks = {gate_up, gate_up_scales, down, down_scales};
+  const int own_warp = uniform_warp();
+  if (own_warp == LOADER) return run_loader(shared, stacks);
+  if (own_warp == SENDER) return run_sender(shared, bias, exchange, rows, limit);
+
+  RouterWeights router_weights;
+  router_weights.load(router, rows);
+  if (own_warp < SLOTS) zero_totals(shared, own_warp);
+  begin();
+
+  // Step 1: route the rows, one in each warp.
+  static_assert(ROWS <= WARPS);
+  const u32 launches = earlier_launches(exchange);
+  const Messages& messages = exchange->buffers[launches % 2];
+  shared.logits[warp()][batch_row()][lane() % 4] = router_weights.logit(plain, rows);
+  await_logits();
+  RowInputs inputs;
+  inputs.load(x, x_scales, rows);
+  if (own_warp < rows) route_row(shared, messages, stacks, own_warp, route_scale);
+  await_routes();
+  await_list();
+
+  // Step 2: the two GEMMs.
+  multiply_gate_ups(shared, inputs);
+  if (own_warp < SLOTS) multiply_downs(shared, messages, own_warp);
+  sync_first<MULTIPLIERS>();
+  store_outputs(shared, out, rows);
+
+  // Every block has sent activations, so it has read the count.
+  if (blockIdx.x == 0 && threadIdx.x == 0) exchange->launches = launches + 1;
+}
