@@ -33,6 +33,25 @@ class CacheTarget(NamedTuple):
     reserved: int  # -1 reserves none
 
 
+# Attention.
+
+
+class MlaWeights(NamedTuple):
+    """The weights between MLA's down-projections and its output projection."""
+
+    query_gain: Tensor  # of the query latent's RMS norm
+    latent_gain: Tensor  # of the cached latent's
+    eps: float  # of both
+    query_weight: Tensor  # `q_b_proj` in FP8: [heads * (nope + rope), query rank]
+    query_scale: Tensor  # its block scales
+    up: Tensor  # `kv_b_proj`: [heads, nope + value, latent]
+
+    def up_halves(self, rope: int) -> tuple[Tensor, Tensor]:
+        """The rows of `up` that make keys, and those that make values."""
+        nope = self.query_weight.shape[0] // self.up.shape[0] - rope
+        return self.up[:, :nope], self.up[:, nope:]
+
+
 # The indexers.
 
 

@@ -10,14 +10,17 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.backend import Backend
+from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows
 from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.ops.attention import attend, store_latent
+from dsa_runtime.ops.fused_attention import fused_attention
 from dsa_runtime.ops.linear import absorb, per_head
 from dsa_runtime.ops.unions import attend_unions, unite
+from dsa_runtime.weights.formats.fp8 import BlockFp8
 
 
 class Selection(NamedTuple):
@@ -64,11 +67,15 @@ class Attention(nn.Module):
         self.attend_unions = build.pick(attend_unions)
         # A union makes a row's bits depend on its neighbours.
         self.may_unite = build.variant.backend is Backend.HOPPER and not build.variant.invariant
+        self.fused = build.pick(fused_attention)
+        self.may_fuse = self._can_fuse(build)
 
     def forward(
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
     ) -> tuple[Tensor, Selection]:
         """Returns a share of the output, and the selection that it used. Without one, the layer's indexer makes it."""
+        if self.may_fuse and x.shape[0] <= most_rows(self.spec.heads, kv_cache.latent[self.layer]):
+            return self._forward_fused(x, quantized, batch, kv_cache, selection)
         query_latent, quantized_latent = self.query_norm(self._write_latent(x, quantized, batch, kv_cache))
         kv_cache.written("latent", self.layer)
         if selection is None:
@@ -87,6 +94,34 @@ class Attention(nn.Module):
         """From queries [rows, heads, nope + rope], their parts in the latent space and under RoPE."""
         key_up = self.up[:, : self.spec.nope]
         return self.absorb(queries, key_up, self.table, batch.positions, self.interleaved)
+
+    def _can_fuse(self, build: Build) -> bool:
+        """Whether `fused_attention` computes this layer, and has kernels for it."""
+        if build.variant.backend is not Backend.HOPPER or build.variant.invariant:
+            return False
+        if build.communicator.cp is not None:  # such ranks exchange their keys between storing and attending
+            return False
+        in_fp8 = isinstance(self.query.format, BlockFp8) and isinstance(self.out.format, BlockFp8)
+        return in_fp8 and fits_layer(self._mla_weights(), self.spec.rope, build.shapes.indexer.selection_width)
+
+    def _mla_weights(self) -> arguments.MlaWeights:
+        assert self.query.scale is not None
+        norms = self.query_norm.gain, self.latent_gain, self.eps
+        return arguments.MlaWeights(*norms, self.query.weight, self.query.scale, self.up)
+
+    def _forward_fused(
+        self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
+    ) -> tuple[Tensor, Selection]:
+        """`forward` in fewer kernels. The indexer needs the query latent earlier, so that is then normalized twice."""
+        raw = self.down(x, quantized)
+        if selection is None:
+            assert self.indexer is not None
+            query_latent, quantized_latent = self.query_norm(raw[:, : self.spec.query_rank])
+            selection = Selection(self.indexer(x, query_latent, quantized_latent, batch, kv_cache))
+        angles = arguments.Rope(self.table, batch.positions)
+        target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
+        values = self.fused(raw, self._mla_weights(), angles, target, selection.slots, self.scale, self.interleaved)
+        return self.out.of_operand(values), selection
 
     def _with_unions(self, slots: Tensor, batch: Batch) -> Selection:
         spec = self.spec

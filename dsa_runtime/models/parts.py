@@ -184,4 +184,8 @@ class Linear(nn.Module):
         return self.matrix[1]
 
     def forward(self, x: Tensor, quantized: Operand | None = None) -> Tensor:
-        return self.linear(*self.operand(x, quantized), *self.matrix, self.dtype)
+        return self.of_operand(self.operand(x, quantized))
+
+    def of_operand(self, operand: Operand) -> Tensor:
+        """The product, for an input that already has the form which the weight's format takes."""
+        return self.linear(*operand, *self.matrix, self.dtype)

@@ -13,6 +13,7 @@ from dsa_runtime.kernels.hopper import (
     cluster_linear,
     cutoff,
     experts,
+    fused_attention,
     fused_moe,
     hyper,
     kda,
@@ -31,6 +32,15 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def launch_fused_attention(rows, rank, nope, rope, fp8):
+    each = empty(rows, dtype=I32)
+    weights = parts.MlaWeights(empty(rank), each, 1.0, empty(8 * (nope + rope), rank), each, empty(8, nope + 256, 512))
+    target = parts.CacheTarget(each, empty(1, dtype=torch.uint8 if fp8 else BF16), 0)
+    selection = empty(rows, fused_attention.MOST_K, dtype=I32)
+    angles = parts.Rope(empty(1, rope), each)
+    fused_attention.fused_attention(empty(rows, 1), weights, angles, target, selection, 1.0, interleaved=fp8)
+
+
 def launch_everything():
     """Between them, the calls take both sides of every compile-time branch."""
     for rows, heads, dtype in ((1, 8, torch.uint8), (200, 16, BF16), (48, 64, torch.uint8), (96, 64, BF16)):
@@ -43,6 +53,8 @@ def launch_everything():
             unions = parts.Unions(empty(1, 64), empty(1))
             attend.unite(empty(rows, 8192), heads, 0.5, unions)
             attend.attend_in_groups(call, empty(rows, 8192), unions)
+    for case in ((1, 1536, 256, 0, True), (8, 2048, 192, 64, True), (8, 1536, 128, 64, False)):
+        launch_fused_attention(*case)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
         each = empty(rows, dtype=torch.int64 if pool == 4 else I32)
         table = empty(1, 1)

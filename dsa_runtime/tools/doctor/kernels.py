@@ -80,7 +80,7 @@ class _Comparing(TorchDispatchMode):
     def _decode(self, writer: str, cache: Tensor) -> Tensor:
         return (
             latents(cache, self.shapes.mla.rope)
-            if writer == "store_latent"
+            if writer in ("store_latent", "fused_attention")
             else index_keys(cache, self.shapes.indexer.pool)
         )
 

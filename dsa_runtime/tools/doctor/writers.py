@@ -16,6 +16,7 @@ from dsa_runtime.kernels.arguments import (
     CacheTarget,
     IndexFormat,
     KeyWeights,
+    MlaWeights,
     Norm,
     PoolRows,
     PoolWeights,
@@ -30,6 +31,7 @@ from dsa_runtime.memory.paging import PAGE, RESERVED_SLOT, MoveKind
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.ops.attention import store_latent
+from dsa_runtime.ops.fused_attention import fused_attention
 from dsa_runtime.ops.indexer import prologue, prologue_keys, store_index
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, store_pooled
 from dsa_runtime.ops.registry import Op, packets
@@ -126,6 +128,22 @@ class _Probe:
         target = CacheTarget(self.batch.slots, self.latent, RESERVED_SLOT)
         store_latent.pick(self.backend)(self.x[:, :576], norm, self.rope, target, True)
         _judge(f"store_latent {self.label}", latents(self.latent, 64))
+
+    def fused_attention(self) -> None:
+        """With one head of GLM-5.2's widths, for which Hopper has kernels."""
+        raw = torch.cat([self.x, self.x, self.x[:, :576]], dim=1)
+        weights = MlaWeights(
+            query_gain=self._random(2048).float(),
+            latent_gain=self._random(512).float(),
+            eps=1e-5,
+            query_weight=self._random(256, 2048).to(FP8),
+            query_scale=self._random(2, 16).float(),
+            up=self._random(1, 448, 512),
+        )
+        target = CacheTarget(self.batch.slots, self.latent, RESERVED_SLOT)
+        selection = self.batch.slots.new_full((len(raw), 64), -1)
+        fused_attention.pick(self.backend)(raw, weights, self.rope, target, selection, 1.0, True)
+        _judge(f"fused_attention {self.label}", latents(self.latent, 64))
 
     def store_index(self) -> None:
         keys = self.x[:, :128].contiguous()

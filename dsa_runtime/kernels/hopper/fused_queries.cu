@@ -1,0 +1,225 @@
+// From a few rows' down-projections to their absorbed queries: the query latent's norm and quantization, its product
+// with `q_b_proj`, and then each head's product with the key half of `kv_b_proj`, and RoPE.
+//
+// A cluster takes one head of ROWS rows. Each of its blocks computes 32 of the head's columns. The blocks exchange
+// those, and each absorbs some of the latent's columns. All weights are loaded before `begin`. One more cluster writes
+// the rows' keys to the cache.
+//
+// Constants: NOPE, and those of query_latents.cuh and store_latent.cuh.
+#include "early.cuh"
+#include "query_latents.cuh"
+#include "store_latent.cuh"
+
+constexpr int TILES = 2;  // of 16 of the head's columns, in a block
+constexpr int HEAD_TILES = (NOPE + ROPE) / 16;
+constexpr int CLUSTER = HEAD_TILES / TILES;
+constexpr int LATENT_TILES = (LATENT / 16 + CLUSTER - 1) / CLUSTER;  // of a block, one for each of its first warps
+static_assert(LATENT_TILES <= WARPS && WARPS <= CLUSTER && WARPS % TILES == 0);
+
+struct Shared {
+  uint4 key_up[NOPE][2 * LATENT_TILES + 1];  // padded for the banks
+  QueryLatents<CLUSTER> latents;
+  float4 sums[WARPS][TILES][32];
+  float4 angles[ROWS][16];
+  i64 head[HEAD_TILES][32];  // in BF16, as `by_row` gives it
+  Mailbox head_arrived;
+};
+
+// A lane's share of the block's rows of `q_b_proj`: 16-byte chunks t and t + 4 of rows g and g + 8, in two groups.
+struct QueryWeights {
+  uint4 chunks[TILES][2][4];
+  float scales[2];
+
+  INLINE void load(const u8* weight, const float* weight_scales, int first_output) {
+    const int first_group = threadIdx.x / 32 * 2;
+    weight += i64(first_output + threadIdx.x % 32 / 4) * RANK + first_group * GROUP + threadIdx.x % 4 * 16;
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const u8* source = weight + (16 * tile + i % 2 * 8) * RANK + i / 2 * 64;
+        chunks[tile][i / 4][i % 4] = load_weights(source);
+      }
+    }
+    UNROLL for (int i = 0; i < 2; ++i) scales[i] = weight_scales[first_output / GROUP * GROUPS + first_group + i];
+  }
+};
+
+INLINE void request_key_up(Shared& shared, const u16* key_up, int first_column) {
+  constexpr int CHUNKS = 2 * LATENT_TILES;
+  for (int i = threadIdx.x; i < NOPE * CHUNKS; i += THREADS) {
+    const int column = first_column + 8 * (i % CHUNKS);
+    copy_async(&shared.key_up[i / CHUNKS][i % CHUNKS], key_up + i / CHUNKS * LATENT + column, column < LATENT);
+  }
+}
+
+// Leaves each warp's part of the block's tiles in shared memory.
+INLINE void multiply(Shared& shared, const QueryWeights& weights) {
+  const int warp = threadIdx.x / 32;
+  const int g = threadIdx.x % 32 / 4;
+  const int t = threadIdx.x % 4;
+  float4 totals[TILES] = {};
+  UNROLL for (int step = 0; step < 2; ++step) {
+    const int group = 2 * warp + step;
+    float4 products[TILES] = {};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const uint4 x = shared.latents.chunk(g, 8 * group + 4 * half + t);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int tile = 0; tile < TILES; ++tile) {
+          const uint2 a = widen(word(weights.chunks[tile][step][2 * half], i));
+          const uint2 b = widen(word(weights.chunks[tile][step][2 * half + 1], i));
+          mma_f16(products[tile], {a.x, b.x, a.y, b.y}, widen(word(x, i)));
+        }
+      }
+    }
+    const float left = weights.scales[step] * shared.latents.scale(2 * t, group);
+    const float right = weights.scales[step] * shared.latents.scale(2 * t + 1, group);
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      const float4 d = products[tile];
+      float4& total = totals[tile];
+      total = {total.x + d.x * left, total.y + d.y * right, total.z + d.z * left, total.w + d.w * right};
+    }
+  }
+  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.sums[warp][tile][threadIdx.x % 32] = totals[tile];
+}
+
+// A tile of 16 columns by 8 rows in BF16, of which a lane then has columns 2 t, 2 t + 1, 2 t + 8 and 2 t + 9 of row g.
+INLINE uint2 by_row(float4 tile) {
+  return {transpose(pack_bf16(tile.x, tile.y)), transpose(pack_bf16(tile.z, tile.w))};
+}
+
+// Sums the block's tiles over its warps, and sends them to every block of the cluster.
+INLINE void share_tiles(Shared& shared, int rank) {
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int tile = warp % TILES;
+  float4 total = {};
+  UNROLL for (int from = 0; from < WARPS; ++from) {
+    const float4 d = shared.sums[from][tile][lane];
+    total = {total.x + d.x, total.y + d.y, total.z + d.z, total.w + d.w};
+  }
+  const uint2 pairs = by_row(total);
+  for (int to = warp / TILES; to < CLUSTER; to += WARPS / TILES) {
+    shared.head_arrived.send(to, shared.head[rank * TILES + tile][lane], as_long(pairs));
+  }
+}
+
+INLINE uint2 head_tile(const Shared& shared, int tile) {
+  return reinterpret_cast<const uint2&>(shared.head[tile][threadIdx.x % 32]);
+}
+
+INLINE u32 to_f16(u32 bf16_pair) {
+  const float2 x = unpack_bf16(bf16_pair);
+  u32 pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
+  return pair;
+}
+
+// One warp's 16 columns of the latent. They are float16 for an FP8 cache, whose values widen to that type.
+INLINE uint2 absorb(const Shared& shared) {
+  const int lane = threadIdx.x % 32;
+  float4 totals[2] = {};  // two chains of MMAs take half as long
+  UNROLL for (int tile = 0; tile < NOPE / 16; ++tile) {
+    const uint4* row = &shared.key_up[16 * tile + lane / 16 * 8 + lane % 8][threadIdx.x / 32 * 2 + lane / 8 % 2];
+    mma_bf16(totals[tile % 2], load_matrices<true>(row), head_tile(shared, tile));
+  }
+  const auto& [a, b] = totals;
+  const uint2 pairs = by_row({a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
+  return FP8 ? uint2{to_f16(pairs.x), to_f16(pairs.y)} : pairs;
+}
+
+// One warp rotates the head's last 64 columns. `out` is row g's, by pairs of columns.
+INLINE void write_rotated(const Shared& shared, u32* out) {
+  const int t = threadIdx.x % 4;
+  const float* cos = reinterpret_cast<const float*>(shared.angles[threadIdx.x % 32 / 4 % ROWS]);
+  const float* sin = cos + 32;
+  auto columns = [&](int i) {  // 8 i + 2 t and the next
+    const uint2 pairs = head_tile(shared, NOPE / 16 + i / 2);
+    return unpack_bf16(i % 2 ? pairs.y : pairs.x);
+  };
+  UNROLL for (int i = 0; i < (INTERLEAVED ? 8 : 4); ++i) {
+    const int at = 4 * i + t;
+    const float2 x = columns(i);
+    if (INTERLEAVED) {
+      const float2 rotated = rotate(x.x, x.y, cos[at], sin[at]);
+      out[at] = pack_bf16(rotated.x, rotated.y);
+    } else {
+      const float2 y = columns(i + 4);
+      const float2 even = rotate(x.x, y.x, cos[2 * at], sin[2 * at]);
+      const float2 odd = rotate(x.y, y.y, cos[2 * at + 1], sin[2 * at + 1]);
+      out[at] = pack_bf16(even.x, odd.x);
+      out[at + 16] = pack_bf16(even.y, odd.y);
+    }
+  }
+}
+
+// Half of the registers are left to the kernels before and after this one.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    fused_queries_kernel(const u16* raw, i64 stride, i64 rows, i64 heads, const float* query_gains,
+                         const float* latent_gains, float eps, const u8* weight, const float* weight_scales,
+                         const u16* up, i64 up_stride, const float* table, const int* positions, const int* slots,
+                         u8* cache, i64 reserved, u16* absorbed, u16* rotated) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int rank = blockIdx.x % CLUSTER;
+  const int job = blockIdx.x / CLUSTER;
+
+  // The first cluster stores the keys, a row in each warp.
+  if (job == 0) {
+    const int row = warp * CLUSTER + rank;
+    const int slot = row < rows ? slots[row] : -1;
+    if (slot < 0 || slot == reserved) return;
+    LatentWriter writer;
+    writer.load(latent_gains, table + i64(positions[row]) * ROPE);
+    begin();
+    writer.write(raw + row * stride + RANK, eps, cache + i64(slot) * SLOT_BYTES);
+    return;
+  }
+
+  // Step 1: load all that does not depend on the previous kernel.
+  const int head = (job - 1) % int(heads);
+  const int first_row = (job - 1) / int(heads) * ROWS;
+  const int count = min(int(rows) - first_row, ROWS);
+  if (threadIdx.x == 0) {
+    shared.latents.open(count);
+    shared.head_arrived.open();
+    shared.head_arrived.expect(sizeof(shared.head));
+  }
+  __syncwarp();
+  cluster_arrive();
+  const int position = positions[min(first_row + int(threadIdx.x) / 16, int(rows) - 1)];
+  QueryWeights weights;
+  weights.load(weight, weight_scales, 16 * (head * HEAD_TILES + rank * TILES));
+  const Piece gain = Piece::load(query_gains + 8 * shared.latents.piece(rank));
+  request_key_up(shared, up + head * up_stride, 16 * LATENT_TILES * rank);
+  if (ROPE && threadIdx.x < 16 * ROWS) {
+    const float* angles = table + i64(position) * ROPE + threadIdx.x % 16 * 4;
+    copy_async(&shared.angles[threadIdx.x / 16][threadIdx.x % 16], angles, true);
+  }
+  commit_copies();
+  cluster_wait();  // the others' mailboxes are open
+  begin();
+
+  // Step 2: this block's columns of the head.
+  shared.latents.fill(raw + first_row * stride, stride, count, rank, warp, gain, eps);
+  multiply(shared, weights);
+  await_copies<0>();
+  __syncthreads();
+  share_tiles(shared, rank);
+  shared.head_arrived.await_cluster();
+
+  // Step 3: from the whole head, this block's columns of the result.
+  const int g = threadIdx.x % 32 / 4;
+  const bool has_row = g < count;
+  const i64 vector = (first_row + g) * heads + head;
+  const int column = 16 * (rank * LATENT_TILES + warp);
+  if (warp < LATENT_TILES && column < LATENT) {
+    const uint2 pairs = absorb(shared);
+    u32* out = reinterpret_cast<u32*>(absorbed + vector * LATENT + column) + threadIdx.x % 4;
+    if (has_row) {
+      out[0] = pairs.x;
+      out[4] = pairs.y;
+    }
+  }
+  if (ROPE && rank == CLUSTER - 1 && warp == WARPS - 1 && has_row) {
+    write_rotated(shared, reinterpret_cast<u32*>(rotated + vector * ROPE));
+  }
+}

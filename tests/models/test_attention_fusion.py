@@ -1,0 +1,61 @@
+"""Which layers run `fused_attention`, and that they then compute what they do without it."""
+
+import pytest
+import torch
+
+from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.config.compose import compose, parse
+from dsa_runtime.engine.preflight import configure_rank
+from dsa_runtime.memory.ledger import Ledger
+from dsa_runtime.models.attention import Attention
+from dsa_runtime.ops.fused_attention import fused_attention
+from dsa_runtime.parallel.groups import Groups
+from dsa_runtime.runner.build import build_model
+from dsa_runtime.runner.capacity import wanted_capacity
+from dsa_runtime.weights.random_tensors import RandomTensors
+
+
+def attentions(model):
+    return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fuses"),
+    [
+        ("model=glm-5.2 parallel.tp=8", True),
+        ("model=deepseek-v3.2 parallel.tp=8", True),
+        ("model=glm-5.3-flash parallel.tp=8", True),
+        ("model=glm-5.2 parallel.tp=8 deterministic=true", False),
+        ("model=glm-5.2 parallel.tp=4 parallel.cp=2", False),
+        ("model=glm-5.2 parallel.dp=8", False),  # 64 heads
+        ("model=glm-5.2-nvfp4 parallel.tp=8", False),  # its attention is in BF16
+    ],
+)
+def test_which_layers_fuse(overrides, fuses):
+    common = "model.weights=random", "model.layers=4", "gpu=h200", "spec=none"
+    config = configure_rank(parse(compose([*overrides.split(), *common]), planning=True), rank=0)
+    ledger = Ledger(torch.device("meta"))
+    tensors = RandomTensors(config.shapes, ledger.device)
+    _, model = build_model(config, wanted_capacity(config), Groups.skipped(config.layout), ledger, tensors, {})
+    assert {layer.may_fuse for layer in attentions(model)} == {fuses}
+
+
+def test_the_fused_references_give_the_same_bits():
+    prompt = list(range(10, 40))
+    params = SamplingParams(max_tokens=4, temperature=0, top_logprobs=3)
+    fused_rows = []
+
+    def counting_fused(raw, *arguments):
+        fused_rows.append(len(raw))
+        return fused_attention.reference(raw, *arguments)
+
+    overrides = ["device=cpu", "spec=mtp", "model.dtype=bfloat16", "kernels=reference", "indexer.shortcut=false"]
+    with Engine.from_overrides(overrides) as engine:
+        [expected] = engine.generate([prompt], params)
+        engine.flush_cache()
+        for layer in attentions(engine._core.runner.model):
+            layer.may_fuse = True
+            layer.fused = counting_fused
+        [found] = engine.generate([prompt], params)
+    assert found == expected
+    assert 1 < max(fused_rows) < len(prompt)
