@@ -27,7 +27,11 @@ def planes_of(name: CacheName, cache: Tensor, pooled: bool = False) -> list[Tens
 
 @dataclass(frozen=True)
 class KvCache:
-    """The caches by layer. The model calls `written` and `during`, which matter only where ranks share the caches."""
+    """The caches by layer.
+
+    The model calls `written` and `during`, which matter only under context parallelism. `fused_attention` never runs
+    there, and calls neither.
+    """
 
     latent: dict[int, Tensor]
     index: dict[int, Tensor]  # for the layers that own an indexer

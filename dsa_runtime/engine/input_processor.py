@@ -101,7 +101,7 @@ class InputProcessor:
         try:
             return msgspec.convert(ids, self._list_of_known_ids)
         except msgspec.ValidationError:
-            tokens = check("token_ids", ids, tuple[int, ...])  # which also takes NumPy's integers
+            tokens = check("token_ids", list(ids), tuple[int, ...])  # which also takes NumPy's integers
             self._require_known("The prompt", tokens)
             return list(tokens)
 

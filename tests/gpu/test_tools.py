@@ -10,7 +10,9 @@ import torch
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from dsa_runtime.kernels.hopper import attend
+from dsa_runtime.tools.doctor.kernels import against_references
 from tests.checkpoints import random_prompts
+from tests.stepping import driven
 
 pytestmark = pytest.mark.gpu
 
@@ -99,6 +101,17 @@ def test_a_prefill_by_stage(run_json):
 def test_doctor_promotes_the_embedded_model(run_json, overrides):
     code, found = run_json("doctor", "scheduler.max_requests=2", *overrides.split())
     assert (code, found["reasons"]) == (0, [])
+
+
+@pytest.mark.parametrize("model", ["glm-5.2", "deepseek-v3.2", "glm-5.3-flash"])
+def test_doctor_finds_the_kernels_of_a_rank_of_eight_right(model):
+    """Only at these widths do the fused kernels run. The check raises if one differs from its reference."""
+    rank = f"model={model}", "model.weights=random", "model.layers=5", "parallel.tp=8", "parallel.alone=true"
+    limits = "cache.dtype=fp8", "cache.tokens=8192", "scheduler.max_requests=1", "graphs.enabled=false"
+    with driven([*rank, *limits]) as driver:
+        verdict = against_references(driver)
+    print(verdict)
+    assert "ops in use" in verdict
 
 
 def test_doctor_names_a_wrong_kernel(run_json, monkeypatch):

@@ -10,6 +10,7 @@ from dsa_runtime.kernels.arguments import CacheTarget
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.models import attention, indexer
 from dsa_runtime.ops import rowwise, selection
+from dsa_runtime.ops.registry import op
 from dsa_runtime.tools.doctor import kernels, writers
 from dsa_runtime.tools.doctor.check import run_check
 from dsa_runtime.weights.files import DEMO
@@ -149,3 +150,18 @@ def test_a_kernel_is_held_to_its_reference(monkeypatch, gain, wrong):
     with kernels._Comparing(shapes=None) as comparing:
         rowwise.swiglu.pick(tuned_backend())(torch.randn(2, 64, dtype=torch.bfloat16), 9.0)
     assert (comparing.worst["swiglu"] > kernels.TOLERANCE) == wrong
+
+
+def doubled_counting_launches(x: torch.Tensor, exchange: torch.Tensor) -> torch.Tensor:
+    exchange += 1
+    return 2 * x
+
+
+def test_a_kernels_working_memory_is_no_result():
+    @op("moe", tuned=doubled_counting_launches, fake=lambda x, _: torch.empty_like(x), mutates=("exchange",))
+    def doubled(x: torch.Tensor, exchange: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    with kernels._Comparing(shapes=None) as comparing:
+        doubled.pick(tuned_backend())(torch.ones(3), torch.zeros(1, dtype=torch.int32))
+    assert comparing.worst == {"doubled": 0}

@@ -18,6 +18,7 @@ from dsa_runtime.tools.doctor.writers import index_keys, latents
 from dsa_runtime.tools.driver import Driver
 
 TOLERANCE = 0.03  # one rounding to FP8 that went the other way, or as many near-ties
+WORKING_MEMORY = "scratch", "exchange"  # the arguments that a kernel writes only for its own use
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
@@ -55,8 +56,11 @@ class _Comparing(TorchDispatchMode):
         self._seen.add(key)
         name = op.overloadpacket.__name__
         copies = list(args)
-        written = [i for i, a in enumerate(op._schema.arguments) if a.alias_info is not None and a.name != "scratch"]
-        written = [index for index in written if args[index] is not None]
+        written = [
+            index
+            for index, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.name not in WORKING_MEMORY and args[index] is not None
+        ]
         for index in written:
             copies[index] = tree_map_only(Tensor, Tensor.clone, args[index])
         before = [tree_map_only(Tensor, Tensor.clone, args[index]) for index in written]
