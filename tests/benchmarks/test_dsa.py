@@ -22,9 +22,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device", "in_release"
 
 K = 1024
 COLD_BYTES = 200e6  # four times an H100's L2
-# By heads. They include the first number of rows after each step in our times.
+# By heads. Our schedule changes at 67 and at 100 rows of 64 heads.
 MANY_HEADS_ROWS = {
-    64: (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 56, 64, 67, 80, 96, 112, 120, 128),
+    64: (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 56, 64, 67, 80, 92, 96, 100, 112, 120, 128),
     128: (1, 4, 16, 32, 48, 64, 96, 128),
 }
 HEADLINE = [(1, 1, 32 * K), (1, 6, 32 * K), (16, 6, 32 * K)]

@@ -12,12 +12,15 @@ from tests.tensors import BF16, FP8, I32, latent_cache, poisoned, same_bits
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device")]
 
 SCHEDULES = {
-    **{f"clusters of {size}": lambda jobs, tiles, _, size=size: in_clusters(jobs, size) for size in (1, 2, 3, 5, 8)},
-    "one block": lambda jobs, tiles, _: in_waves(jobs, 1),
-    "waves": lambda jobs, tiles, _: in_waves(jobs, 5),
-    "spread thinly": lambda jobs, tiles, _: spread(jobs, tiles, 400, 1),
-    "spread across jobs": lambda jobs, tiles, _: spread(jobs, tiles, 60, 7),
-    "waves, then spread": lambda jobs, tiles, _: spread(jobs, tiles, 7, 11),
+    **{
+        f"clusters of {size}": lambda jobs, tiles, *_, size=size: in_clusters(jobs, size)
+        for size in (1, 2, 3, 5, 8, 16)
+    },
+    "one block": lambda jobs, tiles, *_: in_waves(jobs, 1),
+    "waves": lambda jobs, tiles, *_: in_waves(jobs, 5),
+    "spread thinly": lambda jobs, tiles, *_: spread(jobs, tiles, 400, 1),
+    "spread across jobs": lambda jobs, tiles, *_: spread(jobs, tiles, 60, 7),
+    "waves, then spread": lambda jobs, tiles, *_: spread(jobs, tiles, 7, 11),
 }
 
 
@@ -101,7 +104,7 @@ def test_fp8_keys_far_outside_float16(gain):
 
 
 @both_caches
-@pytest.mark.parametrize("rows", [12, 80, 140, 264])
+@pytest.mark.parametrize("rows", [3, 12, 80, 140, 264])
 def test_overlapping_launches_give_the_bits_of_a_run_that_waits(fp8, rows):
     cache, selection = latent_cache(64, fp8), torch.randint(64 * 64, (rows, 2000), dtype=I32)
     first, rotated = torch.randn(rows, 64, 576, dtype=BF16).split([512, 64], dim=2)

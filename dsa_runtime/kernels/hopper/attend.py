@@ -7,14 +7,14 @@ from torch import Tensor
 
 from dsa_runtime.kernels.arguments import Unions
 from dsa_runtime.kernels.hopper.attend_schedule import Schedule, cluster_splits, fastest, in_clusters
-from dsa_runtime.kernels.hopper.nvrtc import kernel, largest_cluster
+from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, kernel, largest_cluster
 from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.memory.paging import cdiv
 
 MAX_K = 8192  # a block of attend.cu keeps its slots in shared memory
 WIDE = 64  # the query vectors of a job of attend_wide.cu, and the keys of its tiles
-NARROW_BLOCKS = 12  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
+NARROW_BLOCKS = 7  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
 MERGED_VECTORS = 8  # by a block of attend_merge.cu
 
 
@@ -57,9 +57,10 @@ def attend(call: Call, selection: Tensor, tiled_for: int, invariant: bool = Fals
     tiles = cdiv(k, WIDE)
     sms = multiprocessors(call.cache.device)
     if invariant:
-        schedule = in_clusters(rows * row_jobs, cluster_splits(tiled_for * row_jobs, tiles, sms))
+        splits = cluster_splits(tiled_for * row_jobs, tiles, sms, PORTABLE_CLUSTER)
+        schedule = in_clusters(rows * row_jobs, splits)
     else:
-        schedule = fastest(rows * row_jobs, tiles, sms)
+        schedule = fastest(rows * row_jobs, tiles, sms, largest_cluster(call.cache.device))
     _attend_wide(call, selection, None, WIDE, schedule)
 
 
@@ -68,7 +69,7 @@ def attend_in_groups(call: Call, selection: Tensor, unions: Unions) -> None:
     rows, heads, _ = call.queries.shape
     groups, capacity = unions.entries.shape
     sms = multiprocessors(call.cache.device)
-    splits = cluster_splits(groups, cdiv(capacity, WIDE), sms)
+    splits = cluster_splits(groups, cdiv(capacity, WIDE), sms, PORTABLE_CLUSTER)
     if groups <= sms:
         splits = max(splits, 2)  # halves balance better, since some row groups are padding and others short
     _attend_narrow(call, selection, rows, unions.lengths)

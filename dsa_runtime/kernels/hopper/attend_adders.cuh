@@ -66,7 +66,9 @@ INLINE void add_tile(Totals& totals, const Turn& turn, int warp, u32 lane, bool 
     decay(totals, stage.rescaling);
     UNROLL for (auto& part : totals) pin(part);
   };
-  run_wgmmas<STEPS, 2, 1>(load, operand, start, multiply, issued);
+  constexpr int BATCH = FP8 ? 2 : 1;
+  constexpr int DEPTH = 4 / BATCH - 1;  // four operands are in flight
+  run_wgmmas<STEPS, BATCH, DEPTH>(load, operand, start, multiply, issued);
   UNROLL for (auto& part : totals) pin(part);
 }
 

@@ -10,7 +10,7 @@ from dsa_runtime.memory.paging import cdiv
 
 # By their size, how many clusters run at once on an H200. A cluster lies within one of the card's processing clusters
 # (GPCs), so larger ones leave more of its 132 multiprocessors idle.
-CLUSTERS_AT_ONCE = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15}
+CLUSTERS_AT_ONCE = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15, 16: 7}
 
 # What these take on an H200, in the time of one tile of keys.
 FIRST_PIECE_COST = 2.7  # a block's start and end
@@ -75,17 +75,17 @@ def spread(jobs: int, tiles: int, sms: int, block_tiles: int) -> Schedule:
     return Schedule(blocks, jobs, waves, split_jobs, tiles, block_tiles)
 
 
-def cluster_splits(jobs: int, tiles: int, sms: int) -> int:
+def cluster_splits(jobs: int, tiles: int, sms: int, largest_cluster: int) -> int:
     """The most blocks for each job with which all clusters run at once."""
     fitting = [size for size, clusters in CLUSTERS_AT_ONCE.items() if jobs <= clusters * sms // 132]
-    return max((size for size in fitting if size <= tiles), default=1)
+    return max((size for size in fitting if size <= min(tiles, largest_cluster)), default=1)
 
 
 @cache
-def fastest(jobs: int, tiles: int, sms: int) -> Schedule:
+def fastest(jobs: int, tiles: int, sms: int, largest_cluster: int) -> Schedule:
     """For jobs of up to so many tiles."""
     choices = [in_waves(jobs, sms)]
-    if (splits := cluster_splits(jobs, tiles, sms)) > 1:
+    if (splits := cluster_splits(jobs, tiles, sms, largest_cluster)) > 1:
         choices.append(in_clusters(jobs, splits))
     if spare_jobs := jobs % sms:
         least = max(cdiv(spare_jobs * tiles, sms), LEAST_BLOCK_TILES)
