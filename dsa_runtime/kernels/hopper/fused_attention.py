@@ -27,7 +27,7 @@ class KeySplit(NamedTuple):
 
 
 # By the most jobs that each is for. All of a launch's keys must fit in the card's shared memory at once.
-FP8_SPLITS = {2: KeySplit(4, 8), 4: KeySplit(2, 8), 8: KeySplit(1, 8), 16: KeySplit(4, 2)}
+FP8_SPLITS = {2: KeySplit(4, 8), 8: KeySplit(1, 8), 16: KeySplit(4, 2)}
 BF16_SPLITS = {2: KeySplit(4, 8), 8: KeySplit(2, 8)}
 
 
