@@ -5,10 +5,11 @@ from functools import cache
 import pytest
 import torch
 
-from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes
+from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Router, Routes, RoutingRule
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.ops.moe import experts
-from dsa_runtime.ops.rowwise import quantize
+from dsa_runtime.kernels.hopper.fused_moe import exchange_words
+from dsa_runtime.ops.moe import experts, fused_moe, route
+from dsa_runtime.ops.rowwise import quantize, rms_norm_fp8
 from tests.benchmarks.timing import median_seconds
 from tests.tensors import BF16, random_weight
 
@@ -54,3 +55,34 @@ def test_one_layer(tabulate, rows):
     row = {"Rows": rows, "CUDA, µs": f"{cuda:.1f}", "Triton, µs": f"{triton:.1f}"}
     row["Weights read by CUDA, TB/s"] = f"{touched * EXPERT_BYTES / cuda / 1e6:.2f}"
     tabulate("The experts of one layer on a rank of eight, with balanced routing", row)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 8])
+def test_a_whole_layer_on_few_rows(tabulate, rows):
+    x = torch.randn(rows, HIDDEN, dtype=BF16)
+    gain = torch.ones(HIDDEN)
+    rule = RoutingRule(CHOICES, 1, 1, True, 2.5)
+    routers = [Router(random_weight(ROUTED, HIDDEN, fp8=False)[0], torch.zeros(ROUTED)) for _ in range(32)]
+    exchange = torch.zeros(exchange_words(ROUTED, CHOICES), dtype=torch.int32)
+
+    def one_kernel(router, plain, operand):
+        fused_moe.pick(Backend.HOPPER)(plain, router, rule, operand, stacks(), torch.inf, exchange)
+
+    def four_kernels(router, plain, operand):
+        routes = Routes(*route.pick(Backend.HOPPER)(plain, *router, rule, 0, True))
+        experts.pick(Backend.HOPPER)(operand, routes, stacks(), torch.inf, BF16)
+
+    def microseconds(layer):
+        """Each layer follows a norm, as in a model."""
+
+        def layers():
+            for router in routers:
+                plain, *operand = rms_norm_fp8.pick(Backend.HOPPER)(x, gain, 1e-6)
+                layer(router, plain, Operand(*operand))
+
+        return median_seconds(layers) / len(routers) * 1e6
+
+    norm = microseconds(lambda *_: None)
+    row = {"Rows": rows, "One kernel, µs": f"{microseconds(one_kernel) - norm:.1f}"}
+    row["Four kernels, µs"] = f"{microseconds(four_kernels) - norm:.1f}"
+    tabulate("A whole layer of experts on a rank of eight, with its router", row)

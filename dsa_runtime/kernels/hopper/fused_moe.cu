@@ -11,18 +11,36 @@ constexpr int LOADER = WARPS;  // the warps after those that multiply
 constexpr int SENDER = WARPS + 1;
 constexpr int THREADS = MULTIPLIERS + 64;
 
+// A `__syncthreads` that each role may call from its own code.
+INLINE void meet() { asm volatile("barrier.sync 2, %0;" ::"n"(THREADS) : "memory"); }
+
 // All warps meet at each of these points.
-INLINE void await_logits() { __syncthreads(); }
-INLINE void await_routes() { __syncthreads(); }
-INLINE void await_list() { __syncthreads(); }
+INLINE void await_barriers() { meet(); }
+INLINE void await_logits() { meet(); }
+INLINE void await_routes() { meet(); }
+INLINE void await_list() { meet(); }
 
 INLINE u32 earlier_launches(const Exchange* exchange) { return read(&exchange->launches); }
 
-INLINE void run_loader(Shared& shared, Stacks stacks) {
+// A warp opens only one barrier at a time, so all share the work.
+INLINE void open_barriers(Shared& shared, int own_warp) {
+  if (!is_elected()) return;
+  if (own_warp < SLOTS) {
+    shared.ring.filled[own_warp].open(1);
+    shared.ring.emptied[own_warp].open(WARPS);
+  }
+  ROLLED for (int place = own_warp; place < MOST_LISTED; place += WARPS) shared.multiplied[place].open(WARPS);
+}
+
+INLINE void run_loader(Shared& shared, Stacks stacks, const u16* router, const float* bias, int rows) {
+  if (is_elected()) {
+    shared.router_arrived.open(1);
+    load_router(shared, router, bias, rows);
+  }
+  await_barriers();
   Loader loader = {shared, stacks};
-  if (is_elected()) shared.ring.open(1, WARPS);
-  begin();
   if (is_elected()) loader.load_shared_expert();
+  begin();
   await_logits();
   await_routes();
   list_experts(shared);
@@ -30,15 +48,12 @@ INLINE void run_loader(Shared& shared, Stacks stacks) {
   if (is_elected()) loader.load_the_rest();
 }
 
-INLINE void run_sender(Shared& shared, const float* bias, Exchange* exchange, int rows, float limit) {
-  UNROLL for (int j = 0; j < LANE_EXPERTS; ++j) copy_async(shared.bias + 32 * j + lane(), bias + 32 * j + lane());
-  commit_copies();
+INLINE void run_sender(Shared& shared, Exchange* exchange, int rows, float limit) {
   ROLLED for (int expert = lane(); expert <= EXPERTS; expert += 32) shared.choosers[expert].all = Choosers::NONE;
-  ROLLED for (int place = lane(); place < MOST_LISTED; place += 32) shared.multiplied[place].open(WARPS);
+  await_barriers();
   begin();
 
   const u32 launches = earlier_launches(exchange);
-  await_copies<0>();
   await_logits();
   send_scores(shared, exchange->buffers[launches % 2], rows);
   await_routes();
@@ -54,19 +69,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = shared_memory<Shared>();
   const Stacks stacks = {gate_up, gate_up_scales, down, down_scales};
   const int own_warp = uniform_warp();
-  if (own_warp == LOADER) return run_loader(shared, stacks);
-  if (own_warp == SENDER) return run_sender(shared, bias, exchange, rows, limit);
+  if (own_warp == LOADER) return run_loader(shared, stacks, router, bias, rows);
+  if (own_warp == SENDER) return run_sender(shared, exchange, rows, limit);
 
-  RouterWeights router_weights;
-  router_weights.load(router, rows);
+  open_barriers(shared, own_warp);
   if (own_warp < SLOTS) zero_totals(shared, own_warp);
+  await_barriers();
   begin();
 
   // Step 1: route the rows, one in each warp.
   static_assert(ROWS <= WARPS);
   const u32 launches = earlier_launches(exchange);
   const Messages& messages = exchange->buffers[launches % 2];
-  shared.logits[warp()][batch_row()][lane() % 4] = router_weights.logit(plain, rows);
+  compute_logits(shared, plain, rows);
   await_logits();
   RowInputs inputs;
   inputs.load(x, x_scales, rows);

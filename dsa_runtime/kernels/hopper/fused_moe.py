@@ -7,15 +7,17 @@ from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Router, Routin
 from dsa_runtime.kernels.hopper.nvrtc import kernel
 from dsa_runtime.kernels.hopper.route import fits_rule, rule_constants
 from dsa_runtime.kernels.launch import multiprocessors
+from dsa_runtime.memory.paging import cdiv
 
 BLOCKS = 128
 WIDTH = 2 * BLOCKS  # of an expert: each block has two of its activations
 WARP_INPUTS = 512  # of each row, for a warp that multiplies
 HIDDEN_SIZES = 4096, 5120, 6144, 7168
 MAX_ROWS = 8
-SLOTS = 8  # with more, one row's last activations are polled for while they are being sent, which slows the sending
-IN_FLIGHT = 6  # slices
-PREFETCHED = 2  # experts
+SLOTS = 8
+BYTES_IN_FLIGHT = 48 * 1024  # to one block
+PATIENT = 4  # experts; see moe_down.cuh
+PREFETCHED = 2  # experts; see moe_router.cuh
 HEADER_WORDS = 32  # of the exchange
 
 
@@ -46,7 +48,9 @@ def fused_moe(
     rows, hidden = x.shape
     routing = rule_constants(len(router.weight), rule)
     warps = hidden // WARP_INPUTS
-    launch = kernel("fused_moe", **routing, HIDDEN=hidden, SLOTS=SLOTS, IN_FLIGHT=IN_FLIGHT, PREFETCHED=PREFETCHED)
+    in_flight = cdiv(BYTES_IN_FLIGHT, 2 * hidden)  # slices
+    tuning = {"SLOTS": SLOTS, "IN_FLIGHT": in_flight, "PREFETCHED": PREFETCHED, "PATIENT": PATIENT}
+    launch = kernel("fused_moe", **routing, **tuning, HIDDEN=hidden)
     out = torch.empty_like(x)
     arguments = x, *router, *operand, *stacks, exchange, out, rows, float(rule.scale), float(limit)
     launch(BLOCKS, 32 * (warps + 2), arguments)  # one more warp loads, and one sends

@@ -1,4 +1,6 @@
 // The second GEMM of `fused_moe.cu`, and the weighted sum. A warp takes all the experts that come through one slot.
+//
+// Constants: PATIENT, the last experts whose activations a warp does not ask for before it has their weights.
 #pragma once
 #include "moe_mma.cuh"
 #include "moe_slices.cuh"
@@ -97,6 +99,8 @@ INLINE void multiply_downs(Shared& shared, const Messages& messages, int slot) {
   const u32 first_turn = 2 * count;
   ROLLED for (int place = (slot + SLOTS - first_turn % SLOTS) % SLOTS; place < count; place += SLOTS) {
     const Choosers& choosers = shared.list.choosers[place];
+    // With few experts, the last ones' activations are still being sent. To read them now would slow that.
+    if (place < SLOTS && place >= count - PATIENT) shared.ring.await_full(first_turn + place);
     receive_activations(shared, messages, choosers);
     add_expert(shared, choosers.pairs[batch_row()], first_turn + place);
   }

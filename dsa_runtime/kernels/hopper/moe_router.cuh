@@ -10,6 +10,9 @@
 constexpr int WARP_LINES = 2 * WARP_GROUPS;  // of 128 bytes, in a warp's BF16 inputs
 constexpr int SCORED = 4;                    // experts of a block
 
+constexpr int ROUTER_SLOT = 2;  // the first after the shared expert's
+static_assert(ROUTER_SLOT + SCORED <= SLOTS);
+
 // If there are blocks enough, two score the same experts for alternate rows. Each then has half the inputs to load.
 constexpr int TEAM = 2 * EXPERTS <= SCORED * BLOCKS ? 2 : 1;
 
@@ -19,33 +22,38 @@ INLINE bool scores_row(int row, int rows) {
   return first_scored() < EXPERTS && row < rows && row % TEAM == blockIdx.x % TEAM;
 }
 
-// A lane's part of this block's rows of the router's matrix.
-struct RouterWeights {
-  uint4 chunks[WARP_LINES] = {};
+// For one thread. A row of the router's matrix is as large as a slice, so the block's rows borrow slots of the ring.
+INLINE void load_router(Shared& shared, const u16* matrix, const float* bias, int rows) {
+  constexpr int ROW_BYTES = sizeof(Slice::weights);
+  const int count = scores_row(blockIdx.x % TEAM, rows) ? SCORED : 0;
+  shared.router_arrived.arrive_expecting(count * ROW_BYTES + sizeof(shared.bias));
+  ROLLED for (int i = 0; i < count; ++i) {
+    const u16* row = matrix + (first_scored() + i) * HIDDEN;
+    stream(shared.slots[ROUTER_SLOT + i].weights, row, ROW_BYTES, shared.router_arrived);
+  }
+  stream(shared.bias, bias, sizeof(shared.bias), shared.router_arrived);
+}
 
-  INLINE void load(const u16* matrix, int rows) {
-    if (!scores_row(blockIdx.x % TEAM, rows)) return;
-    const u16* row = matrix + (first_scored() + weight_row()) * HIDDEN;
-    const uint4* lines = reinterpret_cast<const uint4*>(row) + 8 * warp() * WARP_LINES + lane() % 8;
-    UNROLL for (int i = 0; i < WARP_LINES; ++i) chunks[i] = __ldcg(lines + 8 * i);
+// Over this warp's inputs. Lane 4 g + t takes batch row g and the block's expert t.
+INLINE void compute_logits(Shared& shared, const u16* x, int rows) {
+  const uint4* inputs = reinterpret_cast<const uint4*>(x + batch_row() * HIDDEN) + 8 * warp() * WARP_LINES;
+  uint4 halves[WARP_LINES][2] = {};
+  if (scores_row(batch_row(), rows)) {
+    UNROLL for (int i = 0; i < 2 * WARP_LINES; ++i) halves[i / 2][i % 2] = inputs[4 * i + lane() % 4];
   }
 
-  // Over this warp's inputs, for batch row g and the block's expert t.
-  INLINE float logit(const u16* x, int rows) const {
-    const uint4* inputs = reinterpret_cast<const uint4*>(x + batch_row() * HIDDEN) + 8 * warp() * WARP_LINES;
-    uint4 halves[WARP_LINES][2] = {};
-    if (scores_row(batch_row(), rows)) {
-      UNROLL for (int i = 0; i < 2 * WARP_LINES; ++i) halves[i / 2][i % 2] = inputs[4 * i + lane() % 4];
-    }
-    float4 sums[2] = {};
-    UNROLL for (int i = 0; i < WARP_LINES; ++i) {
-      const auto& [left, right] = halves[i];
-      mma_bf16(sums[0], {left.x, right.x, left.y, right.y}, {chunks[i].x, chunks[i].y});
-      mma_bf16(sums[1], {left.z, right.z, left.w, right.w}, {chunks[i].z, chunks[i].w});
-    }
-    return matching_halves(sums[0]) + matching_halves(sums[1]);
+  const u8* weights = shared.slots[ROUTER_SLOT + weight_row()].weights + 128 * warp() * WARP_LINES;
+  shared.router_arrived.await(0);
+  float4 sums[2] = {};
+  UNROLL for (int i = 0; i < WARP_LINES; ++i) {
+    const auto& [left, right] = halves[i];
+    const uint4 chunk = load_chunk(weights + 128 * i);
+    mma_bf16(sums[0], {left.x, right.x, left.y, right.y}, {chunk.x, chunk.y});
+    mma_bf16(sums[1], {left.z, right.z, left.w, right.w}, {chunk.z, chunk.w});
   }
-};
+  shared.logits[warp()][batch_row()][lane() % 4] = matching_halves(sums[0]) + matching_halves(sums[1]);
+  fence_async();  // the ring will overwrite the router's rows
+}
 
 // For one warp.
 INLINE void send_scores(const Shared& shared, Messages& messages, int rows) {

@@ -48,10 +48,11 @@ struct Shared {
   float2 activation_scales[PAIRS];         // of the two groups, times the pair's weight
   float totals[SLOTS][ROWS][OUTPUTS + 4];  // of the experts whose outputs came through a slot; padded for the banks
   float pair_weights[PAIRS];
-  float bias[EXPERTS];
+  alignas(16) float bias[EXPERTS];
   Choosers choosers[EXPERTS + 1];
   ExpertList list;
   Ring<SLOTS> ring;
+  Barrier router_arrived;
   Barrier multiplied[MOST_LISTED];  // a listed expert's `gate_ups` are complete
 };
 
@@ -69,7 +70,7 @@ struct Stacks {
   INLINE const u8* down_slice(int expert) const { return down + (i64(expert) * HIDDEN + blockIdx.x * OUTPUTS) * WIDTH; }
 };
 
-// The experts' weights are read once, so these two make them the first to leave L2.
+// A layer's weights are read once, so these two make them the first to leave L2.
 INLINE void stream(void* target, const void* source, int bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
