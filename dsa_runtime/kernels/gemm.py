@@ -56,7 +56,7 @@ def expert_tiling(rows: int, inputs: int, itemsize: int) -> Tiling:
 
 
 @triton.jit
-def expert_tile(
+def _expert_tile(
     tile: tl.tensor, counts: tl.tensor, EXPERTS: tl.constexpr, SPAN: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The expert that a tile belongs to, the tile's number within it, and its row count: 0 past the last tile."""
@@ -66,6 +66,40 @@ def expert_tile(
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32))
     return expert, tile - tl.sum(tl.where(earlier, tiles, 0)), tl.sum(tl.where(index == expert, count, 0))
+
+
+@triton.jit
+def rows_of_tile(
+    tile: tl.tensor,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its rows, which of those exist, and whether the whole tile has nothing to do.
+
+    The product is dense without `members`. Otherwise they and `counts` are those of `grouped_linear`.
+    """
+    place = tl.arange(0, BLOCK_ROWS)
+    if members is None:
+        expert = tl.zeros((), tl.int32)
+        row = tile * BLOCK_ROWS + place
+        live = row < rows
+        is_idle = False
+    elif counts is None:
+        expert = tl.load(members + tile)
+        row = tile + place
+        live = place == 0
+        is_idle = (expert < 0) | (expert >= EXPERTS)
+    else:
+        expert, tile, count = _expert_tile(tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
+        member = tile * BLOCK_ROWS + place
+        live = member < count
+        row = tl.load(members + expert.to(tl.int64) * rows + member, live, 0)
+        is_idle = count == 0
+    return expert.to(tl.int64), row, live, is_idle
 
 
 @triton.jit(do_not_specialize=["rows", "row_tiles"])
@@ -83,24 +117,9 @@ def _gemm_kernel(
     K_GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
     # Programs that run together share both operands in L2.
     row_tile, n_tile = tl.swizzle2d(tl.program_id(0) // N_TILES, tl.program_id(0) % N_TILES, row_tiles, N_TILES, 8)
-    if members is None:
-        expert = tl.zeros((), tl.int64)
-        row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        live = row < rows
-    elif counts is None:
-        expert = tl.load(members + row_tile).to(tl.int64)
-        if (expert < 0) | (expert >= EXPERTS):
-            return
-        row = row_tile + tl.arange(0, BLOCK_ROWS)
-        live = row == row_tile
-    else:
-        owner, row_tile, count = expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
-        if count == 0:
-            return
-        expert = owner.to(tl.int64)
-        member = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        live = member < count
-        row = tl.load(members + expert * rows + member, live, 0)
+    expert, row, live, is_idle = rows_of_tile(row_tile, rows, counts, members, EXPERTS, SPAN, BLOCK_ROWS)
+    if is_idle:
+        return
     source = (row // FANOUT).to(tl.int64)
     split = tl.program_id(1)
     n = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)

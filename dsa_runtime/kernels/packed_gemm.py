@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels import packed_weights
-from dsa_runtime.kernels.gemm import Tiling, expert_tile, grouped_linear
+from dsa_runtime.kernels.gemm import Tiling, grouped_linear, rows_of_tile
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two, power_of_two_below
 from dsa_runtime.kernels.packed_weights import PackedWeight, group_size, rows_per_scale
 from dsa_runtime.kernels.rowwise import sum_parts
@@ -91,24 +91,9 @@ def _packed_gemm_kernel(
     STRIPS: tl.constexpr = (K + STRIP - 1) // STRIP
     # Programs that run together share both operands in L2.
     row_tile, n_program = tl.swizzle2d(tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS, row_tiles, ACROSS, 8)
-    if members is None:
-        expert = tl.zeros((), tl.int64)
-        row = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        live = row < rows
-    elif counts is None:
-        expert = tl.load(members + row_tile).to(tl.int64)
-        if (expert < 0) | (expert >= EXPERTS):
-            return
-        row = row_tile + tl.arange(0, BLOCK_ROWS)
-        live = row == row_tile
-    else:
-        owner, row_tile, count = expert_tile(row_tile, counts, EXPERTS, SPAN, BLOCK_ROWS)
-        if count == 0:
-            return
-        expert = owner.to(tl.int64)
-        member = row_tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        live = member < count
-        row = tl.load(members + expert * rows + member, live, 0)
+    expert, row, live, is_idle = rows_of_tile(row_tile, rows, counts, members, EXPERTS, SPAN, BLOCK_ROWS)
+    if is_idle:
+        return
     x += (row // FANOUT).to(tl.int64)[:, None] * K
     split = tl.program_id(1)
     out += (split * rows + row[None, :].to(tl.int64)) * N

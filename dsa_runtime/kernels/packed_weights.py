@@ -37,7 +37,11 @@ class PackedWeight(NamedTuple):
 
 
 class PackedExperts(NamedTuple):
-    """The fields of two stacks, each a `PackedWeight`. They stand flat, because an op's parts cannot nest."""
+    """The fields of two stacks, each a `PackedWeight`. They stand flat, because an op's parts cannot nest.
+
+    An unquantized shared expert of the same shapes may stand beside the stacks, and then counts as the expert after
+    their last. Each row's last choice is then that one or none, as in what `route` returns, and no other choice is.
+    """
 
     gate_up_values: Tensor
     gate_up_scales: Tensor | None
@@ -49,6 +53,21 @@ class PackedExperts(NamedTuple):
     down_zero_points: Tensor | None
     down_row_scales: Tensor | None
     down_encoding: str
+    shared_gate_up: Tensor | None = None
+    shared_down: Tensor | None = None
+
+    @property
+    def has_shared(self) -> bool:
+        return self.shared_down is not None
+
+    @property
+    def experts(self) -> int:
+        """Those that a row can choose."""
+        return len(self.down_values) + int(self.has_shared)
+
+    @property
+    def width(self) -> int:
+        return self.gate_up_values.shape[1] // 2
 
     @property
     def gate_up(self) -> PackedWeight:
@@ -58,7 +77,7 @@ class PackedExperts(NamedTuple):
     @property
     def down(self) -> PackedWeight:
         """[experts, hidden, width]"""
-        return PackedWeight(*self[5:])
+        return PackedWeight(*self[5:10])
 
 
 def codes_per_word(encoding: str) -> int:

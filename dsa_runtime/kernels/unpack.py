@@ -63,11 +63,16 @@ def _in_column_order(first: tl.tensor, second: tl.tensor, third: tl.tensor, four
 
 @triton.jit
 def _e2m1_pair(words: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
-    """One pair of codes, as their values times 2^-126. The last pair has the bits that the others leave."""
+    """One pair of codes, as their values times 2^-126.
+
+    The last pair has the bits that the others leave. A rotation brings them to the low end of each half, and a product
+    then shifts them by 3, 8 and 14 places at once.
+    """
     if PAIR < 3:
         return (words << (3 * PAIR)) & E2M1_BITS
     else:
-        return ((words << 1) & SIGNS) | ((words >> 5) & 0x01000100) | ((words >> 4) & 0x00C000C0)
+        rotated = (words << 6) | ((words >> 26) & 63)
+        return ((rotated & 0x001B001B) * 0x4108) & E2M1_BITS
 
 
 @triton.jit

@@ -8,10 +8,12 @@ from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.fused_moe import exchange_words, fits_layer
+from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
 from dsa_runtime.ops.moe import fused_moe, route
 from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
+from dsa_runtime.weights.formats import UNQUANTIZED
 from dsa_runtime.weights.loader import Parts
 
 MATRICES = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
@@ -66,6 +68,7 @@ class Moe(nn.Module):
             self.factors += weights.adapter.take_factors(downs, spec.expert_width)
         weight_format, self.gate_up, self.down = weights.experts(gate_ups, hidden, downs, spec.expert_width)
         self.stacks = weight_format.expert_arguments(self.gate_up, self.down)
+        self._hand_over_plain_shared(spec)
         self.operand = InputQuantizer(build, self.gate_up.format)
         self.router = build.pick(route)
         self.experts = build.pick(weight_format.experts)
@@ -87,6 +90,17 @@ class Moe(nn.Module):
         if not (is_tuned and rows_stay and is_plain and isinstance(self.stacks, arguments.ExpertWeights)):
             return False
         return fits_layer(arguments.Router(self.gate, self.correction), self.rule, self.stacks)
+
+    def _hand_over_plain_shared(self, spec: MoeSpec) -> None:
+        """The op of packed experts also takes an unquantized shared expert of their shapes, which saves its kernels."""
+        shared = self.shared
+        if shared is None or self.factors or not isinstance(self.stacks, PackedExperts):
+            return
+        is_plain = shared.gate_up.format is UNQUANTIZED and shared.down.format is UNQUANTIZED
+        if is_plain and spec.shared_width == spec.expert_width and len(spec.held_experts) == spec.experts:
+            self.stacks = self.stacks._replace(shared_gate_up=shared.gate_up.weight, shared_down=shared.down.weight)
+            self.stacks_shared = True
+            self.shared = None
 
     def forward(self, x: Tensor, quantized: Operand | None, batch: Batch) -> Tensor:
         if self.exchange is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels import packed_gemm, packed_moe
 from dsa_runtime.kernels.arguments import Operand, Routes
-from dsa_runtime.kernels.packed_weights import PackedExperts, PackedWeight
+from dsa_runtime.kernels.packed_weights import PLAIN, PackedExperts, PackedWeight
 from dsa_runtime.ops.moe import ExpertProducts, mixture
 from dsa_runtime.ops.packing import unpack
 from dsa_runtime.ops.registry import op
@@ -35,7 +35,7 @@ def _fake_experts(operand: Operand, routes: Routes, stacks: PackedExperts, limit
 @op(
     "moe",
     tuned=packed_moe.packed_experts,
-    invariant=partial(packed_moe.packed_experts, most_splits=1),
+    invariant=partial(packed_moe.packed_experts, invariant=True),
     fake=_fake_experts,
 )
 def packed_experts(operand: Operand, routes: Routes, stacks: PackedExperts, limit: float, dtype: torch.dtype) -> Tensor:
@@ -47,7 +47,10 @@ def packed_experts(operand: Operand, routes: Routes, stacks: PackedExperts, limi
 def adapted_packed_experts(
     plain: Tensor, factors: list[Tensor], operand: Operand, routes: Routes, stacks: PackedExperts, limit: float
 ) -> Tensor:
-    """`packed_experts` with the low-rank updates of `adapted_experts`. `operand` is `plain` again."""
+    """`packed_experts` with the low-rank updates of `adapted_experts`. `operand` is `plain` again.
+
+    `stacks` must have no unquantized shared expert.
+    """
     return mixture(plain, factors, routes, _products(plain, stacks), limit, plain.dtype)
 
 
@@ -57,13 +60,15 @@ def _product(x: Tensor, weight: PackedWeight) -> Tensor:
 
 def _products(x: Tensor, stacks: PackedExperts) -> ExpertProducts:
     def gate_up(expert: int, rows: Tensor) -> Tensor:
-        return _product(x[rows], _one_of(stacks.gate_up, expert))
+        return _product(x[rows], _one_of(stacks.gate_up, stacks.shared_gate_up, expert))
 
     def down(expert: int, hidden: Tensor) -> Tensor:
-        return _product(hidden, _one_of(stacks.down, expert))
+        return _product(hidden, _one_of(stacks.down, stacks.shared_down, expert))
 
-    return ExpertProducts(len(stacks.down_values), gate_up, down)
+    return ExpertProducts(stacks.experts, gate_up, down)
 
 
-def _one_of(stack: PackedWeight, expert: int) -> PackedWeight:
+def _one_of(stack: PackedWeight, shared: Tensor | None, expert: int) -> PackedWeight:
+    if shared is not None and expert == len(stack.values):
+        return PackedWeight(shared, scales=None, zero_points=None, row_scales=None, encoding=PLAIN)
     return PackedWeight._make(field[expert] if isinstance(field, Tensor) else field for field in stack)

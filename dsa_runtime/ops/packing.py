@@ -27,8 +27,8 @@ from dsa_runtime.kernels.packed_weights import (
 E2M1_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 E8M0_BIAS = 127
 
-# For each of a word's four pairs, where a code's bits 0 to 3 lie within either half of the word.
-E2M1_PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (10, 11, 13, 14)
+# For each of a word's four pairs, where its even column's bits 0 to 3 lie. The odd column has them in the other half.
+E2M1_PLACES = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (29, 30, 26, 27)
 INTEGER_PLACES = (0, 1, 2, 3), (4, 5, 6, 7), (8, 9, 10, 11), (12, 13, 14, 15)
 PLACES = {NVFP4: E2M1_PLACES, MXFP4: E2M1_PLACES, INT4: INTEGER_PLACES}
 
@@ -65,19 +65,22 @@ def _word_bits(encoding: str) -> Tensor:
     for pair, places in enumerate(PLACES[encoding]):
         for bit, place in enumerate(places):
             bits[pair] |= ((byte >> bit) & 1) << place
-            bits[pair] |= ((byte >> (4 + bit)) & 1) << (16 + place)
+            bits[pair] |= ((byte >> (4 + bit)) & 1) << (place ^ 16)
     return bits.int()
 
 
 @cache
-def _half_codes(encoding: str) -> Tensor:
-    """uint8 [65536, 4 pairs]: the codes that half a word holds."""
+def _half_nibbles(encoding: str) -> Tensor:
+    """uint8 [2 halves, 65536, 4 pairs]: the bits of a word's four bytes of nibbles that each of its halves sets."""
     half = torch.arange(2**16, device="cpu")
-    codes = torch.zeros(2**16, 4, dtype=torch.int64, device="cpu")
+    nibbles = torch.zeros(2, 2**16, 4, dtype=torch.int64, device="cpu")
     for pair, places in enumerate(PLACES[encoding]):
         for bit, place in enumerate(places):
-            codes[:, pair] |= ((half >> place) & 1) << bit
-    return codes.byte()
+            is_set = (half >> place % 16) & 1
+            even_half = place // 16
+            nibbles[even_half, :, pair] |= is_set << bit
+            nibbles[1 - even_half, :, pair] |= is_set << (4 + bit)
+    return nibbles.byte()
 
 
 def pack_nibbles(nibbles: Tensor, encoding: str) -> Tensor:
@@ -92,10 +95,10 @@ def pack_nibbles(nibbles: Tensor, encoding: str) -> Tensor:
 
 def _unpack_nibbles(words: Tensor, encoding: str) -> Tensor:
     """One code for each column, padding included."""
-    halves = words.view(torch.int16).int() & 0xFFFF
-    codes = _half_codes(encoding).to(words.device)[halves]
-    by_lane = codes.view(len(words), -1, 4, 4, 2, 4)  # [rows, strips, lanes, words, halves, pairs]
-    return by_lane.permute(0, 1, 3, 5, 2, 4).flatten(1)
+    low, high = _half_nibbles(encoding).to(words.device)
+    nibbles = low[words & 0xFFFF] | high[(words >> 16) & 0xFFFF]
+    by_lane = nibbles.view(len(words), -1, 4, 4, 4)  # [rows, strips, lanes, words, pairs]
+    return split_nibbles(by_lane.permute(0, 1, 3, 4, 2).flatten(1))
 
 
 def pack_fp8(codes: Tensor) -> Tensor:

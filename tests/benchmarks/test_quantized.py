@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes
 from dsa_runtime.kernels.packed_weights import PackedExperts
@@ -37,13 +38,30 @@ def raw_layer():
     return gate_ups, downs
 
 
-def our_nvfp4():
+@cache
+def packed_layer():
     gate_ups, downs = raw_layer()
     gate_up = packed_stack([[raw] for raw in gate_ups], HIDDEN)
     down = packed_stack([[raw] for raw in downs], WIDTH)
-    stacks = PackedExperts(*gate_up, *down)
+    return PackedExperts(*gate_up, *down)
+
+
+def our_nvfp4():
     op = packed_experts.pick(tuned_backend())
-    return lambda x, routes: op(Operand(x, None), routes, stacks, torch.inf, BF16)
+    return lambda x, routes: op(Operand(x, None), routes, packed_layer(), torch.inf, BF16)
+
+
+def microseconds_with_shared(x, routings):
+    """With a BF16 shared expert, as in NVIDIA's checkpoint. Each routing has its own, or it would stay in L2."""
+    op = packed_experts.pick(tuned_backend())
+    calls = []
+    for routes in routings:
+        gate_up, _ = random_weight(2 * WIDTH, HIDDEN, fp8=False)
+        down, _ = random_weight(HIDDEN, WIDTH, fp8=False)
+        stacks = packed_layer()._replace(shared_gate_up=gate_up, shared_down=down)
+        with_shared = Routes(F.pad(routes.chosen, (0, 1), value=EXPERTS), F.pad(routes.weights, (0, 1), value=1))
+        calls.append((Operand(x, None), with_shared, stacks, torch.inf, BF16))
+    return median_seconds(lambda: [op(*call) for call in calls]) / len(calls) * 1e6
 
 
 def our_fp8(x):
@@ -58,8 +76,12 @@ def our_fp8(x):
     return lambda x, routes: op(operand, routes, stacks, torch.inf, BF16)
 
 
-def marlin():
-    """SGLang's whole layer, as its NVFP4 method calls it: sorting the rows, both products, SwiGLU and the sum."""
+@cache
+def marlin(release):
+    """SGLang's whole layer, as its NVFP4 method calls it: sorting the rows, both products, SwiGLU and the sum.
+
+    `release` must be the one in use.
+    """
     layers = "sglang.srt.layers"
     prepare = find("SGLang's Marlin", f"{layers}.quantization.marlin_utils_fp4:prepare_moe_nvfp4_layer_for_marlin")
     run = find("SGLang's Marlin", f"{layers}.moe.fused_moe_triton.fused_marlin_moe:fused_marlin_moe")
@@ -103,6 +125,7 @@ def test_one_expert_layer_beside_fp8(on_device, tabulate, rows):
     x, routings = workload(rows)
     row = {"Rows": rows, "NVFP4": f"{microseconds(our_nvfp4(), x, routings):.1f}"}
     row |= {"Floor": f"{floor_microseconds(routings):.1f}", "FP8": f"{microseconds(our_fp8(x), x, routings):.1f}"}
+    row["NVFP4 and a BF16 shared expert"] = f"{microseconds_with_shared(x, routings):.1f}"
     tabulate("The routed experts of one layer on a rank of eight, in microseconds", row)
 
 
@@ -112,7 +135,7 @@ def test_one_expert_layer_beside_marlin(on_device, tabulate, rows, release):
     x, routings = workload(rows)
     ours = our_nvfp4()
     with using(release):
-        theirs = marlin()
+        theirs = marlin(release)
         assert error(theirs(x, routings[0]), ours(x, routings[0])) < 0.02
         their_time = microseconds(theirs, x, routings)
     our_time = microseconds(ours, x, routings)

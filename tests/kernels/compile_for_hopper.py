@@ -214,7 +214,7 @@ def launch_packed(key, rows):
         return
     stacks = PackedExperts(*weight(256, shape=(512, 6144)), *weight(256, shape=(6144, 256)))
     routes = parts.Routes(empty(I32, rows, 8), empty(F32, rows, 8))
-    packed_moe.packed_experts(parts.Operand(x, None), routes, stacks, torch.inf, BF16)
+    packed_moe.packed_experts(parts.Operand(x, None), routes, stacks, torch.inf, BF16, backend=Backend.TRITON)
 
 
 @cache

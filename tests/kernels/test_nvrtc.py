@@ -19,12 +19,15 @@ from dsa_runtime.kernels.hopper import (
     kda,
     norm,
     nvrtc,
+    packed_experts,
+    packed_thin,
     prologue,
     route,
     select,
     thin,
 )
 from dsa_runtime.kernels.launch import MAX_SHARED
+from dsa_runtime.kernels.packed_weights import PackedExperts
 from tests.tensors import BF16, FP8, I32
 
 
@@ -39,6 +42,17 @@ def launch_fused_attention(rows, rank, nope, rope, fp8):
     selection = empty(rows, fused_attention.MOST_K, dtype=I32)
     angles = parts.Rope(empty(1, rope), each)
     fused_attention.fused_attention(empty(rows, 1), weights, angles, target, selection, 1.0, interleaved=fp8)
+
+
+def launch_packed(encoding, group, has_zero_points, has_shared, tiling):
+    def stack(outputs, inputs):
+        scales = empty(256, outputs, inputs // group)
+        return empty(256, outputs, inputs // 8), scales, scales if has_zero_points else None, None, encoding
+
+    shared = [empty(512, 6144, dtype=BF16), empty(6144, 256, dtype=BF16)] if has_shared else []
+    stacks = PackedExperts(*stack(512, 6144), *stack(6144, 256), *shared)
+    packed_thin.experts(empty(1, 6144), parts.Routes(empty(1, 9), None), stacks, 1.0)
+    packed_experts.expert_outputs(empty(16, 6144), empty(16, 9), stacks, 1.0, tiling)
 
 
 def launch_everything():
@@ -92,6 +106,9 @@ def launch_everything():
         cluster_linear.linear(empty(rows, inputs), each, empty(outputs, inputs), each)
     for rows in (1, 32):
         bf16_linear.linear(empty(rows, 6144, dtype=BF16), empty(2624, 6144, dtype=BF16))
+    launch_packed("nvfp4", 16, has_zero_points=False, has_shared=True, tiling=packed_experts.DECODE)
+    launch_packed("mxfp4", 32, has_zero_points=False, has_shared=False, tiling=packed_experts.PREFILL)
+    launch_packed("int4", 32, has_zero_points=True, has_shared=False, tiling=packed_experts.DECODE)
 
     key_gates, _ = prologue.project(empty(32, 6144), empty(160, 6144))
     by_column = parts.QueryProjection(empty(6, 2048), empty(16, 8).T[:6], empty(4096, 2048), each)

@@ -112,6 +112,24 @@ class Layer:
         chosen[0] = torch.arange(choices) - 1
         self.routes = Routes(chosen.contiguous(), torch.rand(rows, choices))
 
+    def with_shared(self):
+        """Adds an unquantized shared expert as the last choice of each row but the second."""
+        hidden = self.x.shape[1]
+        width = self.stacks.width
+        gate_up = torch.randn(2 * width, hidden, dtype=BF16) * hidden**-0.5
+        down = torch.randn(hidden, width, dtype=BF16) * width**-0.5
+        self.gate_ups.append([Raw("plain", [gate_up])])
+        self.downs.append([Raw("plain", [down])])
+        self.stacks = self.stacks._replace(shared_gate_up=gate_up, shared_down=down)
+        self.routes = self.routes_with_shared(self.routes)
+        return self
+
+    def routes_with_shared(self, routes):
+        shared = len(self.stacks.down_values)
+        chosen = F.pad(routes.chosen.masked_fill(routes.chosen == shared, shared + 1), (0, 1), value=shared)
+        chosen[1:2, -1] = -1
+        return Routes(chosen, torch.cat([routes.weights, torch.rand(len(chosen), 1) + 0.5], dim=1))
+
     def run(self, op, rows=slice(None)):
         routes = Routes(self.routes.chosen[rows], self.routes.weights[rows])
         return op(Operand(self.x[rows], None), routes, self.stacks, 1.5, BF16)
@@ -159,6 +177,16 @@ def test_a_program_of_a_short_product_takes_several_tiles(backend, launches, mon
     assert backend is not tuned_backend() or launches[-1][1]["TILES"] == 2
 
 
+@pytest.mark.parametrize(
+    ("rows", "sizes"),
+    [(2, (3, 128, 64)), (5, (3, 128, 64)), *(on_gpu(rows, (256, 6144, 256, 8)) for rows in (1, 16, 64, 4096))],
+    ids=str,
+)
+def test_experts_with_an_unquantized_shared_one(path, rows, sizes):
+    layer = Layer("nvfp4", rows, *sizes).with_shared()
+    assert error(layer.run(path(packed_experts)), layer.expected()) < 0.008
+
+
 def test_experts_of_which_one_stack_is_unquantized(path):
     layer = Layer("nvfp4", 5, 3, 128, 64)
     down = torch.stack([raw.meaning() for [raw] in layer.downs]).to(BF16)
@@ -180,7 +208,7 @@ def test_adapted_experts(path, rows, sizes):
 def test_an_invariant_row_has_the_same_bits_in_any_batch(backend, launches, rows, sizes):
     if backend is not tuned_backend():
         pytest.skip("a reference is invariant only one row at a time")
-    layer = Layer("nvfp4", rows, *sizes)
+    layer = Layer("nvfp4", rows, *sizes).with_shared()
     experts = packed_experts.pick(backend, invariant=True)
     linear = packed_linear.pick(backend, invariant=True)
     weight = packed_matrix(layer.gate_ups[0], sizes[1])

@@ -25,6 +25,8 @@ class Raw(NamedTuple):
     tensors: list  # as a checkpoint stores them
 
     def meaning(self):
+        if self.kind == "plain":
+            return self.tensors[0].double()
         values, scales, *others = self.tensors
         if self.kind == "channel-fp8":
             return values.double() * scales.double()

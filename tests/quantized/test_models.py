@@ -79,6 +79,12 @@ def test_experts_keep_their_size_in_bfloat16(quantized, recipe, bits):
         assert distances(model, PROMPT, engine.generate([PROMPT], SCORED)[0]).median() < 0.1
 
 
+def test_an_unquantized_shared_expert_runs_in_the_packed_experts_op(quantized):
+    with quantized("modelopt").engine("spec=none") as engine:
+        mlp = engine._core.runner.model.layers[1].mlp
+        assert mlp.shared is None and mlp.stacks.has_shared
+
+
 def test_the_mtp_layers_experts_compute_what_their_decoded_weights_do(quantized, tmp_path):
     model = quantized("int4-64")
     (tmp_path / "config.json").write_text((model.folder / "config.json").read_text())

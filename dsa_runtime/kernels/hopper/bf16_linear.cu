@@ -1,16 +1,15 @@
 // x @ weight.T in BF16, for the rows of a decode step.
 //
-// A block takes all rows and a tile of outputs, and the blocks of a cluster split that tile's inputs, as in
-// `cluster_linear.cu`. A tile may be narrower than wgmma's 64 outputs, so that every multiprocessor loads as many
-// bytes. The results past its end come from other data, and nobody stores them. Weights set out before `begin`.
+// A block takes all rows and a tile of 64 outputs, and the blocks of a cluster split that tile's inputs, as in
+// `cluster_linear.cu`. One warp loads, and one warpgroup multiplies. Weights set out before `begin`.
 //
-// Constants: TILE_ROWS; TILE_OUTPUTS; SPLITS; STEPS, the groups of 128 inputs in a split; STAGES, at most STEPS.
+// Constants: TILE_ROWS; SPLITS, at least 2; STEPS, the groups of 128 inputs in a split; STAGES, at most STEPS.
 #include "bf16_mma.cuh"
 #include "cluster.cuh"
 #include "pipeline.cuh"
 
-constexpr int MULTIPLIERS = (TILE_OUTPUTS + 63) / 64 * 128;  // threads
-constexpr int HOLDERS = (TILE_OUTPUTS + 15) / 16 * 32;       // those of them whose warp has some of the tile
+constexpr int MULTIPLIERS = 128;  // threads
+constexpr int TILE_OUTPUTS = 64;
 constexpr int OCTETS = TILE_ROWS / 8;
 constexpr int OWN_OCTETS = (OCTETS + SPLITS - 1) / SPLITS;  // block r sums octets r, r + SPLITS and so on
 constexpr int LINE = 128;                                   // the bytes of a row in half a group
@@ -26,8 +25,7 @@ struct Stage {
 
 struct Shared {
   Stage stages[STAGES];
-  u8 past_last_tile[(MULTIPLIERS / 2 - TILE_OUTPUTS) * LINE + 16];
-  float4 parts[SPLITS > 1 ? SPLITS * OWN_OCTETS : 1][HOLDERS];  // by sender, then by octet
+  float4 parts[SPLITS * OWN_OCTETS][MULTIPLIERS];  // by sender, then by octet
   Ring<STAGES> ring;
   Mailbox parts_arrived;
 };
@@ -68,13 +66,13 @@ INLINE void load(Shared& shared, Tile tile, const ByteMap& x, const ByteMap& wei
 }
 
 // A stage is released while the tensor cores work on the next.
-INLINE void multiply(Shared& shared, float4 (&totals)[OCTETS], u32 warpgroup) {
+INLINE void multiply(Shared& shared, float4 (&totals)[OCTETS]) {
   ROLLED for (int step = 0; step < STEPS; ++step) {
     const Operand<> stage = {start_of(&shared.stages[step % STAGES])};
     shared.ring.await_full(step);
     begin_wgmma();
     UNROLL for (int half = 0; half < 2; ++half) {
-      const Operand<> weights = stage.after(half * sizeof(Stage::weights[0]) + warpgroup * 64 * LINE);
+      const Operand<> weights = stage.after(half * sizeof(Stage::weights[0]));
       const Operand<> rows = stage.after(sizeof(Stage::weights) + half * sizeof(Stage::rows[0]));
       UNROLL for (int byte = 0; byte < LINE; byte += 32) wgmma_bf16(totals, weights.after(byte), rows.after(byte));
     }
@@ -89,10 +87,8 @@ INLINE void multiply(Shared& shared, float4 (&totals)[OCTETS], u32 warpgroup) {
 INLINE void store(u16* out, Tile tile, int octet, float4 total, int rows, int outputs) {
   UNROLL for (int i = 0; i < 4; ++i) {
     const int row = 8 * octet + threadIdx.x % 4 * 2 + i % 2;
-    const int within_tile = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 * 8;
-    const int output = tile.first_output + within_tile;
-    if (row >= rows || within_tile >= TILE_OUTPUTS || output >= outputs) continue;
-    out[row * outputs + output] = pack_bf16(word(total, i), 0);
+    const int output = tile.first_output + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + i / 2 * 8;
+    if (row < rows && output < outputs) out[row * outputs + output] = pack_bf16(word(total, i), 0);
   }
 }
 
@@ -117,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
     shared.parts_arrived.expect(cdiv(OCTETS - split, SPLITS) * SPLITS * sizeof(shared.parts[0]));
   }
   __syncthreads();
-  if constexpr (SPLITS > 1) cluster_arrive();
+  cluster_arrive();
 
   const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
   if (warp == MULTIPLIERS / 32) {
@@ -127,21 +123,16 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
 
   begin();
   float4 totals[OCTETS] = {};
-  multiply(shared, totals, warp / 4);
+  multiply(shared, totals);
 
-  if constexpr (SPLITS == 1) {
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) store(out, tile, octet, totals[octet], rows, outputs);
-  } else {
-    cluster_wait();  // the others' mailboxes are open
-    if (threadIdx.x >= HOLDERS) return;
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-      const float4& place = shared.parts[split * OWN_OCTETS + octet / SPLITS][threadIdx.x];
-      shared.parts_arrived.send(octet % SPLITS, place, totals[octet]);
-    }
-    shared.parts_arrived.await_cluster();
-    UNROLL for (int i = 0; i < OWN_OCTETS; ++i) {
-      const int octet = i * SPLITS + split;
-      if (octet < OCTETS) store(out, tile, octet, sum_parts(shared, i), rows, outputs);
-    }
+  cluster_wait();  // the others' mailboxes are open
+  UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
+    const float4& place = shared.parts[split * OWN_OCTETS + octet / SPLITS][threadIdx.x];
+    shared.parts_arrived.send(octet % SPLITS, place, totals[octet]);
+  }
+  shared.parts_arrived.await_cluster();
+  UNROLL for (int i = 0; i < OWN_OCTETS; ++i) {
+    const int octet = i * SPLITS + split;
+    if (octet < OCTETS) store(out, tile, octet, sum_parts(shared, i), rows, outputs);
   }
 }

@@ -45,7 +45,6 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(rows, len(weight))
     x_map = TensorMap.of(x.view(torch.uint8), tile_rows, l2_bytes=256)
     weight_map = TensorMap.of(weight.view(torch.uint8), TILE_OUTPUTS, l2_bytes=256)
-    tiling = {"TILE_ROWS": tile_rows, "TILE_OUTPUTS": TILE_OUTPUTS, "SPLITS": SPLITS}
-    launch = kernel("bf16_linear", **tiling, STEPS=steps, STAGES=stages)
+    launch = kernel("bf16_linear", TILE_ROWS=tile_rows, SPLITS=SPLITS, STEPS=steps, STAGES=stages)
     launch(_blocks(weight), THREADS, (out, x_map, weight_map, *out.shape), cluster=SPLITS)
     return out

@@ -9,6 +9,7 @@ constexpr int MULTIPLIERS = 256;  // threads
 constexpr int LOADERS = 96;
 constexpr int THREADS = MULTIPLIERS + LOADERS + 32;
 constexpr int BLOCK_BYTES = GROUP * GROUP;
+static_assert(PANEL == 2 * GROUP);
 
 // With these interleavings a thread gets two adjacent activations, or four adjacent outputs.
 using GateUpMap = TensorMap<2>;

@@ -1,7 +1,7 @@
-// How `experts.cu` divides its work into tasks, and the warp that fetches them.
+// How `experts.cu` and `packed_experts.cu` divide their work into tasks, and the warp that fetches them.
 //
-// An expert's rows are cut into equal tiles of at most TILE_ROWS. A `GATE_UP` task computes 128 activations for one
-// tile. A `DOWN` task computes some panels of 256 outputs for one tile, once all of that tile's activations are there.
+// An expert's rows are cut into equal tiles of at most TILE_ROWS. A `GATE_UP` task computes PANEL / 2 activations for
+// one tile. A `DOWN` task computes some panels of PANEL outputs for one tile, once all of its activations are there.
 //
 // The blocks draw tasks from one counter, and every `GATE_UP` comes before every `DOWN`. So a task waits only for tasks
 // that a running block has already drawn, and the wait ends however few blocks run at a time.
@@ -11,10 +11,10 @@
 #include "pipeline.cuh"
 #include "scaled_mma.cuh"
 
-constexpr int PANEL = 2 * GROUP;
 constexpr int PANELS = HIDDEN / PANEL;
 constexpr int HIDDEN_GROUPS = HIDDEN / GROUP;
 constexpr int WIDTH_GROUPS = WIDTH / GROUP;
+constexpr int GATE_UPS_OF_TILE = 2 * WIDTH / PANEL;
 constexpr int TASKS = 4;  // that a block can hold
 
 enum Kind { GATE_UP, DOWN, STOP };
@@ -108,8 +108,8 @@ struct Ticket {
 };
 
 INLINE Ticket ticket_of(int number, int tiles, int downs_of_tile) {
-  if (number < tiles * WIDTH_GROUPS) return {GATE_UP, number / WIDTH_GROUPS, number % WIDTH_GROUPS};
-  number -= tiles * WIDTH_GROUPS;
+  if (number < tiles * GATE_UPS_OF_TILE) return {GATE_UP, number / GATE_UPS_OF_TILE, number % GATE_UPS_OF_TILE};
+  number -= tiles * GATE_UPS_OF_TILE;
   if (number < tiles * downs_of_tile) return {DOWN, number / downs_of_tile, number % downs_of_tile};
   return {STOP};
 }
@@ -131,7 +131,7 @@ INLINE void fetch_tasks(Schedule& schedule, Counters* counters, const int* count
       task.kind = ticket.kind;
       task.panels = ticket.kind == DOWN ? panels : 1;
       task.first = ticket.part * task.panels;
-      if (ticket.kind == DOWN) await_count(counters->activated + ticket.tile, WIDTH_GROUPS);
+      if (ticket.kind == DOWN) await_count(counters->activated + ticket.tile, GATE_UPS_OF_TILE);
     }
     schedule.ring.filling(turn).arrive();
     if (ticket.kind == STOP) return;

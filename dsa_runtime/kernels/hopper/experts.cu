@@ -4,7 +4,7 @@
 // operands (expert_stages.cuh), and two warpgroups multiply. A row's result does not depend on its tile, on its place
 // there, or on the block that takes the task.
 //
-// Constants: EXPERTS, HIDDEN, WIDTH, CHOICES, TILE_ROWS, STAGES, NOTICE.
+// Constants: EXPERTS, HIDDEN, WIDTH, CHOICES, PANEL, TILE_ROWS, STAGES, NOTICE.
 #include "expert_stages.cuh"
 #include "head_start.cuh"
 #include "swiglu.cuh"

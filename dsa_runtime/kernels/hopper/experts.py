@@ -42,18 +42,28 @@ def early_weights(gate_up: Tensor, part: int) -> tuple[Tensor, int]:
     return stack[start:], end - start
 
 
+def list_members(
+    chosen: Tensor, count: int, most_tiles: int, early: tuple[Tensor | None, int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What `expert_tasks.cuh` works from: each expert's number of pairs, its list of them, and zeroed counters.
+
+    `early` is the start and size of weights to prefetch meanwhile.
+    """
+    pairs = chosen.numel()
+    counts = chosen.new_empty(count)
+    members = chosen.new_empty(count, pairs)
+    counters = chosen.new_empty(1 + most_tiles)
+    listing = kernel("members", EXPERTS=count, BLOCKS=LISTING_BLOCKS, THREADS=LISTING_THREADS)
+    listing(LISTING_BLOCKS, LISTING_THREADS, (chosen, counts, members, counters, pairs, len(counters), *early))
+    return counts, members, counters
+
+
 def expert_outputs(operand: Operand, chosen: Tensor, stacks: ExpertWeights, limit: float) -> Tensor:
     """The BF16 output [pairs, hidden] of each (row, choice) pair. That of a choice outside the stacks is unwritten."""
     count, hidden, width = stacks.down.shape
     pairs = chosen.numel()
     most_tiles = min(pairs, count + pairs // TILE_ROWS)
-
-    counts = chosen.new_empty(count)
-    members = chosen.new_empty(count, pairs)
-    counters = chosen.new_empty(1 + most_tiles)
-    listing = kernel("members", EXPERTS=count, BLOCKS=LISTING_BLOCKS, THREADS=LISTING_THREADS)
-    lists = chosen, counts, members, counters, pairs, len(counters)
-    listing(LISTING_BLOCKS, LISTING_THREADS, (*lists, *early_weights(stacks.gate_up, 0)))
+    counts, members, counters = list_members(chosen, count, most_tiles, early_weights(stacks.gate_up, 0))
 
     activations = operand.x.new_empty(pairs, width)
     activation_scales = chosen.new_empty(most_tiles, width // GROUP, TILE_ROWS, dtype=torch.float32)
@@ -66,6 +76,6 @@ def expert_outputs(operand: Operand, chosen: Tensor, stacks: ExpertWeights, limi
     arguments = *operand, *gate_up, *down, *buffers, pairs, panels, streams, float(limit)
 
     shapes = {"EXPERTS": count, "HIDDEN": hidden, "WIDTH": width, "CHOICES": chosen.shape[1]}
-    products = kernel("experts", **shapes, TILE_ROWS=TILE_ROWS, STAGES=STAGES, NOTICE=NOTICE)
+    products = kernel("experts", **shapes, PANEL=PANEL, TILE_ROWS=TILE_ROWS, STAGES=STAGES, NOTICE=NOTICE)
     products(multiprocessors(chosen.device), THREADS, (*arguments, *early_weights(stacks.gate_up, 1)))
     return outputs
