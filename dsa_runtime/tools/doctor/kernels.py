@@ -19,6 +19,7 @@ from dsa_runtime.tools.driver import Driver
 
 TOLERANCE = 0.03  # one rounding to FP8 that went the other way, or as many near-ties
 WORKING_MEMORY = "scratch", "exchange"  # the arguments that a kernel writes only for its own use
+BY_ENTRY = "states", "histories"  # the arguments whose entry 0 belongs to padding, which a kernel may spoil
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:
@@ -76,6 +77,8 @@ class _Comparing(TorchDispatchMode):
             for versions in zip(*map(tree_leaves, (args[index], copies[index], old)), strict=True):
                 if op._schema.arguments[index].name == "cache":
                     versions = tuple(self._decode(name, cache) for cache in versions)
+                if op._schema.arguments[index].name in BY_ENTRY:
+                    versions = tuple(tensor[1:] for tensor in versions)
                 changed = (versions[0] != versions[2]) | (versions[1] != versions[2])
                 errors.append(_difference(versions[0][changed], versions[1][changed]))
         self.worst[name] = max([self.worst.get(name, 0), *errors])
