@@ -33,6 +33,7 @@ CLOCK = DeviceClock()
 
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="also write the results to this Markdown file, and any chart beside it")
+    parser.addoption("--rank", default="", help="overrides for the whole rank, which then runs without its peers")
 
 
 def pytest_generate_tests(metafunc):
@@ -101,7 +102,8 @@ def tabulate():
 
 def pytest_terminal_summary(terminalreporter, config):
     if engine_seconds:
-        tables[report.ENGINES_TITLE] = report.engine_rows(engine_seconds)
+        title = ": ".join(filter(None, [report.ENGINES_TITLE, config.getoption("rank")]))
+        tables[title] = report.engine_rows(engine_seconds)
     if found := (report.kernel_tables(medians) if medians else {}) | tables:
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else get_cpu_info()["brand_raw"]
         text = f"{device}, torch {torch.__version__}, Triton {triton.__version__}\n"
@@ -112,4 +114,4 @@ def pytest_terminal_summary(terminalreporter, config):
             if medians:
                 report.chart(medians, device, path.with_suffix(".svg"))
             elif any(map(report.speed_up, engine_seconds.values())):
-                path.with_suffix(".svg").write_text(report.engine_chart(engine_seconds, device))
+                report.engine_chart(engine_seconds, device, path.with_suffix(".svg"))

@@ -1,12 +1,14 @@
 """The tables and the chart. `medians` has microseconds by cell, then by arm."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 
-from dsa_runtime.tools.charts import bars
 from tests.benchmarks.timing import ceilings
 from tests.releases import releases
 
 ENGINES_TITLE = "Milliseconds of rank 0 of 8 alone, with collectives skipped and random weights"
+SPEED_UP_TICKS = 0.25, 0.5, 1, 2, 4, 8, 16
 
 
 @dataclass(frozen=True)
@@ -49,24 +51,52 @@ def plugin_columns(cell, by_engine):
     found = speed_up(by_engine, "plugin")
     target = 1.08 if cell.startswith("Round, 1 at 32K") else 1 / 1.02
     missed = ", missed" if found and found < target and not cell.startswith("Start-up") else ""
-    milliseconds = 1e3 * by_engine["plugin"] if "plugin" in by_engine else None
-    return {"SGLang with the plugin": number(milliseconds), "The plugin's speed-up": number(found, 2) + missed}
+    time = milliseconds(by_engine.get("plugin"))
+    return {"SGLang with the plugin": time, "The plugin's speed-up": number(found, 2) + missed}
+
+
+def milliseconds(seconds):
+    if seconds is None:
+        return ""
+    return number(1e3 * seconds, digits=2 if seconds < 0.01 else 1)
 
 
 def engine_rows(seconds):
     """`seconds` are by cell, then by engine."""
+    has_plugin = any("plugin" in by_engine for by_engine in seconds.values())
     rows = []
     for cell, by_engine in seconds.items():
-        milliseconds = {engine: 1e3 * value for engine, value in by_engine.items()}
-        times = {"SGLang": number(milliseconds.get("SGLang")), "Ours": number(milliseconds.get("ours"))}
+        times = {"SGLang": milliseconds(by_engine.get("SGLang")), "Ours": milliseconds(by_engine.get("ours"))}
         rows.append({"Cell": cell, **times, "Speed-up": number(speed_up(by_engine), 2)})
-        rows[-1] |= plugin_columns(cell, by_engine)
+        if has_plugin:
+            rows[-1] |= plugin_columns(cell, by_engine)
     return rows
 
 
-def engine_chart(seconds, device):
-    speed_ups = {cell: speed_up(by_engine) for cell, by_engine in seconds.items() if speed_up(by_engine)}
-    return bars(list(speed_ups), list(speed_ups.values()), f"Our speed over SGLang's, on an {device}")
+def engine_chart(seconds, device, path):
+    """A bar for each cell and drafter. Gains point to the right, and losses to the left."""
+    speed_ups = defaultdict(dict)  # by drafter, then by cell
+    for name, by_engine in seconds.items():
+        cell, drafter = name.rsplit(", ", 1)
+        if found := speed_up(by_engine):
+            speed_ups[drafter][cell] = found
+    cells = list(dict.fromkeys(chain.from_iterable(speed_ups.values())))
+
+    axes = new_axes(height=1.2 + 0.32 * len(cells))
+    thickness = 0.8 / len(speed_ups)
+    for index, (drafter, by_cell) in enumerate(speed_ups.items()):
+        places = [cells.index(cell) - 0.4 + (index + 0.5) * thickness for cell in by_cell]
+        bars = axes.barh(places, [found - 1 for found in by_cell.values()], thickness, left=1, label=drafter)
+        axes.bar_label(bars, [f"{found:.2f}" for found in by_cell.values()], padding=3, fontsize=8)
+    axes.set_xscale("log")
+    axes.set_xticks(SPEED_UP_TICKS, [f"{tick:g}" for tick in SPEED_UP_TICKS])
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(cells)), cells, fontsize=9)
+    axes.set(xlabel=f"Our speed over SGLang's, on an {device}", ylim=(len(cells) - 0.4, -0.6))
+    axes.set_xlim(SPEED_UP_TICKS[0], 1.25 * SPEED_UP_TICKS[-1])
+    axes.legend(loc="upper right")
+    save(axes, path)
 
 
 def markdown(title, rows):
@@ -74,13 +104,23 @@ def markdown(title, rows):
     return f"\n## {title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
-def chart(medians, device, path):
-    import matplotlib
+def new_axes(height):
     from matplotlib.figure import Figure
 
+    return Figure(figsize=(9, height), layout="constrained").subplots()
+
+
+def save(axes, path):
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        axes.figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def chart(medians, device, path):
     cells = {cell: ratio(arms) for cell, arms in medians.items() if cell.target and ratio(arms)}
-    places, figure = range(len(cells)), Figure(figsize=(9, 1.2 + 0.22 * len(cells)), layout="constrained")
-    axes = figure.subplots()
+    places = range(len(cells))
+    axes = new_axes(height=1.2 + 0.22 * len(cells))
     colors = ["tab:blue" if found >= cell.target else "tab:orange" for cell, found in cells.items()]
     axes.bar_label(axes.barh(places, list(cells.values()), color=colors), fmt="%.2f", padding=3, fontsize=8)
     axes.scatter([cell.target for cell in cells], places, marker="|", color="black", label="target", zorder=3)
@@ -88,5 +128,4 @@ def chart(medians, device, path):
     axes.set_yticks(places, [f"{cell.stage}: {cell.name}" for cell in cells], fontsize=8)
     axes.set(xlabel=f"Our speed over the faster peer's, on an {device}", ylim=(len(cells), -1))
     axes.legend(loc="lower right")
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    save(axes, path)

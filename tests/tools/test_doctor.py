@@ -6,15 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from dsa_runtime.kernels import kda as kda_kernels
 from dsa_runtime.kernels.arguments import CacheTarget
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.models import attention, indexer
 from dsa_runtime.ops import rowwise, selection
+from dsa_runtime.ops.kda import kda
 from dsa_runtime.ops.registry import op
 from dsa_runtime.tools.doctor import kernels, writers
 from dsa_runtime.tools.doctor.check import run_check
 from dsa_runtime.weights.files import DEMO
 from tests.checkpoints import edit_json
+from tests.ops.test_kda import Layer, rows_of
 from tests.tensors import tuned_backend
 
 CPU = torch.device("cpu")
@@ -150,6 +153,25 @@ def test_a_kernel_is_held_to_its_reference(monkeypatch, gain, wrong):
     with kernels._Comparing(shapes=None) as comparing:
         rowwise.swiglu.pick(tuned_backend())(torch.randn(2, 64, dtype=torch.bfloat16), 9.0)
     assert (comparing.worst["swiglu"] > kernels.TOLERANCE) == wrong
+
+
+@pytest.mark.usefixtures("on_device")
+@pytest.mark.parametrize(("spoiled_entry", "wrong"), [(0, False), (1, True)])
+def test_only_the_paddings_recurrent_state_may_be_spoiled(monkeypatch, spoiled_entry, wrong):
+    """The chunked kernel runs padding as a request of entry 0, whose state nothing has initialized."""
+    right = kda_kernels._readings
+
+    def spoiling(inputs, state, *arguments):
+        readings = right(inputs, state, *arguments)
+        state.states[spoiled_entry] = torch.nan
+        return readings
+
+    monkeypatch.setattr(kda_kernels, "_readings", spoiling)
+    layer = Layer(heads=1, entries=2)
+    layer.states[0] = 0
+    with kernels._Comparing(shapes=None) as comparing:
+        layer.run(kda.pick(Backend.TRITON), layer.inputs(2), rows_of([(2, 0)]))
+    assert (comparing.worst["kda"] > kernels.TOLERANCE) == wrong
 
 
 def doubled_counting_launches(x: torch.Tensor, exchange: torch.Tensor) -> torch.Tensor:

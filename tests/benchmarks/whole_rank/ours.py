@@ -11,10 +11,12 @@ from tests.stepping import driven
 
 
 class Rank:
-    def __init__(self, spec, folder):
+    def __init__(self, spec, folder, overrides=()):
+        """`overrides` take the place of the benchmark's own for the same settings."""
         self._closing = ExitStack()
         limits = f"cache.tokens={CACHE_TOKENS}", f"scheduler.max_requests={MAX_REQUESTS}"
-        self._driver = self._closing.enter_context(driven([*RANK, *limits, f"spec={spec}"]))
+        by_setting = {override.split("=")[0]: override for override in (*RANK, *limits, f"spec={spec}", *overrides)}
+        self._driver = self._closing.enter_context(driven(list(by_setting.values())))
 
     def generate(self, prompts, tokens, sampling):
         collectors = [self._add(prompt, tokens, sampling, seed) for seed, prompt in enumerate(prompts)]

@@ -6,6 +6,7 @@ Weights are random, the cache is FP8, and there are no collectives. One engine a
 
 import random
 import time
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import pairwise
@@ -35,10 +36,11 @@ def seconds_of(work, *arguments):
 
 
 class Running:
-    def __init__(self, name, spec, folder):
+    def __init__(self, name, spec, folder, overrides):
         self.name, self.spec = name, spec
         module = import_module(f"tests.benchmarks.whole_rank.{ENGINES[name]}")
-        self.start_up_seconds, self.rank = seconds_of(module.Rank, spec, folder)
+        start = partial(module.Rank, overrides=overrides) if overrides else module.Rank
+        self.start_up_seconds, self.rank = seconds_of(start, spec, folder)
         self.long_prompt = prompt(LONG)
 
     def first_token_seconds(self, tokens):
@@ -56,7 +58,10 @@ def engine(request, tmp_path_factory):
     name, spec = request.param.split()
     if name != "ours" and find_spec("sglang") is None:
         pytest.skip("SGLang is not installed")
-    running = Running(name, spec, tmp_path_factory.mktemp("rank"))
+    overrides = request.config.getoption("rank").split()
+    if name != "ours" and overrides:
+        pytest.skip("--rank is for our engine alone")
+    running = Running(name, spec, tmp_path_factory.mktemp("rank"), overrides)
     yield running
     running.rank.close()
 
