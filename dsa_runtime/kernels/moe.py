@@ -190,7 +190,7 @@ def experts(
 
 
 def fused_moe(
-    x: Tensor,
+    plain: Tensor,
     router: Router,
     rule: RoutingRule,
     operand: Operand,
@@ -200,10 +200,10 @@ def fused_moe(
     *,
     backend: Backend,
 ) -> Tensor:
-    if backend is Backend.HOPPER and len(x) <= fused.MAX_ROWS and fused.fits_layer(router, rule, stacks):
-        return fused.fused_moe(x, router, rule, operand, stacks, limit, exchange)
-    routes = Routes(*route(x, *router, rule, first=0, shared=True, backend=backend))
-    return experts(operand, routes, stacks, limit, x.dtype, backend=backend)
+    if backend is Backend.HOPPER and len(plain) <= fused.MAX_ROWS and fused.fits_layer(router, rule, stacks):
+        return fused.fused_moe(plain, router, rule, operand, stacks, limit, exchange)
+    routes = Routes(*route(plain, *router, rule, first=0, shared=True, backend=backend))
+    return experts(operand, routes, stacks, limit, plain.dtype, backend=backend)
 
 
 def grouped_experts(

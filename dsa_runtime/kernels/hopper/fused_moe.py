@@ -37,7 +37,7 @@ def fits_layer(router: Router, rule: RoutingRule, stacks: ExpertWeights) -> bool
 
 
 def fused_moe(
-    x: Tensor,
+    plain: Tensor,
     router: Router,
     rule: RoutingRule,
     operand: Operand,
@@ -45,13 +45,13 @@ def fused_moe(
     limit: float,
     exchange: Tensor,
 ) -> Tensor:
-    rows, hidden = x.shape
+    rows, hidden = plain.shape
     routing = rule_constants(len(router.weight), rule)
     warps = hidden // WARP_INPUTS
     in_flight = cdiv(BYTES_IN_FLIGHT, 2 * hidden)  # slices
     tuning = {"SLOTS": SLOTS, "IN_FLIGHT": in_flight, "PREFETCHED": PREFETCHED, "PATIENT": PATIENT}
     launch = kernel("fused_moe", **routing, **tuning, HIDDEN=hidden)
-    out = torch.empty_like(x)
-    arguments = x, *router, *operand, *stacks, exchange, out, rows, float(rule.scale), float(limit)
+    out = torch.empty_like(plain)
+    arguments = plain, *router, *operand, *stacks, exchange, out, rows, float(rule.scale), float(limit)
     launch(BLOCKS, 32 * (warps + 2), arguments)  # one more warp loads, and one sends
     return out
