@@ -70,6 +70,11 @@ def test_every_format_in_wide_experts(launched, kind, rows):
     check(skewed_layer(kind, rows, hidden=3584, width=512), launched)
 
 
+def test_whole_experts(launched):
+    """With `parallel.experts=whole`, GLM-5.2's are 2,048 wide."""
+    check(skewed_layer("nvfp4", rows=40, width=2048), launched)
+
+
 def spread(raw):
     """A matrix of 128 columns, repeated until it is [HIDDEN, WIDTH]. A global scale stays as it is."""
     times = HIDDEN // len(raw.tensors[0]), WIDTH // 128
