@@ -66,6 +66,9 @@ class MadeUpLoad:
 
         with pytest.MonkeyPatch.context() as patch, self.core.runner.uncaptured():
             patch.setattr(Moe, "compute", note_choices)
+            for module in self.core.runner.model.modules():
+                if isinstance(module, Moe):
+                    patch.setattr(module, "exchange", None)  # `fused_moe` would keep its choices to itself
             for method in COLLECTIVES:
                 patch.setattr(Skipped, method, noting(method))
             self._round(requests, context)
