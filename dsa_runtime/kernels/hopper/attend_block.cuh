@@ -130,9 +130,6 @@ INLINE u32 here(u32 value) { return __shfl_xor_sync(WARP, value, 0); }
 
 INLINE u32 lane_here() { return here(threadIdx.x) % 32; }
 
-// The same value, of which the compiler now knows that all lanes agree on it.
-INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
-
 // Where a lane's scores for a tile lie. For an octet and a slab it has four: those of vectors 2 t and 2 t + 1 with key
 // g, and then with key g + 8. They borrow idle memory. Lanes 0 to 15 use the place of the octet's weights, and the
 // others that of the slab's rotated values.

@@ -5,14 +5,12 @@
 //
 // Constants: TILE_ROWS; SPLITS, at least 2; STEPS, the groups of 128 inputs in a split; STAGES, at most STEPS.
 #include "bf16_mma.cuh"
-#include "cluster.cuh"
 #include "pipeline.cuh"
+#include "split_sums.cuh"
 
 constexpr int MULTIPLIERS = 128;  // threads
 constexpr int TILE_OUTPUTS = 64;
-constexpr int OCTETS = TILE_ROWS / 8;
-constexpr int OWN_OCTETS = (OCTETS + SPLITS - 1) / SPLITS;  // block r sums octets r, r + SPLITS and so on
-constexpr int LINE = 128;                                   // the bytes of a row in half a group
+constexpr int LINE = 128;  // the bytes of a row in half a group
 
 static_assert(STAGES >= 2 || STEPS == 1, "a stage is released only once the next has arrived");
 
@@ -92,15 +90,6 @@ INLINE void store(u16* out, Tile tile, int octet, float4 total, int rows, int ou
   }
 }
 
-INLINE float4 sum_parts(const Shared& shared, int own_octet) {
-  float4 total = {};
-  UNROLL for (int sender = 0; sender < SPLITS; ++sender) {
-    const float4 part = shared.parts[sender * OWN_OCTETS + own_octet][threadIdx.x];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
-  return total;
-}
-
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
     bf16_linear_kernel(u16* out, const __grid_constant__ ByteMap x, const __grid_constant__ ByteMap weight, i64 rows,
                        i64 outputs) {
@@ -115,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
   __syncthreads();
   cluster_arrive();
 
-  const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const u32 warp = uniform(threadIdx.x / 32);
   if (warp == MULTIPLIERS / 32) {
     if (is_elected()) load(shared, tile, x, weight);
     return;
@@ -125,12 +114,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
   float4 totals[OCTETS] = {};
   multiply(shared, totals);
 
-  cluster_wait();  // the others' mailboxes are open
-  UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-    const float4& place = shared.parts[split * OWN_OCTETS + octet / SPLITS][threadIdx.x];
-    shared.parts_arrived.send(octet % SPLITS, place, totals[octet]);
-  }
-  shared.parts_arrived.await_cluster();
+  exchange_parts(shared, split, totals);
   UNROLL for (int i = 0; i < OWN_OCTETS; ++i) {
     const int octet = i * SPLITS + split;
     if (octet < OCTETS) store(out, tile, octet, sum_parts(shared, i), rows, outputs);

@@ -5,15 +5,13 @@
 // outputs. Weights depend on no earlier kernel, and so set out before `begin`.
 //
 // Constants: TILE_ROWS; WARPGROUPS, 1 or 2; SPLITS; STEPS, the groups of 128 inputs in a split; STAGES, at most STEPS.
-#include "cluster.cuh"
 #include "pipeline.cuh"
 #include "scaled_mma.cuh"
+#include "split_sums.cuh"
 
 constexpr int MULTIPLIERS = 128 * WARPGROUPS;  // threads
 constexpr int TILE_OUTPUTS = 64 * WARPGROUPS;
 constexpr int GROUPS = SPLITS * STEPS;
-constexpr int OCTETS = TILE_ROWS / 8;
-constexpr int OWN_OCTETS = (OCTETS + SPLITS - 1) / SPLITS;  // block r sums octets r, r + SPLITS and so on
 
 using RowMap = TensorMap<1>;
 using WeightMap = TensorMap<2>;  // a thread gets two adjacent outputs
@@ -88,15 +86,6 @@ INLINE void store(u16* out, Tile tile, int octet, float4 total, int rows, int ou
   if (row + 1 < rows) *reinterpret_cast<u32*>(out + outputs) = pack_bf16(total.y, total.w);
 }
 
-INLINE float4 sum_parts(const Shared& shared, int own_octet) {
-  float4 total = {};
-  UNROLL for (int sender = 0; sender < SPLITS; ++sender) {
-    const float4 part = shared.parts[sender * OWN_OCTETS + own_octet][threadIdx.x];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
-  return total;
-}
-
 extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
     cluster_linear_kernel(const float* x_scales, const __grid_constant__ RowMap x, const float* weight_scales,
                           const __grid_constant__ WeightMap weight, u16* out, i64 rows, i64 outputs) {
@@ -113,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
   __syncthreads();
   if constexpr (SPLITS > 1) cluster_arrive();
 
-  const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const u32 warp = uniform(threadIdx.x / 32);
   if (warp == MULTIPLIERS / 32) {
     if (is_elected()) load(shared, tile, x, weight);
     return;
@@ -134,12 +123,7 @@ extern "C" __global__ void __launch_bounds__(MULTIPLIERS + 32)
   if constexpr (SPLITS == 1) {
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) store(out, tile, octet, totals[octet], rows, outputs);
   } else {
-    cluster_wait();  // the others' mailboxes are open
-    UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-      const float4& place = shared.parts[split * OWN_OCTETS + octet / SPLITS][threadIdx.x];
-      shared.parts_arrived.send(octet % SPLITS, place, totals[octet]);
-    }
-    shared.parts_arrived.await_cluster();
+    exchange_parts(shared, split, totals);
     UNROLL for (int i = 0; i < OWN_OCTETS; ++i) {
       const int octet = i * SPLITS + split;
       if (octet < OCTETS) store(out, tile, octet, sum_parts(shared, i), rows, outputs);

@@ -36,6 +36,19 @@ INLINE void prefetch(const void* address, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+// Starts 128 bytes on their way to L2.
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A value that is the same in all lanes. The shuffle shows that to the compiler, which then keeps what follows from it
+// in uniform registers.
+INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
+
+// For both halves of two pairs.
+INLINE u32 multiply_bf16(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // One past the last place of the cache that a row sees.
 INLINE int extent(int prefix, u64 ancestors) { return prefix + 64 - __clzll(ancestors); }
 

@@ -28,7 +28,7 @@ struct Multiplier {
   u16* outputs;
   Counters* counters;
   float limit;
-  const u32 warp = __shfl_sync(WARP, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const u32 warp = uniform(threadIdx.x / 32);
   u32 turn = 0;
 
   // A warpgroup's two products of 64 outputs. For `GATE_UP` they are its half of the gates and of the values. For

@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
                         const int* written_slots, i64 rows, i64 heads, i64 k, i64 parts, float softmax_scale, u16* out,
                         float* log_sums) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   const int lane = threadIdx.x % 32;
   const int rank = blockIdx.x % SPLITS;
   const int octets = cdiv(heads, HEADS);

@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                      Exchange* exchange, u16* out, i64 rows, float route_scale, float limit) {
   Shared& shared = shared_memory<Shared>();
   const Stacks stacks = {gate_up, gate_up_scales, down, down_scales};
-  const int own_warp = uniform_warp();
+  const int own_warp = uniform(warp());
   if (own_warp == LOADER) return run_loader(shared, stacks, router, bias, rows);
   if (own_warp == SENDER) return run_sender(shared, exchange, rows, limit);
 

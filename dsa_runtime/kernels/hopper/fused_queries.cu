@@ -158,7 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
                          const u16* up, i64 up_stride, const float* table, const int* positions, const int* slots,
                          u8* cache, i64 reserved, u16* absorbed, u16* rotated) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   const int rank = blockIdx.x % CLUSTER;
   const int job = blockIdx.x / CLUSTER;
 

@@ -55,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fused_values_kernel(const u16* latents, const float* log_sums, i64 rows, i64 heads, const u16* value_up,
                         i64 up_stride, i64 head_groups, u32* values, float* scales) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32);
   allow_next_kernel();  // so that `o_proj` loads its weights while attention runs
   const int g = threadIdx.x % 32 / 4;
   const int t = threadIdx.x % 4;

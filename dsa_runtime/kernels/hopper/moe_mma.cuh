@@ -9,9 +9,6 @@
 INLINE int warp() { return threadIdx.x / 32; }
 INLINE int lane() { return threadIdx.x % 32; }
 
-// The shuffle shows the compiler that all lanes agree.
-INLINE int uniform_warp() { return __shfl_sync(WARP, warp(), 0); }
-
 // The rows that a lane loads. Of the batch's it has 16-byte chunks t and t + 4, and of the weights' `load_chunk`.
 INLINE int batch_row() { return lane() / 4; }
 INLINE int weight_row() { return lane() / 8; }

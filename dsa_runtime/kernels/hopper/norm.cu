@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 768 ? 1 : 2)
   const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x;
   const Piece gain = Piece::load(gains + 8 * threadIdx.x);
   // The experts' weights have pushed the residual out of L2.
-  if (residual && threadIdx.x % 8 == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + at));
+  if (residual && threadIdx.x % 8 == 0) prefetch_line(residual + at);
   begin();
 
   const uint4 input_words = rows[blockIdx.x * (stride / 8) + threadIdx.x], other = residual ? residual[at] : uint4{};

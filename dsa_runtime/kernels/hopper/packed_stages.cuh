@@ -36,10 +36,6 @@ struct Shared {
   Ring<STAGES> ring;
 };
 
-// A value that is the same in all lanes. The shuffle shows that to the compiler, which then keeps what follows from it
-// in uniform registers.
-INLINE int uniform(int value) { return __shfl_sync(WARP, value, 0); }
-
 // Whether a task is for the unquantized shared expert, which is the last one.
 INLINE bool is_plain(const Task& task) { return PLAIN_SHARED && uniform(task.expert) == EXPERTS - 1; }
 

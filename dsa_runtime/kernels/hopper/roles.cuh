@@ -61,11 +61,6 @@ INLINE u32 multiply_f16(u32 a, u32 b) {
   return a;
 }
 
-INLINE u32 multiply_bf16(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 INLINE u32 subtract_f16(u32 a, u32 b) {
   asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -86,9 +81,6 @@ INLINE u32 larger_bf16(u32 a, u32 b) {
   asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
-
-// Starts 128 bytes on their way to L2.
-INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // `describe` for use in a loop. The compiler would otherwise keep every step's descriptor in registers of its own.
 struct Descriptor {

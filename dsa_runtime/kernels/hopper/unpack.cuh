@@ -65,12 +65,7 @@ struct alignas(16) ScaleTile {
   }
 };
 
-INLINE u32 multiply_pairs(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+INLINE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
@@ -84,8 +79,8 @@ INLINE u32 repeat_half(u32 pair, bool is_high) {
 }
 
 INLINE uint4 multiply_each(uint4 pairs, u32 early, u32 late) {
-  return {multiply_pairs(pairs.x, early), multiply_pairs(pairs.y, early), multiply_pairs(pairs.z, late),
-          multiply_pairs(pairs.w, late)};
+  return {multiply_bf16(pairs.x, early), multiply_bf16(pairs.y, early), multiply_bf16(pairs.z, late),
+          multiply_bf16(pairs.w, late)};
 }
 
 // The four pairs of a word, as their values times 2^-126. One product gathers the last pair's scattered bits.
@@ -108,10 +103,10 @@ INLINE uint4 unpack(const PackedSpan& span, int i) {
     const int group = i * 32 / SCALE_GROUP;
     const int place = group * ZERO_POINT_BYTES * SCALE_GROUP / SPAN;
     const u32 zero_point = ZERO_POINTS ? span.zero_points.bytes(place, place) : 8 * BOTH_HALVES;
-    const u32 offset = multiply_pairs(zero_point | SIGNS, TWO_TO<127>);
-    const u32 scale = repeat_half(multiply_pairs(span.scales.words[group / 2], TWO_TO<6>), group % 2);
-    auto low = [&](u32 bits) { return multiply_add_pairs(bits & 0x000F * BOTH_HALVES, TWO_TO<127>, offset); };
-    auto high = [&](u32 bits) { return multiply_add_pairs(bits & 0x00F0 * BOTH_HALVES, TWO_TO<123>, offset); };
+    const u32 offset = multiply_bf16(zero_point | SIGNS, TWO_TO<127>);
+    const u32 scale = repeat_half(multiply_bf16(span.scales.words[group / 2], TWO_TO<6>), group % 2);
+    auto low = [&](u32 bits) { return multiply_add_bf16(bits & 0x000F * BOTH_HALVES, TWO_TO<127>, offset); };
+    auto high = [&](u32 bits) { return multiply_add_bf16(bits & 0x00F0 * BOTH_HALVES, TWO_TO<123>, offset); };
     return multiply_each({low(codes), high(codes), low(codes >> 8), high(codes >> 8)}, scale, scale);
   }
 }
