@@ -20,7 +20,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids or
 
 
 class _Tokenized(NamedTuple):
-    tokens: list[int]
+    ids: Sequence[Any]  # not checked yet
     opens_reasoning: bool = False
 
 
@@ -51,7 +51,8 @@ class InputProcessor:
             params = self.default_params
         if not isinstance(params, SamplingParams):
             raise DsaError(f"The sampling settings must be a SamplingParams, not {type(params).__name__}.")
-        tokens, opens_reasoning = self._tokenize(prompt)
+        ids, opens_reasoning = self._tokenize(prompt)
+        tokens = self._checked_ids(ids)
         if not tokens:
             raise DsaError("The prompt is empty. Give at least one token.")
         stop_tokens = list(params.stop_token_ids or ())
@@ -113,19 +114,19 @@ class InputProcessor:
         if not prompt:
             return _Tokenized([])
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
-            return _Tokenized(self._checked_ids(prompt))
+            return _Tokenized(prompt)
 
         if self.tokenizer is None:
             raise DsaError("The model has no tokenizer.json, so it cannot read text. Give token ids.")
         if isinstance(prompt, str):
-            return _Tokenized(self._checked_ids(self.tokenizer.encode(prompt, context=self.shapes.max_positions)))
+            return _Tokenized(self.tokenizer.encode(prompt, context=self.shapes.max_positions))
         for index, message in enumerate(check("messages", prompt, tuple[dict, ...])):
             check(f"messages[{index}].role", message.get("role"), str)
             if "tool_calls" not in message:
                 check(f"messages[{index}].content", message.get("content"), str)
         chat = self.tokenizer.render_chat(prompt)
         tokens = self.tokenizer.encode(chat.text, special_tokens=False, context=self.shapes.max_positions)
-        return _Tokenized(self._checked_ids(tokens), chat.in_reasoning)
+        return _Tokenized(tokens, chat.in_reasoning)
 
 
 def _require_room(prompt_length: int, params: SamplingParams, limit: int, place: str, remedy: str = "") -> None:

@@ -77,8 +77,12 @@ def ask_host(question: Tensor, ticket: Tensor, inbox: Tensor, signals: Tensor) -
     launch(_ask_host_kernel, (1,), question, ticket, inbox, signals, question.numel(), BLOCK=BLOCK)
 
 
+def answer_like(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
+    return torch.empty_like(outbox, device=ticket.device)
+
+
 def await_host(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
-    answer = torch.empty_like(outbox, device=ticket.device)
+    answer = answer_like(ticket, signals, outbox, milliseconds)
     length = outbox.numel()
     launch(_await_host_kernel, (1,), ticket, signals, milliseconds, num_warps=1)
     launch(_fetch_answer_kernel, (cdiv(length, BLOCK),), ticket, outbox, answer, length, BLOCK=BLOCK)

@@ -9,7 +9,6 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
-from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows
 from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
@@ -66,7 +65,7 @@ class Attention(nn.Module):
         self.unite = build.pick(unite)
         self.attend_unions = build.pick(attend_unions)
         # A union makes a row's bits depend on its neighbours.
-        self.may_unite = build.variant.backend is Backend.HOPPER and not build.variant.invariant
+        self.may_unite = build.variant.takes_fastest_kernels
         self.fused = build.pick(fused_attention)
         self.may_fuse = self._can_fuse(build)
 
@@ -97,7 +96,7 @@ class Attention(nn.Module):
 
     def _can_fuse(self, build: Build) -> bool:
         """Whether `fused_attention` computes this layer, and has kernels for it."""
-        if build.variant.backend is not Backend.HOPPER or build.variant.invariant:
+        if not build.variant.takes_fastest_kernels:
             return False
         if build.communicator.cp is not None:  # such ranks exchange their keys between storing and attending
             return False

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
 from dsa_runtime.kernels import arguments
-from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.fused_moe import exchange_words, fits_layer
 from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
@@ -84,10 +83,11 @@ class Moe(nn.Module):
 
     def _can_fuse(self, build: Build) -> bool:
         """Whether one kernel can run the whole layer for a few rows."""
-        is_tuned = build.variant.backend is Backend.HOPPER and not build.variant.invariant
+        if not build.variant.takes_fastest_kernels:
+            return False
         rows_stay = build.communicator.dp is None and build.communicator.cp is None
         is_plain = self.stacks_shared and not self.factors
-        if not (is_tuned and rows_stay and is_plain and isinstance(self.stacks, arguments.ExpertWeights)):
+        if not (rows_stay and is_plain and isinstance(self.stacks, arguments.ExpertWeights)):
             return False
         return fits_layer(arguments.Router(self.gate, self.correction), self.rule, self.stacks)
 

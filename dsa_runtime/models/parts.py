@@ -52,6 +52,11 @@ class Variant:
         return self.backend is not Backend.REFERENCE
 
     @property
+    def takes_fastest_kernels(self) -> bool:
+        """Whether a layer may use those of Hopper's kernels in which a row's bits depend on its batch."""
+        return self.backend is Backend.HOPPER and not self.invariant
+
+    @property
     def runs_row_by_row(self) -> bool:
         """The references give a row the same bits in any batch only if they get one row at a time."""
         return self.invariant and not self.tuned

@@ -6,7 +6,6 @@
 
 import time
 
-import torch
 from torch import Tensor
 
 from dsa_runtime.kernels import mailbox as kernels
@@ -24,11 +23,7 @@ def ask_host(question: Tensor, ticket: Tensor, inbox: Tensor, signals: Tensor) -
         signals[kernels.ASKED] = number
 
 
-def _empty_answer(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
-    return torch.empty_like(outbox, device=ticket.device)
-
-
-@op("await host", tuned=kernels.await_host, fake=_empty_answer, mutates=("signals",))
+@op("await host", tuned=kernels.await_host, fake=kernels.answer_like, mutates=("signals",))
 def await_host(ticket: Tensor, signals: Tensor, outbox: Tensor, milliseconds: int) -> Tensor:
     """Wait until the host signals that the question is ANSWERED, and copy the contiguous `outbox` to the device.
 
