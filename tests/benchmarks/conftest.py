@@ -100,6 +100,12 @@ def tabulate():
     return lambda title, row: tables[title].append(row)
 
 
+@pytest.fixture(name="report")
+def tabulate_and_print(tabulate):
+    """For a benchmark that takes minutes, each row is also printed as it comes."""
+    return lambda title, row: (tabulate(title, row), print(title, row, flush=True))
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if engine_seconds:
         title = ": ".join(filter(None, [report.ENGINES_TITLE, config.getoption("rank")]))

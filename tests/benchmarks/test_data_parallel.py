@@ -10,7 +10,7 @@ from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.memory.sizing import COLLECTIVE_BYTES
 from dsa_runtime.tools.plan import plan
 from tests.benchmarks.made_up_load import MadeUpLoad
-from tests.benchmarks.test_rank import measure
+from tests.benchmarks.test_rank import measure, touched_by_independent_rows
 from tests.stepping import driven
 
 pytestmark = pytest.mark.gpu
@@ -25,12 +25,6 @@ ROUNDS_TITLE = "Rounds of rank 0 of 8 alone: sampled, collectives skipped, rando
 MEMORY_TITLE = "What `plan` promises for a GPU, and what a rank alone allocated"
 
 
-@pytest.fixture
-def report(tabulate):
-    """The benchmark takes minutes, so each row is also printed as it comes."""
-    return lambda title, row: (tabulate(title, row), print(row, flush=True))
-
-
 def promised(layout):
     """For real ranks with default settings, so with room for the collectives."""
     return plan(compose([*MODEL, "gpu=h200", layout])).data
@@ -40,10 +34,6 @@ def routed_rows(chosen, moe):
     """One call's choices of routed experts, without the padding's."""
     routed = chosen[:, : moe.experts_per_token]
     return routed[(routed >= 0).all(1)]
-
-
-def touched_by_independent_rows(rows, moe):
-    return moe.experts * (1 - (1 - moe.experts_per_token / moe.experts) ** rows)
 
 
 def time_rounds(core, layout, report):

@@ -22,12 +22,6 @@ STAGES_TITLE = "Microseconds by stage, under the profiler"
 CELLS = {"none": [(1, 32768, 2), (64, 8192, 2)], "mtp": [(1, 32768, None)]}
 
 
-@pytest.fixture
-def report(tabulate):
-    """The benchmark takes minutes, so each row is also printed as it comes."""
-    return lambda title, row: (tabulate(title, row), print(title, row, flush=True))
-
-
 def touched_experts(workload):
     """For each MoE layer, the routed experts that one step chooses."""
     counts, runner = {}, workload.driver.core.runner
@@ -41,6 +35,10 @@ def touched_experts(workload):
     for hook in hooks:
         hook.remove()
     return counts
+
+
+def touched_by_independent_rows(rows, moe):
+    return moe.experts * (1 - (1 - moe.experts_per_token / moe.experts) ** rows)
 
 
 def nbytes(tensors):
@@ -103,7 +101,8 @@ def test_a_rank_of_eight(report, spec):
                 floors = floor_bytes(workload, touched)
                 least = sum(floors.values())
                 row |= {"Experts touched": f"{fmean(touched.values()):.0f}", "GB to read": f"{least / 1e9:.1f}"}
-                assert fmean(touched.values()) > 0.9 * 256 * (1 - (1 - 8 / 256) ** batch), "routing is not balanced"
+                balanced = touched_by_independent_rows(batch, workload.config.shapes.moe)
+                assert fmean(touched.values()) > 0.9 * balanced, "routing is not balanced"
                 row |= {"Floor, ms": f"{least / bandwidth * 1e3:.2f}"}
                 row |= {
                     "Times the floor": f"{seconds * bandwidth / least:.2f}",

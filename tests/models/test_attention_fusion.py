@@ -1,18 +1,11 @@
 """Which layers run `fused_attention`, and that they then compute what they do without it."""
 
 import pytest
-import torch
 
 from dsa_runtime import Engine, SamplingParams
-from dsa_runtime.config.compose import compose, parse
-from dsa_runtime.engine.preflight import configure_rank
-from dsa_runtime.memory.ledger import Ledger
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.ops.fused_attention import fused_attention
-from dsa_runtime.parallel.groups import Groups
-from dsa_runtime.runner.build import build_model
-from dsa_runtime.runner.capacity import wanted_capacity
-from dsa_runtime.weights.random_tensors import RandomTensors
+from tests.models.test_moe_layer import planned_rank
 
 
 def attentions(model):
@@ -32,11 +25,7 @@ def attentions(model):
     ],
 )
 def test_which_layers_fuse(overrides, fuses):
-    common = "model.weights=random", "model.layers=4", "gpu=h200", "spec=none"
-    config = configure_rank(parse(compose([*overrides.split(), *common]), planning=True), rank=0)
-    ledger = Ledger(torch.device("meta"))
-    tensors = RandomTensors(config.shapes, ledger.device)
-    _, model = build_model(config, wanted_capacity(config), Groups.skipped(config.layout), ledger, tensors, {})
+    _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
     assert {layer.may_fuse for layer in attentions(model)} == {fuses}
 
 

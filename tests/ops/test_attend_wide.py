@@ -5,9 +5,9 @@ import torch
 
 from dsa_runtime import ops
 from dsa_runtime.kernels.hopper.attend_schedule import in_clusters, in_waves, spread
-from dsa_runtime.kernels.hopper.nvrtc import Kernel
+from tests.ops.overlap import assert_same_without_overlap
 from tests.ops.test_attend import both_caches, read
-from tests.tensors import BF16, FP8, I32, latent_cache, poisoned, same_bits
+from tests.tensors import BF16, FP8, I32, latent_cache, poisoned
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device")]
 
@@ -115,23 +115,4 @@ def test_overlapping_launches_give_the_bits_of_a_run_that_waits(fp8, rows):
             queries = ops.attend(queries, rotated, cache, selection, 0.1)
         return queries
 
-    assert_same_without_overlap(layers)
-
-
-def assert_same_without_overlap(layers):
-    """Each of `layers` takes the output of the one before as its queries, so a kernel that starts too early shows."""
-    launch = Kernel.__call__
-
-    def launch_and_wait(*arguments):
-        launch(*arguments)
-        torch.cuda.synchronize()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Kernel, "__call__", launch_and_wait)
-        expected = layers()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = layers()
-    for _ in range(5):
-        graph.replay()
-        assert same_bits(found, expected)
+    assert_same_without_overlap(layers, replays=5)

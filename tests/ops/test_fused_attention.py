@@ -8,13 +8,13 @@ import torch
 from dsa_runtime.kernels.arguments import CacheTarget, MlaWeights, Rope
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import fused_attention as hopper
-from dsa_runtime.kernels.hopper import nvrtc
 from dsa_runtime.ops.fused_attention import fused_attention
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.rowwise import add_rms_norm_fp8
+from tests.ops.overlap import assert_same_without_overlap
 from tests.ops.test_attend import read
 from tests.ops.test_linear import meaning
-from tests.tensors import BF16, FP8, I32, angle_table, error, latent_cache, random_weight, same_bits
+from tests.tensors import BF16, FP8, I32, angle_table, error, latent_cache, random_weight
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -162,7 +162,7 @@ def test_the_published_widths(rows, widths, fp8, interleaved):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 4, 16])
-def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows, monkeypatch):
+def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows):
     """All layers write the same slots of one cache, so a key that is read too early is another layer's."""
     case = random_case(rows, GLM)
     start = torch.randn(rows, 6144, dtype=BF16)
@@ -180,19 +180,4 @@ def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows
             share = linear.pick(Backend.HOPPER)(*values, *out, BF16)
         return share
 
-    launch = nvrtc.Kernel.__call__
-
-    def launch_and_wait(*arguments, **options):
-        launch(*arguments, **options)
-        torch.cuda.synchronize()
-
-    with monkeypatch.context() as patches:
-        patches.setattr(nvrtc.Kernel, "__call__", launch_and_wait)
-        expected = layers()
-    assert expected.isfinite().all() and expected.any()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = layers()
-    for _ in range(200):
-        graph.replay()
-        assert same_bits(found, expected)
+    assert_same_without_overlap(layers, replays=200)

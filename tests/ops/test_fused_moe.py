@@ -10,7 +10,8 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.fused_moe import MAX_ROWS, exchange_words, fits_layer
 from dsa_runtime.ops.moe import fused_moe
 from dsa_runtime.ops.rowwise import quantize, rms_norm_fp8
-from tests.ops.test_hopper_gemms import exact_experts, wait_after_every_kernel, worst_row
+from tests.ops.overlap import assert_same_without_overlap
+from tests.ops.test_hopper_gemms import exact_experts, worst_row
 from tests.tensors import BF16, FP8, I32, both_backends, error, poisoned, same_bits
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -133,7 +134,7 @@ def test_a_row_of_nan_reaches_no_other_row(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 4, 8, 40])
-def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows, monkeypatch):
+def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows):
     layer = Layer("glm")
     start = layer.random_rows(rows)
     gain = torch.ones(layer.hidden)
@@ -145,13 +146,4 @@ def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows
             x = layer.op(x, layer.router, layer.rule, Operand(*operand), layer.stacks, torch.inf, layer.exchange)
         return x
 
-    with monkeypatch.context() as patches:
-        wait_after_every_kernel(patches)
-        expected = layers()
-    assert expected.isfinite().all() and expected.any()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = layers()
-    for _ in range(200):
-        graph.replay()
-        assert same_bits(found, expected)
+    assert_same_without_overlap(layers, replays=200)

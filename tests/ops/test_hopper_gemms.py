@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from dsa_runtime.kernels import moe as launchers
 from dsa_runtime.kernels.arguments import ExpertWeights, Operand, Routes
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.kernels.hopper import cluster_linear, nvrtc
+from dsa_runtime.kernels.hopper import cluster_linear
 from dsa_runtime.kernels.hopper import experts as persistent
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.moe import experts
 from dsa_runtime.ops.rowwise import quantize, rms_norm_fp8
+from tests.ops.overlap import assert_same_without_overlap
 from tests.ops.test_linear import meaning
 from tests.tensors import BF16, FP8, error, poisoned, random_weight, same_bits
 
@@ -105,21 +105,8 @@ def test_linear_in_every_tiling(rows, outputs, inputs):
     assert worst_row(found, meaning(*operand, 1) @ meaning(*weight, 128).T) < 4e-3
 
 
-def wait_after_every_kernel(monkeypatch):
-    def waiting(launch):
-        def call(*arguments, **options):
-            torch.cuda.synchronize()
-            launch(*arguments, **options)
-            torch.cuda.synchronize()
-
-        return call
-
-    monkeypatch.setattr(nvrtc.Kernel, "__call__", waiting(nvrtc.Kernel.__call__))
-    monkeypatch.setattr(launchers, "launch", waiting(launchers.launch))
-
-
 @pytest.mark.parametrize("rows", [4, 12, 130, 1500])
-def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows, monkeypatch):
+def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows):
     start = torch.randn(rows, HIDDEN, dtype=BF16)
     gain = torch.ones(HIDDEN)
     weight = random_weight(HIDDEN, HIDDEN, True)
@@ -135,13 +122,4 @@ def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows
             x = experts.pick(Backend.HOPPER)(operand, routes, stacks, torch.inf, BF16)
         return x
 
-    with monkeypatch.context() as patches:
-        wait_after_every_kernel(patches)
-        expected = layers()
-    assert expected.isfinite().all() and expected.any()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = layers()
-    for _ in range(50):
-        graph.replay()
-        assert same_bits(found, expected)
+    assert_same_without_overlap(layers, replays=50)

@@ -11,7 +11,8 @@ from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.ops.linear import linear
 from dsa_runtime.ops.packed import packed_experts
 from dsa_runtime.ops.rowwise import rms_norm
-from tests.ops.test_hopper_gemms import COUNT, HIDDEN, WIDTH, random_routes, wait_after_every_kernel, worst_row
+from tests.ops.overlap import assert_same_without_overlap
+from tests.ops.test_hopper_gemms import COUNT, HIDDEN, WIDTH, random_routes, worst_row
 from tests.ops.test_packed import Layer, extreme
 from tests.quantized.raw import KEYS, Raw, packed_stack, random_raw
 from tests.tensors import BF16, error, poisoned, same_bits
@@ -151,7 +152,7 @@ def test_no_stage_is_refilled_before_it_is_read(rows):
 
 
 @pytest.mark.parametrize("rows", [2, 12, 130, 1500])
-def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows, monkeypatch):
+def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows):
     layer = skewed_layer("nvfp4", rows, hidden=2048)
     gain = torch.ones(2048)
     weight = torch.randn(2048, 2048, dtype=BF16) / 45
@@ -165,13 +166,4 @@ def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows
             x = run_experts(Operand(projected, None), routes, layer.stacks, torch.inf, BF16)
         return x
 
-    with monkeypatch.context() as patches:
-        wait_after_every_kernel(patches)
-        expected = layers()
-    assert expected.isfinite().all() and expected.any()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        found = layers()
-    for _ in range(50):
-        graph.replay()
-        assert same_bits(found, expected)
+    assert_same_without_overlap(layers, replays=50)

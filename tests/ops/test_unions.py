@@ -9,8 +9,8 @@ from dsa_runtime.kernels.arguments import Unions
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.unions import most_share
 from dsa_runtime.ops.unions import MOST_PAGES, SLOTS, attend_unions, unite
+from tests.ops.overlap import assert_same_without_overlap
 from tests.ops.test_attend import both_caches, read
-from tests.ops.test_attend_wide import assert_same_without_overlap
 from tests.tensors import BF16, I32, both_backends, error, latent_cache, on_gpu, poisoned, tuned_backend
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -165,4 +165,4 @@ def test_overlapping_launches_give_the_bits_of_a_run_that_waits():
                 queries = attend_unions.pick(tuned_backend())(queries, rotated, cache, selection, unions, 0.1)
         return queries
 
-    assert_same_without_overlap(layers)
+    assert_same_without_overlap(layers, replays=5)

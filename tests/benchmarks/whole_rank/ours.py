@@ -15,8 +15,7 @@ class Rank:
         """`overrides` take the place of the benchmark's own for the same settings."""
         self._closing = ExitStack()
         limits = f"cache.tokens={CACHE_TOKENS}", f"scheduler.max_requests={MAX_REQUESTS}"
-        by_setting = {override.split("=")[0]: override for override in (*RANK, *limits, f"spec={spec}", *overrides)}
-        self._driver = self._closing.enter_context(driven(list(by_setting.values())))
+        self._driver = self._closing.enter_context(driven([*RANK, *limits, f"spec={spec}", *overrides]))
 
     def generate(self, prompts, tokens, sampling):
         collectors = [self._add(prompt, tokens, sampling, seed) for seed, prompt in enumerate(prompts)]
