@@ -7,12 +7,11 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.config.layers import DenseMlpSpec, MoeSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.hopper.fused_moe import exchange_words, fits_layer
-from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.models.parts import Build, InputQuantizer, Linear, Operand
 from dsa_runtime.ops.moe import fused_moe, route
 from dsa_runtime.ops.rowwise import swiglu
 from dsa_runtime.parallel.dispatch import RoutedRows
-from dsa_runtime.weights.formats import UNQUANTIZED
+from dsa_runtime.weights.formats.base import Matrix, WeightFormat
 from dsa_runtime.weights.loader import Parts
 
 MATRICES = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
@@ -67,7 +66,8 @@ class Moe(nn.Module):
             self.factors += weights.adapter.take_factors(downs, spec.expert_width)
         weight_format, self.gate_up, self.down = weights.experts(gate_ups, hidden, downs, spec.expert_width)
         self.stacks = weight_format.expert_arguments(self.gate_up, self.down)
-        self._hand_over_plain_shared(spec)
+        if self.shared is not None and _shared_is_shaped_alike(spec) and not self.factors:
+            self._offer_shared(weight_format, self.shared)
         self.operand = InputQuantizer(build, self.gate_up.format)
         self.router = build.pick(route)
         self.experts = build.pick(weight_format.experts)
@@ -91,14 +91,13 @@ class Moe(nn.Module):
             return False
         return fits_layer(arguments.Router(self.gate, self.correction), self.rule, self.stacks)
 
-    def _hand_over_plain_shared(self, spec: MoeSpec) -> None:
-        """The op of packed experts also takes an unquantized shared expert of their shapes, which saves its kernels."""
-        shared = self.shared
-        if shared is None or self.factors or not isinstance(self.stacks, PackedExperts):
-            return
-        is_plain = shared.gate_up.format is UNQUANTIZED and shared.down.format is UNQUANTIZED
-        if is_plain and spec.shared_width == spec.expert_width and len(spec.held_experts) == spec.experts:
-            self.stacks = self.stacks._replace(shared_gate_up=shared.gate_up.weight, shared_down=shared.down.weight)
+    def _offer_shared(self, weight_format: WeightFormat, shared: Mlp) -> None:
+        """Leave the shared expert to the routed experts' op, if their format takes it. That saves its own kernels."""
+        gate_up = Matrix(shared.gate_up.format, shared.gate_up.matrix)
+        down = Matrix(shared.down.format, shared.down.matrix)
+        stacks = weight_format.with_shared_expert(self.stacks, gate_up, down)
+        if stacks is not None:
+            self.stacks = stacks
             self.stacks_shared = True
             self.shared = None
 
@@ -153,12 +152,16 @@ def _is_adapted(build: Build, experts: list[str]) -> bool:
     return build.weights.adapter.changes_any(names)
 
 
+def _shared_is_shaped_alike(spec: MoeSpec) -> bool:
+    """Whether this rank holds the same slice of the shared expert as of every routed one."""
+    return spec.shared_width == spec.expert_width and len(spec.held_experts) == spec.experts
+
+
 def _can_stack_shared(build: Build, spec: MoeSpec, shared: str, routed: str) -> bool:
     """Whether the shared expert looks like the routed ones. Then it joins their stacks, which saves its own kernels."""
     format_of = build.weights.checkpoint.format_of
     return (
-        spec.shared_width == spec.expert_width
-        and len(spec.held_experts) == spec.experts
+        _shared_is_shaped_alike(spec)
         and all(format_of(f"{shared}.{matrix}") is format_of(f"{routed}.{matrix}") for matrix in MATRICES)
         and not _is_adapted(build, [shared])
     )

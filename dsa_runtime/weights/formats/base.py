@@ -116,6 +116,13 @@ class WeightFormat(ABC):
         """
         return ExpertWeights(*gate_up.arguments, *down.arguments)
 
+    def with_shared_expert(self, stacks: Any, gate_up: "Matrix", down: "Matrix") -> tuple[Any, ...] | None:
+        """`expert_arguments` that also hold a shared expert of the same shapes, but in another format.
+
+        It is None if the op `experts` cannot take that format beside this one.
+        """
+        return None
+
     def load(self, device_tensors: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         """Copy a checkpoint's tensors to the device. A format whose kernels need another order repacks them here."""
         for destination, tensor in zip(device_tensors, tensors, strict=True):

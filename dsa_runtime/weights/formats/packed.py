@@ -10,6 +10,7 @@ from dsa_runtime.kernels.packed_weights import PLAIN, STRIP, PackedExperts, Pack
 from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.ops.packed import adapted_packed_experts, packed_experts, packed_linear
 from dsa_runtime.weights.formats.base import InputFormat, Matrix, Shape, StoredTensor, WeightFormat, take_rows
+from dsa_runtime.weights.formats.unquantized import Unquantized
 
 REPACKED_WORDS = 2**22  # of a matrix, at a time: the KV cache may have taken most of the device's memory by now
 GOLDEN_RATIO = 0x9E3779B1 - 2**32  # as an int32; a product with it spreads a number's bits
@@ -43,6 +44,11 @@ class PackedFormat(WeightFormat):
 
     def expert_arguments(self, gate_up: Matrix, down: Matrix) -> PackedExperts:
         return PackedExperts(*_as_packed(gate_up), *_as_packed(down))
+
+    def with_shared_expert(self, stacks: PackedExperts, gate_up: Matrix, down: Matrix) -> PackedExperts | None:
+        if not (isinstance(gate_up.format, Unquantized) and isinstance(down.format, Unquantized)):
+            return None
+        return stacks._replace(shared_gate_up=gate_up.arguments[0], shared_down=down.arguments[0])
 
     def load(self, device_tensors: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         words = device_tensors[0]
