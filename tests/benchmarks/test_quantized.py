@@ -1,4 +1,4 @@
-"""NVFP4 at GLM-5.2's widths: one expert layer beside our FP8 and SGLang's Marlin, and a whole rank beside FP8."""
+"""NVFP4 at GLM-5.2's widths: one expert layer beside our FP8 and SGLang's Marlin."""
 
 from functools import cache
 from types import SimpleNamespace
@@ -12,11 +12,9 @@ from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.ops.moe import experts
 from dsa_runtime.ops.packed import packed_experts
 from dsa_runtime.ops.rowwise import quantize
-from tests.benchmarks.test_rank import LABEL, measure
 from tests.benchmarks.timing import ceilings, median_seconds
 from tests.quantized.raw import packed_stack, random_raw
 from tests.releases import find, releases, using
-from tests.stepping import driven
 from tests.tensors import BF16, error, random_weight, tuned_backend
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +25,6 @@ HIDDEN = 6144
 WIDTH = 256  # on a rank of eight
 ROUTINGS = 16  # in one graph. They choose different experts, so L2 is cold as in a real step
 TARGETS = {1: 1.2, 4: 1.2, 16: 1.2, 64: 1.2, 256: 1.2, 4096: 1.0}  # Marlin's time over ours, by rows
-RANK_TARGET = 1.3  # FP8's step over NVFP4's
 
 
 @cache
@@ -142,27 +139,3 @@ def test_one_expert_layer_beside_marlin(on_device, tabulate, rows, release):
     row = {"Rows": rows, "Ours": f"{our_time:.1f}", "Marlin": f"{their_time:.1f}"}
     row |= {"Ratio": f"{their_time / our_time:.2f}", "Target": TARGETS[rows]}
     tabulate(f"NVFP4 experts beside {release}, in microseconds", row)
-
-
-def step_seconds(model, ranks):
-    """By requests, at a context of 2K. It needs an H200's memory."""
-    rank = f"model={model}", "model.weights=random", f"parallel.tp={ranks}", "parallel.alone=true", "cache.dtype=fp8"
-    seconds = {}
-    with driven([*rank, "spec=none", "scheduler.max_requests=64", f"cache.tokens={64 * 2048}"]) as engine:
-        for requests in (16, 64):
-            running, seconds[requests] = measure(engine, "decode", requests, 2048, 10)
-            engine.abort(running.collectors)
-    return seconds
-
-
-def test_a_rank_of_eight_beside_fp8(tabulate):
-    fp8 = step_seconds("glm-5.2", ranks=8)
-    for requests, seconds in step_seconds("glm-5.2-nvfp4", ranks=8).items():
-        row = {"Requests": requests, "NVFP4, ms": f"{seconds * 1e3:.2f}", "FP8, ms": f"{fp8[requests] * 1e3:.2f}"}
-        tabulate(f"Decode: {LABEL}", row | {"Ratio": f"{fp8[requests] / seconds:.2f}", "Target": RANK_TARGET})
-
-
-def test_a_rank_of_four(tabulate):
-    for requests, seconds in step_seconds("glm-5.2-nvfp4", ranks=4).items():
-        row = {"Requests": requests, "NVFP4, ms": f"{seconds * 1e3:.2f}"}
-        tabulate("Decode: rank 0 of 4 alone, collectives skipped, random weights", row)
