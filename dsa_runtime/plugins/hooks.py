@@ -67,13 +67,14 @@ class Hook:
 
     def around(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """A function that calls `original` for whatever the replacement leaves."""
-        signature = inspect.signature(original)
+        parameters = inspect.signature(original).parameters
+        defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
 
         @wraps(original)
         def hooked(*arguments: Any, **keywords: Any) -> Any:
-            bound = signature.bind(*arguments, **keywords)
-            bound.apply_defaults()
-            result = self._replacement(SimpleNamespace(**bound.arguments))
+            # A short prefill waits for the host, and `Signature.bind` would take three times as long.
+            by_name = defaults | dict(zip(parameters, arguments, strict=False)) | keywords
+            result = self._replacement(SimpleNamespace(**by_name))
             if result is None:
                 return original(*arguments, **keywords)
             self.has_replaced = True

@@ -30,7 +30,7 @@ print(*sorted(name for name in set(sys.modules) - before if name.split(".")[0] n
 
 @pytest.fixture
 def target(monkeypatch):
-    """A engine's function, which returns its argument."""
+    """An engine's function, which returns its argument."""
     engine = ModuleType("engine")
     engine.work = lambda value, option=None: value
     monkeypatch.setitem(sys.modules, "engine", engine)
@@ -79,6 +79,7 @@ def test_signatures(target):
 def test_a_hook_leaves_what_its_replacement_declines(target):
     Hook(target, lambda call: "ours" if call.option else None).apply()
     assert [target.current()("theirs"), target.current()("theirs", option=True)] == ["theirs", "ours"]
+    assert target.current()("theirs", True) == "ours"
 
 
 def run_comparison(target, op, theirs, ours):
