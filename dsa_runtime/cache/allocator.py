@@ -32,14 +32,16 @@ class PageAllocator:
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self.held += not self._holders[page]
+            if not self._holders[page]:
+                self.held += 1
             self._holders[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:
         for page in reversed(list(pages)):
             self._holders[page] -= 1
-            self.held -= not self._holders[page]
-            self._free_if_unused(page)
+            if not self._holders[page]:
+                self.held -= 1
+                self._free_if_unused(page)
 
     def cache(self, pages: Iterable[int]) -> None:
         for page in pages:
