@@ -39,7 +39,7 @@ def test_held_out_loss(cache, monkeypatch, record_property):
         random = held_out_loss(engine, windows=16, length=4096)
     record_property("losses", {"tuned": tuned, "float32": exact, "random keys": random})
     print(f"held-out loss, {cache} cache: tuned {tuned:.4f}, float32 {exact:.4f}, random keys {random:.4f}")
-    assert abs(tuned / exact - 1) < 0.02
+    assert abs(tuned - exact) < 0.005
     assert tuned < 0.8 * random
 
 

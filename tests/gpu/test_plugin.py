@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
 import pytest
@@ -15,9 +15,9 @@ pytestmark = [
     pytest.mark.whole_gpu,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(not is_installed("sglang.launch_server", sys.path), reason="SGLang is not installed"),
-    pytest.mark.parametrize("spec", ["none", "mtp"]),
 ]
 
+ARMS = "plain", "control", "plugin", "shadowed"
 OUR_KERNELS = {"project_kernel", "finish_kernel", "score_kernel", "topk_kernel", "attend_kernel"}
 REPLACED = ["fused_q_indexer", "fused_k_indexer", "fp8_paged_mqa_logits", "flash_fwd_splitkv_mla"]
 LARGEST_DIFFERENCES = {
@@ -28,23 +28,24 @@ LARGEST_DIFFERENCES = {
 }
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    """seen(arm, spec) is what sglang_run.py saw, and what it printed. Each runs once."""
-
-    @cache
-    def run(arm, spec):
-        folder = tmp_path_factory.mktemp(arm)
-        command = [sys.executable, "-m", "tests.plugins.sglang_run", arm, spec, folder]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        assert (folder / "seen.json").exists(), done.stderr[-8000:]
-        return json.loads((folder / "seen.json").read_text()) | {"printed": done.stderr}
-
-    return run
+def run(arm, spec, folder):
+    """What sglang_run.py saw, and what it printed."""
+    command = [sys.executable, "-m", "tests.plugins.sglang_run", arm, spec, folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (folder / "seen.json").exists(), done.stderr[-8000:]
+    return json.loads((folder / "seen.json").read_text()) | {"printed": done.stderr}
 
 
-def test_the_graphs_hold_our_kernels_and_not_the_replaced_ones(seen, spec):
-    plain, plugin = seen("plain", spec), seen("plugin", spec)
+@pytest.fixture(scope="module", params=["none", "mtp"])
+def seen(request, tmp_path_factory):
+    """seen(arm) is that arm's result. All arms run at once, since SGLang's start-up takes most of their time."""
+    with ThreadPoolExecutor(len(ARMS)) as pool:
+        runs = {arm: pool.submit(run, arm, request.param, tmp_path_factory.mktemp(arm)) for arm in ARMS}
+    return lambda arm: runs[arm].result()
+
+
+def test_the_graphs_hold_our_kernels_and_not_the_replaced_ones(seen):
+    plain, plugin = seen("plain"), seen("plugin")
     assert plugin["printed"].count("DSA_RUNTIME_PLUGIN: replaced") == 3
     assert OUR_KERNELS.issubset(plugin["kernels"]) and OUR_KERNELS.isdisjoint(plain["kernels"])
     for part in REPLACED:
@@ -52,8 +53,10 @@ def test_the_graphs_hold_our_kernels_and_not_the_replaced_ones(seen, spec):
         assert not any(part in name for name in plugin["kernels"]), part
 
 
-def test_each_layer_agrees_on_the_same_inputs(seen, spec):
-    calls = seen("shadowed", spec)["calls"]
+def test_each_layer_agrees_on_the_same_inputs(seen):
+    calls = seen("shadowed")["calls"]
+    for function in LARGEST_DIFFERENCES:
+        print(function, "differs by", max((found for name, _, found in calls if name == function), default=None))
     assert {name for name, _, _ in calls} == set(LARGEST_DIFFERENCES)
     assert {layer for name, layer, _ in calls if name == "_forward_flashmla_kv"} == set(range(7))
     assert [call for call in calls if not call[2] <= LARGEST_DIFFERENCES[call[0]]] == []
@@ -70,7 +73,10 @@ def distance(one, other):
     return mean(differences)
 
 
-def test_logprobs_are_as_close_as_those_of_two_of_sglangs_backends(seen, spec):
-    plain = seen("plain", spec)
+def test_logprobs_are_as_close_as_those_of_two_of_sglangs_backends(seen):
+    plain = seen("plain")
+    of_plugin = distance(seen("plugin"), plain)
+    of_control = distance(seen("control"), plain)
+    print(f"mean difference in logprob: {of_plugin:.5f} with the plugin, {of_control:.5f} with another backend")
     # Each distance is a mean of some 2,000 noisy terms, so equal causes can differ by a few percent.
-    assert distance(seen("plugin", spec), plain) <= 1.1 * distance(seen("control", spec), plain)
+    assert of_plugin <= 1.1 * of_control
