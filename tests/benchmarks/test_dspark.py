@@ -1,6 +1,7 @@
 """DSpark beside the other drafters, through the engine and on the host's clock. profiles/README.md gives the method."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -16,6 +17,8 @@ from tests.stepping import driven, prefill
 pytestmark = pytest.mark.gpu
 
 BATCHES = 1, 8, 32, 64
+TURNS = 7
+SPEEDS_TITLE = "The embedded model, tokens a second in decoding"
 DRAFTERS = {
     "none": "spec=none",
     "mtp": "spec=mtp",
@@ -48,20 +51,42 @@ def decode(engine, jobs, batch):
     return tokens / seconds, tokens / sum(output.rounds for output in outputs)
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
-def test_the_embedded_model(tabulate, name):
-    speeds, yields = {"Drafter": name}, {"Drafter": name}
-    with Engine.from_overrides(with_limits(DRAFTERS[name])) as engine:
-        prompts = held_out_prompts(engine, BATCHES[-1], 512)
-        params = [SamplingParams(max_tokens=96, temperature=0.8 * (n % 2), seed=n) for n in range(len(prompts))]
-        lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
-        jobs = [(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)]
-        for batch in BATCHES:
-            speed, each = map(median, zip(*(decode(engine, jobs, batch) for _ in range(5)), strict=True))
-            speeds[f"{batch} at once"], yields[f"{batch} at once"] = f"{speed:,.0f}", f"{each:.2f}"
+def jobs_for(engine):
+    """Held-out prompts with their settings, which end each text before its first loop."""
+    prompts = held_out_prompts(engine, BATCHES[-1], 512)
+    params = [SamplingParams(max_tokens=96, temperature=0.8 * (n % 2), seed=n) for n in range(len(prompts))]
+    lengths = [len(before_a_loop(output.token_ids)) for output in engine.generate(prompts, params)]
+    return [(p, replace(own, max_tokens=n)) for p, own, n in zip(prompts, params, lengths, strict=True)]
+
+
+@pytest.fixture
+def engines():
+    overrides = {name: with_limits(f"{drafter} cache.tokens=65536") for name, drafter in DRAFTERS.items()}
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(Engine.from_overrides(overrides[name])) for name in DRAFTERS}
+
+
+def test_the_embedded_model(engines, report):
+    """The drafters take turns, since the host's speed drifts and is the limit here."""
+    jobs = jobs_for(engines["none"])
+    speeds = {name: {} for name in engines}  # by drafter, then by batch
+    yields = {name: {} for name in engines}
+    for batch in BATCHES:
+        some_jobs = jobs[: 16 * batch]
+        turns = [{name: decode(engine, some_jobs, batch) for name, engine in engines.items()} for _ in range(TURNS)]
+        for name in engines:
+            speeds[name][batch] = median(turn[name][0] for turn in turns)
+            yields[name][batch] = median(turn[name][1] for turn in turns)
+
+    def row(name, figures, form):
+        return {"Drafter": name} | {f"{batch} at once": format(figures[batch], form) for batch in BATCHES}
+
+    for name, engine in engines.items():
         assert engine.stats()["launches_per_round"] == 1 and engine.stats()["streams"]["round"] <= 2
-    tabulate("The embedded model, tokens a second in decoding", speeds)
-    tabulate("The embedded model, tokens a round", yields)
+        report(SPEEDS_TITLE, row(name, speeds[name], ",.0f"))
+        report("The embedded model, tokens a round", row(name, yields[name], ".2f"))
+    kept = {batch: speeds["DSpark, by confidence"][batch] / speeds["DSpark, full windows"][batch] for batch in BATCHES}
+    report(SPEEDS_TITLE, row("By confidence over full windows (the target is 0.97)", kept, ".3f"))
 
 
 @pytest.mark.parametrize("name", ["none", "mtp", "DSpark, by confidence"])

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.gpu
 RANK = "model=glm-5.2", "model.weights=random", "parallel.tp=8", "parallel.alone=true", "cache.dtype=fp8"
 LABEL = "rank 0 of 8 alone, collectives skipped, random weights"
 STAGES_TITLE = "Microseconds by stage, under the profiler"
-# Requests, context, and the most times its floor that a step should take.
-CELLS = {"none": [(1, 32768, 2), (64, 8192, 2)], "mtp": [(1, 32768, None)]}
+PROMPT_TOKENS = 8192
+CELLS = (1, 32768), (16, 2176), (64, 2176)  # requests and context. The shorter one is just past the shortcut
 
 
 def touched_experts(workload):
@@ -45,8 +45,8 @@ def nbytes(tensors):
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def floor_bytes(workload, touched):
-    """By stage, each weight that a step uses and each selected or scored key, once. Activations count for nothing."""
+def weight_bytes(workload, touched):
+    """By stage, each weight that a step uses, once."""
     shapes, runner = workload.config.shapes, workload.driver.core.runner
     used_experts = idle_experts = 0
     for moe, count in touched.items():
@@ -60,13 +60,35 @@ def floor_bytes(workload, touched):
         "accept": runner.model.head.weight.nbytes,
     }
     unread = idle_experts + runner.model.embedding.weight.nbytes
-    weights["dense GEMMs"] = runner.ledger.bytes["weights"] - unread - sum(weights.values())
+    return weights | {"dense GEMMs": runner.ledger.bytes["weights"] - unread - sum(weights.values())}
 
+
+def decode_floors(workload, touched):
+    """By stage, the microseconds to read its weights and each selected or scored key. Activations count for nothing."""
     token = plan_memory(workload.config).per_token
-    return weights | {
-        "select": workload.batch * token["index cache"] * (workload.context - workload.new_tokens),
-        "attend": workload.batch * token["latent cache"] * shapes.indexer.top_k,
+    context = workload.context - workload.new_tokens
+    sizes = weight_bytes(workload, touched) | {
+        "select": workload.batch * token["index cache"] * context,
+        "attend": workload.batch * token["latent cache"] * min(workload.config.shapes.indexer.top_k, context),
     }
+    return {stage: ceilings().microseconds(size) for stage, size in sizes.items()}
+
+
+def prefill_floors(workload):
+    """By stage, the microseconds of its matrix operations. A byte of weights counts as one FP8 value."""
+    config, rows = workload.config, workload.context - workload.new_tokens
+    mla, indexer = config.shapes.mla, config.shapes.indexer
+    layers = config.shapes.layer_specs
+    moes = [module for module in workload.driver.core.runner.model.modules() if isinstance(module, Moe)]
+    of_one_row = weight_bytes(workload, dict.fromkeys(moes, config.shapes.moe.experts_per_token))
+    fp8 = {stage: 2 * rows * size for stage, size in of_one_row.items() if stage != "accept"}
+    scored_keys = sum(range(indexer.top_k, rows)) * sum(layer.indexer is not None for layer in layers)
+    fp8["select"] = 2 * scored_keys * indexer.heads * indexer.dim
+    floors = {stage: ceilings().microseconds(0, fp8=operations) for stage, operations in fp8.items()}
+
+    attended_keys = sum(min(row, indexer.top_k) for row in range(rows)) * len(layers)
+    heads = mla.heads // config.settings.parallel.tp
+    return floors | {"attend": ceilings().microseconds(0, bf16=2 * attended_keys * heads * (2 * mla.latent + mla.rope))}
 
 
 def measure(engine, phase, batch, context, steps):
@@ -76,46 +98,33 @@ def measure(engine, phase, batch, context, steps):
     return workload, median(workload.run(steps) for _ in range(3 if phase == "decode" else 1))
 
 
-@pytest.mark.parametrize("spec", CELLS)
-def test_a_rank_of_eight(report, spec):
-    bandwidth, requests = ceilings().bytes, max(batch for batch, _, _ in CELLS[spec])
-    limits = f"scheduler.max_requests={requests}", f"cache.tokens={max(b * c for b, c, _ in CELLS[spec])}"
-    with driven([*RANK, *limits, f"spec={spec}"]) as engine:
+def report_stages(report, name, workload, floors):
+    stages = record_gpu(workload).stages()
+    times = {stage: f"{found['us']:,.0f}" for stage, found in stages.items() if stage != "collectives"}
+    least = {stage: f"{floors[stage]:,.0f}" if stage in floors else "" for stage in times}
+    kernels = sum(found["kernels"] for found in stages.values())
+    report(STAGES_TITLE, {"Work": name} | times | {"Kernels": f"{kernels:,.0f}"})
+    report(STAGES_TITLE, {"Work": "its floor"} | least | {"Kernels": ""})
 
-        def by_stage(name, workload, floors=None):
-            stages = record_gpu(workload).stages()
-            row = {stage: f"{found['us']:,.0f}" for stage, found in stages.items() if stage != "collectives"}
-            row["Kernels"] = f"{sum(found['kernels'] for found in stages.values()):,.0f}"
-            report(STAGES_TITLE, {"Workload": name} | row)
-            if floors:
-                least = {stage: f"{size / bandwidth * 1e6:,.0f}" for stage, size in floors.items()}
-                report(STAGES_TITLE, {"Workload": "its floor"} | dict.fromkeys(row, "") | least)
 
-        for batch, context, target in CELLS[spec]:
-            workload, seconds = measure(engine, "decode", batch, context, 10)
-            name = f"{batch} at {context // 1024}K" + f", {engine.core.config.speculative}" * (spec != "none")
-            row = {"Requests": name, "Step, ms": f"{seconds * 1e3:.2f}"}
-            floors = None
-            if target:
-                touched = touched_experts(workload)
-                floors = floor_bytes(workload, touched)
-                least = sum(floors.values())
-                row |= {"Experts touched": f"{fmean(touched.values()):.0f}", "GB to read": f"{least / 1e9:.1f}"}
-                balanced = touched_by_independent_rows(batch, workload.config.shapes.moe)
-                assert fmean(touched.values()) > 0.9 * balanced, "routing is not balanced"
-                row |= {"Floor, ms": f"{least / bandwidth * 1e3:.2f}"}
-                row |= {
-                    "Times the floor": f"{seconds * bandwidth / least:.2f}",
-                    "Target": f"{target}" + " (missed)" * (seconds * bandwidth > target * least),
-                }
-            report(f"Decode: {LABEL}; {bandwidth / 1e12:.2f} TB/s" if target else f"A round: {LABEL}", row)
-            by_stage(name, workload, floors)
+def test_the_stages_beside_their_floors(report):
+    limits = "scheduler.max_requests=64", f"cache.tokens={max(requests * context for requests, context in CELLS)}"
+    with driven([*RANK, *limits, "spec=none"]) as engine:
+        for requests, context in CELLS:
+            workload, seconds = measure(engine, "decode", requests, context, 10)
+            touched = touched_experts(workload)
+            balanced = touched_by_independent_rows(requests, workload.config.shapes.moe)
+            assert fmean(touched.values()) > 0.9 * balanced, "routing is not balanced"
+            floors = decode_floors(workload, touched)
+
+            name = f"{requests} at {context // 1024}K"
+            floor = sum(floors.values()) / 1e6
+            row = {"Requests": name, "Step, ms": f"{seconds * 1e3:.2f}", "Floor, ms": f"{floor * 1e3:.2f}"}
+            row["Times the floor"] = f"{seconds / floor:.2f}"
+            row["Experts touched (if balanced)"] = f"{fmean(touched.values()):.0f} ({balanced:.0f})"
+            report(f"A step: {LABEL}; {ceilings().bytes / 1e12:.2f} TB/s", row)
+            report_stages(report, f"A step, {name}", workload, floors)
             engine.abort(workload.collectors)
-        if spec == "none":
-            workload, seconds = measure(engine, "prefill", 1, 32768, 1)
-            report(
-                f"Prefill: {LABEL}",
-                {"Prompt": "32K", "Seconds": f"{seconds:.2f}", "Tokens/s": f"{32767 / seconds:,.0f}"},
-            )
-            # A trace of the whole prompt would take minutes to read.
-            by_stage("prefill of 4K", measure(engine, "prefill", 1, 4097, 1)[0])
+
+        workload, _ = measure(engine, "prefill", 1, PROMPT_TOKENS + 1, 1)
+        report_stages(report, f"A prompt of {PROMPT_TOKENS // 1024}K", workload, prefill_floors(workload))

@@ -20,6 +20,7 @@ from tests.gpu.test_prefill import random_requests
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
 
 LONG = 32768
+REPEATS = {16: 15, 100: 15, 500: 15, 2048: 3, 8192: 3, LONG: 1}  # by a prompt's length. Short ones vary with the host
 ENGINES = {"ours": "ours", "SGLang": "peer", "plugin": "peer_with_plugin"}
 chance = random.Random(0)
 
@@ -91,10 +92,10 @@ def test_first_uses(engine, tabulate):
     tabulate("A first use's time over its repeat's, for 200 requests of random lengths and settings", row)
 
 
-@pytest.mark.parametrize("length", [16, 100, 500, 2048, 8192, LONG])
+@pytest.mark.parametrize("length", REPEATS)
 def test_a_first_token(engine, cell, length):
     engine.first_token_seconds(prompt(length))  # which may compile
-    cell(f"First token of {length:,}", lambda: engine.first_token_seconds(prompt(length)), 1 if length == LONG else 3)
+    cell(f"First token of {length:,}", lambda: engine.first_token_seconds(prompt(length)), REPEATS[length])
 
 
 def test_a_short_turn(engine, cell):
@@ -102,7 +103,7 @@ def test_a_short_turn(engine, cell):
         return engine.first_token_seconds(engine.long_prompt + prompt(300))
 
     turn(), turn()  # the first fills the cache, and the second may compile
-    cell("First token of 300 after 32K cached", turn)
+    cell("First token of 300 after 32K cached", turn, rounds=15)
 
 
 @pytest.mark.parametrize(
