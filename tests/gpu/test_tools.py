@@ -103,7 +103,7 @@ def test_doctor_promotes_the_embedded_model(run_json, overrides):
     assert (code, found["reasons"]) == (0, [])
 
 
-@pytest.mark.parametrize("model", ["glm-5.2", "deepseek-v3.2", "glm-5.3-flash"])
+@pytest.mark.parametrize("model", ["glm-5.2", "glm-5.2-nvfp4", "deepseek-v3.2", "glm-5.3-flash"])
 def test_doctor_finds_the_kernels_of_a_rank_of_eight_right(model):
     """Only at these widths do the fused kernels run. The check raises if one differs from its reference."""
     rank = f"model={model}", "model.weights=random", "model.layers=5", "parallel.tp=8", "parallel.alone=true"
