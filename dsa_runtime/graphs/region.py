@@ -150,5 +150,6 @@ def _round_up(size: int, buckets: Sequence[int]) -> int:
 
 def _fill(buffer: Tensor, values: Sequence[int]) -> None:
     """Write host values and then padding into a buffer, without waiting for the device."""
-    padded = [*values, *[0] * (len(buffer) - len(values))]
-    buffer.copy_(torch.tensor(padded, dtype=buffer.dtype, device="cpu", pin_memory=buffer.is_cuda), non_blocking=True)
+    padded = torch.zeros(len(buffer), dtype=buffer.dtype, device="cpu", pin_memory=buffer.is_cuda)
+    padded.numpy()[: len(values)] = values
+    buffer.copy_(padded, non_blocking=True)

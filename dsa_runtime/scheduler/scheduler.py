@@ -215,6 +215,8 @@ class Scheduler:
 
     def _overtaking(self, begun: list[Request], waiting: list[Request], budget: int) -> dict[Request, int]:
         """The requests that this step serves out of turn, with the tokens of each."""
+        if len(begun) + len(waiting) < 2:
+            return {}
         tokens_to_go = {request: request.held.prefill_end - request.held.prefilled for request in begun}
         if self._lacking_pages in waiting:  # that is known, while a forecast may be out of date
             waiting = waiting[: waiting.index(self._lacking_pages)]
