@@ -36,7 +36,7 @@ def mixed_request_buckets(most_requests: int) -> list[int]:
 def token_buckets(most_tokens: int) -> list[int]:
     """The numbers of prompt tokens for which a mixed round is captured. From 2,048 on, each doubling takes four."""
     many = (quarters * 512 << doublings for doublings in range(20) for quarters in (4, 5, 6, 7))
-    return buckets_up_to(most_tokens, (32, 128, 256, 384, 512, 768, 1024, 1536, *many))
+    return buckets_up_to(most_tokens, (32, 128, 192, 256, 320, 384, 512, 768, 1024, 1536, *many))
 
 
 def context_buckets(shapes: Shapes, pages: int) -> list[int]:
