@@ -18,6 +18,8 @@ from dsa_runtime.kernels.tiles import GROUP, NAN_KEY, from_key, gated, sum_split
 from dsa_runtime.memory.paging import cdiv
 
 UNGROUPED_ROWS = 2  # so few share too few experts to pay for listing each one's rows
+MIX_COLUMNS = 1024  # of a program
+MIX_REGISTERS = 64  # left to itself, ptxas takes 32, and then waits for some outputs before it loads the others
 
 
 @triton.jit(do_not_specialize=["first_held"])
@@ -146,16 +148,19 @@ def _mix_kernel(
     outputs: tl.tensor, chosen: tl.tensor, weights: tl.tensor, out: tl.tensor, EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Some columns of one row's weighted sum of its experts' outputs."""
-    begin(PDL)
+    """Some columns of one row's weighted sum of its experts' outputs. It reads the routes before it waits."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    routes = ()  # type: tuple[tuple[tl.tensor, tl.tensor], ...]
+    for i in tl.static_range(K):
+        routes += ((tl.load(chosen + row * K + i), tl.load(weights + row * K + i)),)
+    begin(PDL)
     total = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(K):
-        expert = tl.load(chosen + row * K + i)
+        expert, weight = routes[i]
         written = (column < WIDTH) & (expert >= 0) & (expert < EXPERTS)
         output = tl.load(outputs + (row * K + i) * WIDTH + column, written, 0.0).to(tl.float32)
-        total += output * tl.load(weights + row * K + i)
+        total += output * weight
     tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
@@ -174,7 +179,9 @@ def mix(outputs: Tensor, routes: Routes, count: int, dtype: torch.dtype) -> Tens
     rows, k = routes.chosen.shape
     width = outputs.shape[1]
     out = outputs.new_empty(rows, width, dtype=dtype)
-    launch(_mix_kernel, (rows, cdiv(width, 1024)), outputs, *routes, out, EXPERTS=count, WIDTH=width, K=k, BLOCK=1024)
+    grid = rows, cdiv(width, MIX_COLUMNS)
+    shapes = {"EXPERTS": count, "WIDTH": width, "K": k, "BLOCK": MIX_COLUMNS}
+    launch(_mix_kernel, grid, outputs, *routes, out, **shapes, maxnreg=MIX_REGISTERS)
     return out
 
 
