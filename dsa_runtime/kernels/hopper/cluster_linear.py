@@ -1,5 +1,6 @@
 """Launches `cluster_linear.cu`, with the tiles that give the busiest multiprocessor the fewest bytes to load."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -19,6 +20,8 @@ ANY_SIZE_ROWS = 128  # with more, cuBLAS is also faster on a large matrix
 TILE_ROWS = 32, 48, 64, 72, 96, 128
 TILE_OUTPUTS = 64, 128
 SPLITS = 1, 2, 4
+FEW_ROWS = 16  # so few take one tile of this size. Their partial sums are small, so they may be split further
+FEW_ROWS_SPLITS = 1, 2, 4, 6
 LEAST_STEPS = 4  # a smaller product is no faster here than in Triton
 MOST_STEPS = 64
 LEAST_STAGES = 3
@@ -51,7 +54,7 @@ class Plan:
 
     @property
     def stages(self) -> int:
-        """As many as shared memory holds. Clusters of four cannot be spread over every multiprocessor."""
+        """As many as shared memory holds. Clusters of four or more cannot be spread over every multiprocessor."""
         usable = self.multiprocessors if self.splits <= 2 else self.multiprocessors * 3 // 4
         shared = MAX_SHARED if self.blocks <= usable else MAX_SHARED // 2
         scale_bytes = self.steps * (self.tile_rows + 2) * 4
@@ -66,11 +69,18 @@ class Plan:
         return cdiv(self.blocks, self.multiprocessors) * block_bytes
 
 
+def _tilings(rows: int) -> Iterable[tuple[int, int, int]]:
+    """The candidates for a tile's rows and outputs, and the splits. Of those with equal costs, the first is taken."""
+    if rows <= FEW_ROWS:
+        return product([FEW_ROWS], reversed(TILE_OUTPUTS), FEW_ROWS_SPLITS)
+    return product(TILE_ROWS, TILE_OUTPUTS, SPLITS)
+
+
 @lru_cache(maxsize=4096)
 def best_plan(rows: int, outputs: int, groups: int, multiprocessors: int) -> Plan | None:
     """The cheapest plan that fits in shared memory, if there is one."""
     plans = []
-    for tile_rows, tile_outputs, splits in product(TILE_ROWS, TILE_OUTPUTS, SPLITS):
+    for tile_rows, tile_outputs, splits in _tilings(rows):
         steps, remainder = divmod(groups, splits)
         blocks = cdiv(rows, tile_rows) * cdiv(outputs, tile_outputs) * splits
         plan = Plan(tile_rows, tile_outputs, splits, steps, blocks, multiprocessors)
