@@ -9,7 +9,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
-from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows
+from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows_that_gain
 from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
@@ -73,7 +73,7 @@ class Attention(nn.Module):
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
     ) -> tuple[Tensor, Selection]:
         """Returns a share of the output, and the selection that it used. Without one, the layer's indexer makes it."""
-        if self.may_fuse and x.shape[0] <= most_rows(self.spec.heads, kv_cache.latent[self.layer]):
+        if x.shape[0] <= self._most_fused_rows(batch, kv_cache):
             return self._forward_fused(x, quantized, batch, kv_cache, selection)
         query_latent, quantized_latent = self.query_norm(self._write_latent(x, quantized, batch, kv_cache))
         kv_cache.written("latent", self.layer)
@@ -107,6 +107,12 @@ class Attention(nn.Module):
         assert self.query.scale is not None
         norms = self.query_norm.gain, self.latent_gain, self.eps
         return arguments.MlaWeights(*norms, self.query.weight, self.query.scale, self.up)
+
+    def _most_fused_rows(self, batch: Batch, kv_cache: KvCache) -> int:
+        if not self.may_fuse:
+            return 0
+        cache = kv_cache.latent[self.layer]
+        return most_rows_that_gain(self.spec.heads, cache, batch.max_query_len, batch.max_seq_len)
 
     def _forward_fused(
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None

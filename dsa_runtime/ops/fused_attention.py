@@ -31,7 +31,7 @@ def fused_attention(
     """Store the rows' keys and attend. Returns the heads' values [rows, heads * value] as `quantize` gives them.
 
     `raw` is BF16 [rows, query rank + latent + rope], the product of the down-projections. `selection` and `scale` are
-    `attend`'s. A row may select the slots that this call writes. `positions` and `slots` are int32.
+    `attend`'s. A row may select the slots that this call writes, but no slot twice. `positions` and `slots` are int32.
 
     The kernels read `positions` and `slots` before they wait, so the launch just before them must not write those.
     The launch just after them may read only constants before it waits. See docs/kernels.md.

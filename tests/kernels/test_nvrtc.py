@@ -41,7 +41,8 @@ def launch_fused_attention(rows, rank, nope, rope, fp8):
     target = parts.CacheTarget(each, empty(1, dtype=torch.uint8 if fp8 else BF16), 0)
     selection = empty(rows, fused_attention.MOST_K, dtype=I32)
     angles = parts.Rope(empty(1, rope), each)
-    fused_attention.fused_attention(empty(rows, 1), weights, angles, target, selection, 1.0, interleaved=fp8)
+    raw = empty(rows, rank + 512 + rope, dtype=BF16)
+    fused_attention.fused_attention(raw, weights, angles, target, selection, 1.0, interleaved=fp8)
 
 
 def launch_packed(encoding, group, has_zero_points, has_shared, tiling):
@@ -69,6 +70,7 @@ def launch_everything():
             attend.attend_in_groups(call, empty(rows, 8192), unions)
     for case in ((1, 1536, 256, 0, True), (8, 2048, 192, 64, True), (8, 1536, 128, 64, False)):
         launch_fused_attention(*case)
+    launch_fused_attention(64, 2048, 192, 64, True)
     for rows, heads, width, pool in ((6, 32, 32768, 4), (600, 64, 2**21, 1)):
         each = empty(rows, dtype=torch.int64 if pool == 4 else I32)
         table = empty(1, 1)

@@ -1,8 +1,10 @@
 """Which layers run `fused_attention`, and that they then compute what they do without it."""
 
 import pytest
+import torch
 
 from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.kernels.hopper.fused_attention import most_rows_that_gain
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.ops.fused_attention import fused_attention
 from tests.models.test_moe_layer import planned_rank
@@ -27,6 +29,20 @@ def attentions(model):
 def test_which_layers_fuse(overrides, fuses):
     _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
     assert {layer.may_fuse for layer in attentions(model)} == {fuses}
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "window", "context", "rows"),
+    [
+        (8, torch.uint8, 4, 8192, 64),
+        (8, torch.uint8, 1, 8192, 16),
+        (8, torch.uint8, 4, 32768, 16),
+        (8, torch.bfloat16, 4, 8192, 8),
+        (16, torch.uint8, 4, 8192, 8),
+    ],
+)
+def test_only_windows_in_short_contexts_fuse_in_row_groups(heads, dtype, window, context, rows):
+    assert most_rows_that_gain(heads, torch.empty(0, dtype=dtype), window, context) == rows
 
 
 def test_the_fused_references_give_the_same_bits():

@@ -1,5 +1,6 @@
 """Attention between a layer's down-projections and its output projection, against MLA's unabsorbed form in float64."""
 
+from itertools import cycle
 from typing import NamedTuple
 
 import pytest
@@ -79,6 +80,22 @@ def random_case(rows, widths, fp8=True, interleaved=True):
     return Case(raw.to(BF16), weights, angles, target, selection, SCALE, interleaved)
 
 
+def windows_case(rows, widths, contexts):
+    """Requests of three rows, so that row groups mix them. A row selects k of the keys up to its own, in order."""
+    case = random_case(rows, widths)
+    case.selection.fill_(-1)
+    case.angles.positions.zero_()
+    for first, context in zip(range(3, rows, 3), cycle(contexts)):
+        old_slots = FIRST_OLD_SLOT + torch.randperm(2 * widths.k // 64 * 64, dtype=I32)[:context]
+        for row in range(first, min(first + 3, rows)):
+            seen = torch.cat([old_slots, case.target.slots[first : row + 1]])
+            selected = seen[torch.randperm(len(seen))[: widths.k].sort().values]
+            case.selection[row, : len(selected)] = selected
+            case.angles.positions[row] = len(seen) - 1
+    case.selection[:2, 0] = case.target.slots[:2]
+    return case._replace(angles=Rope(angle_table(2 * widths.k)[:, : widths.rope].contiguous(), case.angles.positions))
+
+
 def normalized(x, gain):
     return x.double() * (x.double().square().mean(-1, keepdim=True) + EPS).rsqrt() * gain
 
@@ -102,7 +119,8 @@ def exact_values(case, widths):
     """With a key and a value for each head, from the cache as the op has left it."""
     weights = case.weights
     groups = normalized(case.raw[:, : widths.rank], weights.query_gain).to(BF16).float().unflatten(1, (-1, 128))
-    scales = groups.abs().amax(-1, keepdim=True) / 448
+    # In float32 a GPU multiplies by 1 / 448 instead, and that last bit decides the ties between FP8 values.
+    scales = (groups.abs().amax(-1, keepdim=True).double() / 448).float()
     query_latent = ((groups / scales).to(FP8).double() * scales).flatten(1)
     queries = query_latent @ meaning(weights.query_weight, weights.query_scale, 128).T
     plain, turning = queries.unflatten(1, (widths.heads, -1)).split([widths.nope, widths.rope], dim=2)
@@ -144,7 +162,12 @@ def test_small_widths(backend, fp8, interleaved):
 @pytest.mark.parametrize(
     ("rows", "widths", "fp8", "interleaved"),
     [
-        *[(rows, GLM, True, True) for rows in (1, 2, 4, 7, 13, 16)],
+        *[(rows, GLM, True, True) for rows in (1, 2, 4, 7, 13, 16, 27, 64)],
+        (41, GLM._replace(heads=4, k=100), True, False),
+        (50, DEEPSEEK._replace(heads=8), True, False),
+        (18, FLASH, True, True),
+        (61, FLASH, True, True),
+        (35, GLM._replace(k=hopper.MOST_K), True, True),
         (4, GLM, False, False),
         (8, GLM._replace(heads=4, k=100), False, True),
         (1, DEEPSEEK, False, True),
@@ -161,7 +184,25 @@ def test_the_published_widths(rows, widths, fp8, interleaved):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 4, 16])
+@pytest.mark.parametrize(("rows", "widths"), [(20, GLM), (62, GLM), (24, FLASH)])
+def test_rows_that_share_keys(rows, widths):
+    check(Backend.HOPPER, windows_case(rows, widths, contexts=[2100, 300, 3000, 0, 2046]), widths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [16, 20, 64])
+def test_a_key_of_nan_reaches_only_the_rows_that_select_it(rows):
+    case = windows_case(rows, GLM, contexts=[2100])
+    clean = meaning(*fused_attention.pick(Backend.HOPPER)(*case), 1)
+    case.raw[5, GLM.rank :] = torch.nan  # the last row of its request, and the second of its row group
+    case.selection[5, -1] = case.target.slots[5]
+    found = meaning(*fused_attention.pick(Backend.HOPPER)(*case), 1)
+    assert found.isnan().any(1).nonzero().flatten().tolist() == [5]
+    assert error(found[6:8], clean[6:8]) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4, 16, 32, 64])
 def test_a_graph_of_overlapping_launches_gives_the_bits_of_a_run_that_waits(rows):
     """All layers write the same slots of one cache, so a key that is read too early is another layer's."""
     case = random_case(rows, GLM)

@@ -12,7 +12,6 @@
 constexpr int HEADS = 8;
 constexpr int SCALES = FP8 ? 4 : 1;          // of a key
 constexpr int OWNED_WARPS = WARPS / SPLITS;  // whose columns a block merges
-constexpr float HEADROOM = 14;               // float16 weights reach 2^14, which leaves them their whole range
 
 // What a block receives from its cluster.
 struct Inbox {
@@ -32,11 +31,6 @@ struct alignas(16) Shared {
   INLINE u32* weights(int quarter, int head) { return reinterpret_cast<u32*>(scores[quarter][head]); }
 };
 
-INLINE float max_lanes(float x) {
-  auto sortable = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };  // it is its own inverse
-  return __int_as_float(sortable(__reduce_max_sync(WARP, sortable(__float_as_int(x)))));
-}
-
 struct ScoredKey {
   float score;  // in base 2
   float4 scales;
@@ -48,11 +42,10 @@ struct ScoredKey {
     return {shared.is_empty[key] ? -INF : sum * softmax_scale, scales};
   }
 
-  // Counting a key's scales towards the softmax's maximum bounds weight times scale, which must fit float16.
   INLINE float level() const {
     if (!FP8) return score;
     const float largest = fmaxf(fmaxf(fabsf(scales.x), fabsf(scales.y)), fmaxf(fabsf(scales.z), fabsf(scales.w)));
-    return score + __log2f(fmaxf(largest, 0x1p-60f)) - HEADROOM;
+    return level_of(score, largest);
   }
 };
 

@@ -1,13 +1,15 @@
-"""Launches `fused_queries.cu`, `fused_attend.cu` and `fused_values.cu`, which are the attention of a few rows."""
+"""Launches `fused_queries.cu`, then `fused_attend.cu` or `fused_groups.cu`, and then `fused_values.cu`."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from dsa_runtime.graphs.ranges import stage
 from dsa_runtime.kernels.arguments import CacheTarget, MlaWeights, Rope
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, kernel
+from dsa_runtime.kernels.rowwise import rms_norm_fp8
 from dsa_runtime.memory.layout import FP8, GROUP
 from dsa_runtime.memory.paging import cdiv
 
@@ -17,6 +19,8 @@ BLOCK_COLUMNS = 32  # of a head's queries, in a block of fused_queries.cu
 BLOCK_HEADS = 8  # in a block of fused_attend.cu. So many heads of one row are a *job*.
 MOST_HEADS = 16
 MOST_K = 2176  # with more keys, a block's share would not fit in shared memory
+
+Entry = TypeVar("Entry")
 
 
 class KeySplit(NamedTuple):
@@ -29,6 +33,13 @@ class KeySplit(NamedTuple):
 # By the most jobs that each is for. All of a launch's keys must fit in the card's shared memory at once.
 FP8_SPLITS = {2: KeySplit(4, 8), 8: KeySplit(1, 8), 16: KeySplit(4, 2)}
 BF16_SPLITS = {2: KeySplit(4, 8), 8: KeySplit(2, 8)}
+
+GROUP_ROWS = 4  # in a block of fused_groups.cu
+GROUPED_CONTEXT = 8192  # the longest at which a layer uses fused_groups.cu. Beyond, rows may share too few keys
+VALUE_ROWS = 8  # of a cluster of fused_values.cu
+# These two are by the most rows that each is for.
+GROUP_PARTS = {32: 16, 48: 11, 64: 8}  # of a row's keys, in fused_groups.cu
+QUERY_ROWS = {1: 1, 16: 8, 32: 16, 64: 64}  # of a cluster of fused_queries.cu
 
 
 class Queries(NamedTuple):
@@ -55,7 +66,16 @@ def fits_layer(weights: MlaWeights, rope: int, k: int) -> bool:
 
 
 def most_rows(heads: int, cache: Tensor) -> int:
-    return max(_key_splits(cache)) // cdiv(heads, BLOCK_HEADS)
+    if _can_group(heads, cache):
+        return max(GROUP_PARTS)
+    return _most_ungrouped_rows(heads, cache)
+
+
+def most_rows_that_gain(heads: int, cache: Tensor, max_query_len: int, max_seq_len: int) -> int:
+    """The most for which the kernels are faster than those that they fuse. Row groups must share most of their keys."""
+    if max_query_len >= GROUP_ROWS and max_seq_len <= GROUPED_CONTEXT:
+        return most_rows(heads, cache)
+    return _most_ungrouped_rows(heads, cache)
 
 
 def fits(raw: Tensor, weights: MlaWeights, rope: int, cache: Tensor, selection: Tensor) -> bool:
@@ -77,13 +97,29 @@ def fused_attention(
     with stage("gemm"):
         queries = _store_and_project(raw, weights, angles, target, interleaved)
     with stage("attend"):
-        parts = _attend(queries, target, selection, scale)
+        if len(raw) > _most_ungrouped_rows(len(value_up), target.cache):
+            parts = _attend_in_groups(queries, target, angles.positions, selection, scale)
+        else:
+            parts = _attend(queries, target, selection, scale)
     with stage("gemm"):
         return _project_values(parts, value_up)
 
 
 def _is_fp8(cache: Tensor) -> bool:
     return cache.dtype == torch.uint8
+
+
+def _most_ungrouped_rows(heads: int, cache: Tensor) -> int:
+    return max(_key_splits(cache)) // cdiv(heads, BLOCK_HEADS)
+
+
+def _can_group(heads: int, cache: Tensor) -> bool:
+    return heads <= BLOCK_HEADS and _is_fp8(cache)
+
+
+def _entry_for(count: int, table: dict[int, Entry]) -> Entry:
+    """From a table whose keys are upper limits in ascending order."""
+    return next(entry for most, entry in table.items() if count <= most)
 
 
 def _key_splits(cache: Tensor) -> dict[int, KeySplit]:
@@ -108,25 +144,51 @@ def _store_and_project(
     queries = Queries(absorbed, raw.new_empty(rows, heads, rope))
 
     warps = _query_warps(rank)
-    cluster_rows = 1 if rows == 1 else warps
     cluster = (nope + rope) // BLOCK_COLUMNS
-    clusters = 1 + heads * cdiv(rows, cluster_rows)  # the first one stores the keys
+    cluster_rows = min(_entry_for(rows, QUERY_ROWS), 8 * cluster)  # a block rotates eight rows
+    quantized: tuple[Tensor | None, ...] = None, None
+    if cluster_rows <= 8:
+        cluster_rows = min(cluster_rows, warps)  # a warp normalizes a row
+    else:
+        _, values, scales = rms_norm_fp8(raw[:, :rank], weights.query_gain, weights.eps, backend=Backend.HOPPER)
+        quantized = values, scales
+    storing_clusters = cdiv(rows, warps * cluster)
+    clusters = storing_clusters + heads * cdiv(rows, cluster_rows)
     norms = weights.query_gain, weights.latent_gain, float(weights.eps)
     matrices = weights.query_weight, weights.query_scale, key_up, key_up.stride(0)
-    arguments = raw, raw.stride(0), rows, heads, *norms, *matrices, *angles, *target, *queries
+    arguments = raw, raw.stride(0), rows, heads, *norms, *matrices, *angles, *target, *queries, *quantized
     widths = {"RANK": rank, "NOPE": nope, "ROPE": rope}
     launch = kernel("fused_queries", **widths, ROWS=cluster_rows, FP8=fp8, INTERLEAVED=interleaved)
     launch(clusters * cluster, 32 * warps, arguments, cluster=cluster)
     return queries
 
 
+def _empty_parts(queries: Queries, count: int) -> Parts:
+    rows, heads, _ = queries.rotated.shape
+    latents = queries.rotated.new_empty(rows, count, heads, LATENT)
+    return Parts(latents, latents.new_empty(rows, count, heads, dtype=torch.float32))
+
+
+def _attend_in_groups(
+    queries: Queries, target: CacheTarget, positions: Tensor, selection: Tensor, scale: float
+) -> Parts:
+    rows, heads, rope = queries.rotated.shape
+    k = selection.shape[1]
+    count = _entry_for(rows, GROUP_PARTS)
+    parts = _empty_parts(queries, count)
+    most_places = MOST_K // count + 2  # a part has two runs of places, and each may be rounded up
+    arguments = *queries, target.cache, selection, target.slots, positions, rows, heads, k, scale, *parts
+    launch = kernel("fused_groups", FP8=True, ROPE=rope, PARTS=count, MOST_PLACES=most_places)
+    launch(cdiv(rows, GROUP_ROWS) * count, 640, arguments)
+    return parts
+
+
 def _attend(queries: Queries, target: CacheTarget, selection: Tensor, scale: float) -> Parts:
     rows, heads, rope = queries.rotated.shape
     k = selection.shape[1]
     jobs = rows * cdiv(heads, BLOCK_HEADS)
-    split = next(split for most_jobs, split in _key_splits(target.cache).items() if jobs <= most_jobs)
-    latents = queries.rotated.new_empty(rows, split.parts, heads, LATENT)
-    parts = Parts(latents, latents.new_empty(rows, split.parts, heads, dtype=torch.float32))
+    split = _entry_for(jobs, _key_splits(target.cache))
+    parts = _empty_parts(queries, split.parts)
 
     job_blocks = split.parts * split.splits
     block_keys = 16 * cdiv(k, 16 * job_blocks)
@@ -142,7 +204,7 @@ def _project_values(parts: Parts, value_up: Tensor) -> tuple[Tensor, Tensor]:
     groups = heads * head_groups
     values = value_up.new_empty(rows, groups * GROUP, dtype=FP8)
     scales = value_up.new_empty(rows, groups, dtype=torch.float32)
-    clusters = cdiv(rows * count, 8) * groups
+    clusters = cdiv(rows, VALUE_ROWS) * groups
     arguments = *parts, rows, heads, value_up, value_up.stride(0), head_groups, values, scales
     kernel("fused_values", PARTS=count)(2 * clusters, 256, arguments, cluster=2)
     return values, scales

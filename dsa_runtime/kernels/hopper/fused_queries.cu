@@ -2,26 +2,30 @@
 // with `q_b_proj`, and then each head's product with the key half of `kv_b_proj`, and RoPE.
 //
 // A cluster takes one head of ROWS rows. Each of its blocks computes 32 of the head's columns. The blocks exchange
-// those, and each absorbs some of the latent's columns. All weights are loaded before `begin`. One more cluster writes
-// the rows' keys to the cache.
+// those, and each absorbs some of the latent's columns. All weights are loaded before `begin`. The last clusters write
+// the rows' keys to the cache. With ROWS above 8, the previous kernel has done the norm and the quantization.
 //
 // Constants: NOPE, and those of query_latents.cuh and store_latent.cuh.
 #include "early.cuh"
+#include "quantized_latents.cuh"
 #include "query_latents.cuh"
 #include "store_latent.cuh"
 
-constexpr int TILES = 2;  // of 16 of the head's columns, in a block
+constexpr int OCTETS = (ROWS + 7) / 8;
 constexpr int HEAD_TILES = (NOPE + ROPE) / 16;
 constexpr int CLUSTER = HEAD_TILES / TILES;
-constexpr int LATENT_TILES = (LATENT / 16 + CLUSTER - 1) / CLUSTER;  // of a block, one for each of its first warps
-static_assert(LATENT_TILES <= WARPS && WARPS <= CLUSTER && WARPS % TILES == 0);
+constexpr int LATENT_TILES = (LATENT / 16 + CLUSTER - 1) / CLUSTER;  // of a block
+static_assert(OCTETS <= CLUSTER && WARPS <= CLUSTER && WARPS % TILES == 0);
 
 struct Shared {
   uint4 key_up[NOPE][2 * LATENT_TILES + 1];  // padded for the banks
+#if ROWS > 8
+  QuantizedLatents latents;
+#else
   QueryLatents<CLUSTER> latents;
-  float4 sums[WARPS][TILES][32];
-  float4 angles[ROWS][16];
-  i64 head[HEAD_TILES][32];  // in BF16, as `by_row` gives it
+#endif
+  float4 angles[8][16];              // of the octet that this block rotates
+  i64 head[OCTETS][HEAD_TILES][32];  // in BF16, as `by_row` gives it
   Mailbox head_arrived;
 };
 
@@ -41,6 +45,14 @@ struct QueryWeights {
     }
     UNROLL for (int i = 0; i < 2; ++i) scales[i] = weight_scales[first_output / GROUP * GROUPS + first_group + i];
   }
+
+  // Keeps the compiler from widening the weights once before a loop, for which the registers have no room.
+  INLINE void pin() {
+    UNROLL for (int i = 0; i < TILES * 8; ++i) {
+      uint4& chunk = chunks[i / 8][i / 4 % 2][i % 4];
+      asm volatile("" : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w));
+    }
+  }
 };
 
 INLINE void request_key_up(Shared& shared, const u16* key_up, int first_column) {
@@ -52,7 +64,7 @@ INLINE void request_key_up(Shared& shared, const u16* key_up, int first_column) 
 }
 
 // Leaves each warp's part of the block's tiles in shared memory.
-INLINE void multiply(Shared& shared, const QueryWeights& weights) {
+INLINE void multiply(Shared& shared, const QueryWeights& weights, int octet) {
   const int warp = threadIdx.x / 32;
   const int g = threadIdx.x % 32 / 4;
   const int t = threadIdx.x % 4;
@@ -61,7 +73,7 @@ INLINE void multiply(Shared& shared, const QueryWeights& weights) {
     const int group = 2 * warp + step;
     float4 products[TILES] = {};
     UNROLL for (int half = 0; half < 2; ++half) {
-      const uint4 x = shared.latents.chunk(g, 8 * group + 4 * half + t);
+      const uint4 x = shared.latents.chunk(8 * octet + g, 8 * group + 4 * half + t);
       UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (int tile = 0; tile < TILES; ++tile) {
           const uint2 a = widen(word(weights.chunks[tile][step][2 * half], i));
@@ -70,15 +82,16 @@ INLINE void multiply(Shared& shared, const QueryWeights& weights) {
         }
       }
     }
-    const float left = weights.scales[step] * shared.latents.scale(2 * t, group);
-    const float right = weights.scales[step] * shared.latents.scale(2 * t + 1, group);
+    const float left = weights.scales[step] * shared.latents.scale(8 * octet + 2 * t, group);
+    const float right = weights.scales[step] * shared.latents.scale(8 * octet + 2 * t + 1, group);
     UNROLL for (int tile = 0; tile < TILES; ++tile) {
       const float4 d = products[tile];
       float4& total = totals[tile];
       total = {total.x + d.x * left, total.y + d.y * right, total.z + d.z * left, total.w + d.w * right};
     }
   }
-  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.sums[warp][tile][threadIdx.x % 32] = totals[tile];
+  __syncwarp();
+  UNROLL for (int tile = 0; tile < TILES; ++tile) shared.latents.sum(octet, warp, tile) = totals[tile];
 }
 
 // A tile of 16 columns by 8 rows in BF16, of which a lane then has columns 2 t, 2 t + 1, 2 t + 8 and 2 t + 9 of row g.
@@ -87,23 +100,25 @@ INLINE uint2 by_row(float4 tile) {
 }
 
 // Sums the block's tiles over its warps, and sends them to every block of the cluster.
-INLINE void share_tiles(Shared& shared, int rank) {
-  const int lane = threadIdx.x % 32;
-  const int warp = threadIdx.x / 32;
+INLINE void share_tiles(Shared& shared, int rank, int warp) {
+  constexpr int SENDERS = OCTETS == 1 ? WARPS / TILES : 1;  // the warps that share the sending of a tile
   const int tile = warp % TILES;
-  float4 total = {};
-  UNROLL for (int from = 0; from < WARPS; ++from) {
-    const float4 d = shared.sums[from][tile][lane];
-    total = {total.x + d.x, total.y + d.y, total.z + d.z, total.w + d.w};
-  }
-  const uint2 pairs = by_row(total);
-  for (int to = warp / TILES; to < CLUSTER; to += WARPS / TILES) {
-    shared.head_arrived.send(to, shared.head[rank * TILES + tile][lane], as_long(pairs));
+  ROLLED for (u32 i = warp / TILES; i < OCTETS * SENDERS; i += WARPS / TILES) {
+    const int octet = i / SENDERS;
+    float4 total = {};
+    UNROLL for (int from = 0; from < WARPS; ++from) {
+      const float4 d = shared.latents.sum(octet, from, tile);
+      total = {total.x + d.x, total.y + d.y, total.z + d.z, total.w + d.w};
+    }
+    const uint2 pairs = by_row(total);
+    for (int to = i % SENDERS; to < CLUSTER; to += SENDERS) {
+      shared.head_arrived.send(to, shared.head[octet][rank * TILES + tile][threadIdx.x % 32], as_long(pairs));
+    }
   }
 }
 
-INLINE uint2 head_tile(const Shared& shared, int tile) {
-  return reinterpret_cast<const uint2&>(shared.head[tile][threadIdx.x % 32]);
+INLINE uint2 head_tile(const Shared& shared, int octet, int tile) {
+  return reinterpret_cast<const uint2&>(shared.head[octet][tile][threadIdx.x % 32]);
 }
 
 INLINE u32 to_f16(u32 bf16_pair) {
@@ -114,12 +129,12 @@ INLINE u32 to_f16(u32 bf16_pair) {
 }
 
 // One warp's 16 columns of the latent. They are float16 for an FP8 cache, whose values widen to that type.
-INLINE uint2 absorb(const Shared& shared) {
+INLINE uint2 absorb(const Shared& shared, int octet, int latent_tile) {
   const int lane = threadIdx.x % 32;
   float4 totals[2] = {};  // two chains of MMAs take half as long
   UNROLL for (int tile = 0; tile < NOPE / 16; ++tile) {
-    const uint4* row = &shared.key_up[16 * tile + lane / 16 * 8 + lane % 8][threadIdx.x / 32 * 2 + lane / 8 % 2];
-    mma_bf16(totals[tile % 2], load_matrices<true>(row), head_tile(shared, tile));
+    const uint4* row = &shared.key_up[16 * tile + lane / 16 * 8 + lane % 8][2 * latent_tile + lane / 8 % 2];
+    mma_bf16(totals[tile % 2], load_matrices<true>(row), head_tile(shared, octet, tile));
   }
   const auto& [a, b] = totals;
   const uint2 pairs = by_row({a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
@@ -127,12 +142,12 @@ INLINE uint2 absorb(const Shared& shared) {
 }
 
 // One warp rotates the head's last 64 columns. `out` is row g's, by pairs of columns.
-INLINE void write_rotated(const Shared& shared, u32* out) {
+INLINE void write_rotated(const Shared& shared, int octet, u32* out) {
   const int t = threadIdx.x % 4;
-  const float* cos = reinterpret_cast<const float*>(shared.angles[threadIdx.x % 32 / 4 % ROWS]);
+  const float* cos = reinterpret_cast<const float*>(shared.angles[threadIdx.x % 32 / 4]);
   const float* sin = cos + 32;
   auto columns = [&](int i) {  // 8 i + 2 t and the next
-    const uint2 pairs = head_tile(shared, NOPE / 16 + i / 2);
+    const uint2 pairs = head_tile(shared, octet, NOPE / 16 + i / 2);
     return unpack_bf16(i % 2 ? pairs.y : pairs.x);
   };
   UNROLL for (int i = 0; i < (INTERLEAVED ? 8 : 4); ++i) {
@@ -156,15 +171,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     fused_queries_kernel(const u16* raw, i64 stride, i64 rows, i64 heads, const float* query_gains,
                          const float* latent_gains, float eps, const u8* weight, const float* weight_scales,
                          const u16* up, i64 up_stride, const float* table, const int* positions, const int* slots,
-                         u8* cache, i64 reserved, u16* absorbed, u16* rotated) {
+                         u8* cache, i64 reserved, u16* absorbed, u16* rotated, const u8* quantized,
+                         const float* quantized_scales) {
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(threadIdx.x / 32);
   const int rank = blockIdx.x % CLUSTER;
   const int job = blockIdx.x / CLUSTER;
 
-  // The first cluster stores the keys, a row in each warp.
-  if (job == 0) {
-    const int row = warp * CLUSTER + rank;
+  // The last clusters store the keys, a row in each warp.
+  const int query_jobs = cdiv(rows, ROWS) * int(heads);
+  if (job >= query_jobs) {
+    const int row = ((job - query_jobs) * WARPS + warp) * CLUSTER + rank;
     const int slot = row < rows ? slots[row] : -1;
     if (slot < 0 || slot == reserved) return;
     LatentWriter writer;
@@ -175,22 +192,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   }
 
   // Step 1: load all that does not depend on the previous kernel.
-  const int head = (job - 1) % int(heads);
-  const int first_row = (job - 1) / int(heads) * ROWS;
+  const int head = job % int(heads);
+  const int first_row = job / int(heads) * ROWS;
   const int count = min(int(rows) - first_row, ROWS);
   if (threadIdx.x == 0) {
+#if ROWS <= 8
     shared.latents.open(count);
+#endif
     shared.head_arrived.open();
     shared.head_arrived.expect(sizeof(shared.head));
   }
   __syncwarp();
   cluster_arrive();
-  const int position = positions[min(first_row + int(threadIdx.x) / 16, int(rows) - 1)];
+  const int rotated_octet = CLUSTER - 1 - rank;
+  const bool rotates = ROPE && rotated_octet < OCTETS;
+  const int position = positions[min(first_row + 8 * rotated_octet + int(threadIdx.x) / 16, int(rows) - 1)];
   QueryWeights weights;
   weights.load(weight, weight_scales, 16 * (head * HEAD_TILES + rank * TILES));
+#if ROWS <= 8
   const Piece gain = Piece::load(query_gains + 8 * shared.latents.piece(rank));
+#endif
   request_key_up(shared, up + head * up_stride, 16 * LATENT_TILES * rank);
-  if (ROPE && threadIdx.x < 16 * ROWS) {
+  if (rotates && threadIdx.x < 16 * min(ROWS, 8)) {
     const float* angles = table + i64(position) * ROPE + threadIdx.x % 16 * 4;
     copy_async(&shared.angles[threadIdx.x / 16][threadIdx.x % 16], angles, true);
   }
@@ -199,27 +222,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   begin();
 
   // Step 2: this block's columns of the head.
+#if ROWS <= 8
   shared.latents.fill(raw + first_row * stride, stride, count, rank, warp, gain, eps);
-  multiply(shared, weights);
+  multiply(shared, weights, 0);
+#else
+  shared.latents.request(quantized + first_row * RANK, quantized_scales + first_row * GROUPS, count);
+  ROLLED for (int octet = 0; octet < OCTETS; ++octet) {
+    shared.latents.await_octet();
+    weights.pin();
+    multiply(shared, weights, octet);
+  }
+#endif
   await_copies<0>();
   __syncthreads();
-  share_tiles(shared, rank);
+  share_tiles(shared, rank, warp);
   shared.head_arrived.await_cluster();
 
   // Step 3: from the whole head, this block's columns of the result.
   const int g = threadIdx.x % 32 / 4;
-  const bool has_row = g < count;
-  const i64 vector = (first_row + g) * heads + head;
-  const int column = 16 * (rank * LATENT_TILES + warp);
-  if (warp < LATENT_TILES && column < LATENT) {
-    const uint2 pairs = absorb(shared);
-    u32* out = reinterpret_cast<u32*>(absorbed + vector * LATENT + column) + threadIdx.x % 4;
-    if (has_row) {
+  auto vector_in = [&](int octet) { return (first_row + 8 * octet + g) * heads + head; };
+  ROLLED for (u32 i = warp; i < OCTETS * LATENT_TILES; i += WARPS) {
+    const int octet = i / LATENT_TILES;
+    const int column = 16 * (rank * LATENT_TILES + i % LATENT_TILES);
+    if (column >= LATENT) continue;
+    const uint2 pairs = absorb(shared, octet, i % LATENT_TILES);
+    u32* out = reinterpret_cast<u32*>(absorbed + vector_in(octet) * LATENT + column) + threadIdx.x % 4;
+    if (8 * octet + g < count) {
       out[0] = pairs.x;
       out[4] = pairs.y;
     }
   }
-  if (ROPE && rank == CLUSTER - 1 && warp == WARPS - 1 && has_row) {
-    write_rotated(shared, reinterpret_cast<u32*>(rotated + vector * ROPE));
+  if (rotates && warp == WARPS - 1 && 8 * rotated_octet + g < count) {
+    write_rotated(shared, rotated_octet, reinterpret_cast<u32*>(rotated + vector_in(rotated_octet) * ROPE));
   }
 }

@@ -13,6 +13,7 @@ constexpr int GROUP = 128;
 constexpr int GROUPS = RANK / GROUP;
 constexpr int THREADS = RANK / 8;
 constexpr int WARPS = THREADS / 32;  // and so the slices
+constexpr int TILES = 2;             // of 16 of the head's columns, in a block
 
 INLINE i64 as_long(uint2 words) { return u64(words.y) << 32 | words.x; }
 
@@ -46,6 +47,7 @@ struct QueryLatents {
   };
 
   Row rows[ROWS];
+  float4 sums[WARPS][TILES][32];
   float squares[WARPS];
   Mailbox arrived;
 
@@ -98,4 +100,7 @@ struct QueryLatents {
   // An MMA has eight rows. Those past ROWS repeat the first ones.
   INLINE uint4 chunk(int row, int i) const { return reinterpret_cast<const uint4*>(rows[row % ROWS].values)[i]; }
   INLINE float scale(int row, int group) const { return __int_as_float(rows[row % ROWS].scales[group]); }
+
+  // A lane's place for one tile of a warp's product.
+  INLINE float4& sum(int octet, int warp, int tile) { return sums[warp][tile][threadIdx.x % 32]; }
 };
