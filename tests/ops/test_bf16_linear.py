@@ -12,7 +12,7 @@ from tests.tensors import BF16, poisoned
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_device")]
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(2624, 6144), (2048, 2048), (2113, 7168)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2624, 6144), (2048, 2048), (2113, 7168), (6144, 2048), (6100, 4096)])
 @pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 32])
 def test_every_height_of_tile(rows, outputs, inputs):
     x = torch.randn(rows, inputs, dtype=BF16)
