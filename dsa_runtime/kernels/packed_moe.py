@@ -87,7 +87,7 @@ def packed_experts(
         return packed_thin.experts(x, routes, stacks, limit)
     has_kernel = is_hopper and persistent.fits(x, stacks)
     if has_kernel and (invariant or len(x) <= persistent.DECODE_ROWS):
-        outputs = persistent.expert_outputs(x, routes.chosen, stacks, limit, persistent.DECODE)
+        outputs = persistent.expert_outputs(x, routes.chosen, stacks, limit, persistent.decode_tiling(len(x)))
         return mix(outputs, routes, stacks.experts, dtype)
 
     routed = stacks._replace(shared_gate_up=None, shared_down=None)

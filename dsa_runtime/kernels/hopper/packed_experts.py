@@ -15,22 +15,24 @@ from dsa_runtime.kernels.packed_weights import PackedExperts, PackedWeight
 
 MOST_EXPERTS = 512  # shared memory holds two numbers for each
 DECODE_ROWS = 384  # with more, `PREFILL` is faster
+FEW_ROWS = 32  # up to here `FEW` is faster than `DECODE`
 NOTICE = 3  # stages before the end of a task at which a block draws its next
-DOWN_STAGES = 8  # of a task of the second GEMM, unless one panel for each team has more
 THREADS = 640
 
 
 class Tiling(NamedTuple):
-    """How a block divides its work. The tilings sum in different orders."""
+    """How a block divides its work. Only the teams change the order of its sums."""
 
     panel: int  # the rows of weights in a stage
     teams: int  # of warps, which take turns at the stages
     rows: int  # of a tile, at most
     stages: int
+    down_stages: int  # of a task of the second GEMM, unless one panel for each team has more
 
 
-DECODE = Tiling(panel=128, teams=2, rows=32, stages=6)
-PREFILL = Tiling(panel=256, teams=1, rows=64, stages=3)
+FEW = Tiling(panel=128, teams=2, rows=16, stages=8, down_stages=4)
+DECODE = Tiling(panel=128, teams=2, rows=32, stages=6, down_stages=6)
+PREFILL = Tiling(panel=256, teams=1, rows=64, stages=3, down_stages=8)
 
 
 def fits(x: Tensor, stacks: PackedExperts) -> bool:
@@ -38,9 +40,14 @@ def fits(x: Tensor, stacks: PackedExperts) -> bool:
     return unpack.can_unpack(x, stacks) and teams_share_evenly and stacks.experts <= MOST_EXPERTS
 
 
+def decode_tiling(rows: int) -> Tiling:
+    """A row has the same bits in both."""
+    return FEW if rows <= FEW_ROWS else DECODE
+
+
 def _task_panels(hidden: int, width: int, tiling: Tiling) -> int:
     """The panels of a task of the second GEMM. Each team takes as many."""
-    most = max(DOWN_STAGES * SPAN // width, tiling.teams)
+    most = max(tiling.down_stages * SPAN // width, tiling.teams)
     counts = range(tiling.teams, most + 1, tiling.teams)
     return max(count for count in counts if hidden // tiling.panel % count == 0)
 
