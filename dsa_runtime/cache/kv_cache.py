@@ -29,8 +29,8 @@ def planes_of(name: CacheName, cache: Tensor, pooled: bool = False) -> list[Tens
 class KvCache:
     """The caches by layer.
 
-    The model calls `written` and `during`, which matter only under context parallelism. `fused_attention` never runs
-    there, and calls neither.
+    The model calls `written` and `during`, which matter only under context parallelism. `fused_attention` and
+    `unquantized_attention` never run there, and call neither.
     """
 
     latent: dict[int, Tensor]

@@ -42,8 +42,8 @@ class MlaWeights(NamedTuple):
     query_gain: Tensor  # of the query latent's RMS norm
     latent_gain: Tensor  # of the cached latent's
     eps: float  # of both
-    query_weight: Tensor  # `q_b_proj` in FP8: [heads * (nope + rope), query rank]
-    query_scale: Tensor  # its block scales
+    query_weight: Tensor  # `q_b_proj`: [heads * (nope + rope), query rank]
+    query_scale: Tensor | None  # its block scales, if it is in FP8
     up: Tensor  # `kv_b_proj`: [heads, nope + value, latent]
 
     def up_halves(self, rope: int) -> tuple[Tensor, Tensor]:

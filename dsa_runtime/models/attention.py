@@ -10,6 +10,7 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows_that_gain
+from dsa_runtime.kernels.hopper.unquantized_attention import most_unquantized_rows
 from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
 from dsa_runtime.models.indexer import Indexer
@@ -19,6 +20,8 @@ from dsa_runtime.ops.attention import attend, store_latent
 from dsa_runtime.ops.fused_attention import fused_attention
 from dsa_runtime.ops.linear import absorb, per_head
 from dsa_runtime.ops.unions import attend_unions, unite
+from dsa_runtime.ops.unquantized_attention import unquantized_attention
+from dsa_runtime.weights.formats import UNQUANTIZED
 from dsa_runtime.weights.formats.fp8 import BlockFp8
 
 
@@ -68,6 +71,8 @@ class Attention(nn.Module):
         self.may_unite = build.variant.takes_fastest_kernels
         self.fused = build.pick(fused_attention)
         self.may_fuse = self._can_fuse(build)
+        self.fused_unquantized = build.pick(unquantized_attention)
+        self.unquantized_rows = self._count_unquantized_rows(build)  # the most that it fuses
 
     def forward(
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
@@ -94,23 +99,26 @@ class Attention(nn.Module):
         key_up = self.up[:, : self.spec.nope]
         return self.absorb(queries, key_up, self.table, batch.positions, self.interleaved)
 
+    def _count_unquantized_rows(self, build: Build) -> int:
+        """For how many rows `unquantized_attention` computes this layer, and has kernels for it."""
+        if not _allows_fusion(build) or self.query.format is not UNQUANTIZED:
+            return 0
+        return most_unquantized_rows(self._mla_weights(), self.spec.rope)
+
     def _can_fuse(self, build: Build) -> bool:
         """Whether `fused_attention` computes this layer, and has kernels for it."""
-        if not build.variant.takes_fastest_kernels:
-            return False
-        if build.communicator.cp is not None:  # such ranks exchange their keys between storing and attending
+        if not _allows_fusion(build):
             return False
         in_fp8 = isinstance(self.query.format, BlockFp8) and isinstance(self.out.format, BlockFp8)
         return in_fp8 and fits_layer(self._mla_weights(), self.spec.rope, build.shapes.indexer.selection_width)
 
     def _mla_weights(self) -> arguments.MlaWeights:
-        assert self.query.scale is not None
         norms = self.query_norm.gain, self.latent_gain, self.eps
         return arguments.MlaWeights(*norms, self.query.weight, self.query.scale, self.up)
 
     def _most_fused_rows(self, batch: Batch, kv_cache: KvCache) -> int:
         if not self.may_fuse:
-            return 0
+            return self.unquantized_rows
         cache = kv_cache.latent[self.layer]
         return most_rows_that_gain(self.spec.heads, cache, batch.max_query_len, batch.max_seq_len)
 
@@ -125,7 +133,10 @@ class Attention(nn.Module):
             selection = Selection(self.indexer(x, query_latent, quantized_latent, batch, kv_cache))
         angles = arguments.Rope(self.table, batch.positions)
         target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
-        values = self.fused(raw, self._mla_weights(), angles, target, selection.slots, self.scale, self.interleaved)
+        inputs = raw, self._mla_weights(), angles, target, selection.slots, self.scale, self.interleaved
+        if self.query.scale is None:
+            return self.out(self.fused_unquantized(*inputs)), selection
+        values = self.fused(*inputs)
         return self.out.of_operand(values), selection
 
     def _with_unions(self, slots: Tensor, batch: Batch) -> Selection:
@@ -156,6 +167,11 @@ class Attention(nn.Module):
         target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
         self.store(key_value, norm, angles, target, self.interleaved)
         return query_latent
+
+
+def _allows_fusion(build: Build) -> bool:
+    """Context parallelism does not, since its ranks exchange their keys between storing and attending."""
+    return build.variant.takes_fastest_kernels and build.communicator.cp is None
 
 
 def _build_indexer(build: Build, spec: MlaSpec, layer: int, rope_table: Tensor) -> Indexer | PooledIndexer | None:

@@ -25,6 +25,7 @@ from dsa_runtime.kernels.hopper import (
     route,
     select,
     thin,
+    unquantized_attention,
 )
 from dsa_runtime.kernels.launch import MAX_SHARED
 from dsa_runtime.kernels.packed_weights import PackedExperts
@@ -43,6 +44,16 @@ def launch_fused_attention(rows, rank, nope, rope, fp8):
     angles = parts.Rope(empty(1, rope), each)
     raw = empty(rows, rank + 512 + rope, dtype=BF16)
     fused_attention.fused_attention(raw, weights, angles, target, selection, 1.0, interleaved=fp8)
+
+
+def launch_unquantized_attention(rows, rank, nope, rope, fp8):
+    each = empty(rows, dtype=I32)
+    up = empty(8, nope + 256, 512)
+    weights = parts.MlaWeights(empty(rank), each, 1.0, empty(8 * (nope + rope), rank), None, up)
+    target = parts.CacheTarget(each, empty(1, dtype=torch.uint8 if fp8 else BF16), 0)
+    angles = parts.Rope(empty(1, rope), each)
+    selection = empty(rows, 2048, dtype=I32)
+    unquantized_attention.unquantized_attention(empty(rows, 1), weights, angles, target, selection, 1.0, fp8)
 
 
 def launch_packed(encoding, group, has_zero_points, has_shared, tiling):
@@ -106,9 +117,11 @@ def launch_everything():
         route.route_into(parts.Routes(empty(rows, 9), each), empty(16, rows, 256), each, rule, 0)
     for rows, outputs, inputs in ((16, 2624, 6144), (128, 2624, 6144), (256, 6144, 2048), (100, 7168, 16384)):
         cluster_linear.linear(empty(rows, inputs), each, empty(outputs, inputs), each)
+    for case in ((1, 1536, 256, 0, True), (64, 2048, 192, 64, True), (32, 1536, 128, 64, False)):
+        launch_unquantized_attention(*case)
     for rows in (1, 32):
         bf16_linear.linear(empty(rows, 6144, dtype=BF16), empty(2624, 6144, dtype=BF16))
-    launch_packed("nvfp4", 16, has_zero_points=False, has_shared=True, tiling=packed_experts.DECODE)
+    launch_packed("nvfp4", 16, has_zero_points=False, has_shared=True, tiling=packed_experts.FEW)
     launch_packed("mxfp4", 32, has_zero_points=False, has_shared=False, tiling=packed_experts.PREFILL)
     launch_packed("int4", 32, has_zero_points=True, has_shared=False, tiling=packed_experts.DECODE)
 

@@ -1,4 +1,4 @@
-"""Which layers run `fused_attention`, and that they then compute what they do without it."""
+"""Which layers run `fused_attention` or `unquantized_attention`, and that they then compute what they do without it."""
 
 import pytest
 import torch
@@ -43,6 +43,22 @@ def test_which_layers_fuse(overrides, fuses):
 )
 def test_only_windows_in_short_contexts_fuse_in_row_groups(heads, dtype, window, context, rows):
     assert most_rows_that_gain(heads, torch.empty(0, dtype=dtype), window, context) == rows
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rows"),
+    [
+        ("model=glm-5.2-nvfp4 parallel.tp=8", 64),
+        ("model=glm-5.2-nvfp4 parallel.tp=4", 8),
+        ("model=glm-5.2-nvfp4 parallel.tp=8 deterministic=true", 0),
+        ("model=glm-5.2-nvfp4 parallel.tp=4 parallel.cp=2", 0),
+        ("model=glm-5.2-nvfp4 parallel.dp=8", 0),  # 64 heads
+        ("model=glm-5.2 parallel.tp=8", 0),  # its attention is in FP8
+    ],
+)
+def test_which_unquantized_layers_fuse(overrides, rows):
+    _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
+    assert {layer.unquantized_rows for layer in attentions(model)} == {rows}
 
 
 def test_the_fused_references_give_the_same_bits():

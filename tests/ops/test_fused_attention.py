@@ -115,14 +115,23 @@ def exact_keys(case, widths):
     return torch.cat([normalized(latent, case.weights.latent_gain), rotated(key[:, None], case)[:, 0]], dim=1)
 
 
-def exact_values(case, widths):
-    """With a key and a value for each head, from the cache as the op has left it."""
+def exact_queries(case, widths):
+    """An FP8 weight multiplies the quantized query latent."""
     weights = case.weights
-    groups = normalized(case.raw[:, : widths.rank], weights.query_gain).to(BF16).float().unflatten(1, (-1, 128))
+    query_latent = normalized(case.raw[:, : widths.rank], weights.query_gain)
+    if weights.query_scale is None:
+        return query_latent @ weights.query_weight.double().T
+    groups = query_latent.to(BF16).float().unflatten(1, (-1, 128))
     # In float32 a GPU multiplies by 1 / 448 instead, and that last bit decides the ties between FP8 values.
     scales = (groups.abs().amax(-1, keepdim=True).double() / 448).float()
     query_latent = ((groups / scales).to(FP8).double() * scales).flatten(1)
-    queries = query_latent @ meaning(weights.query_weight, weights.query_scale, 128).T
+    return query_latent @ meaning(weights.query_weight, weights.query_scale, 128).T
+
+
+def exact_values(case, widths):
+    """With a key and a value for each head, from the cache as the op has left it."""
+    weights = case.weights
+    queries = exact_queries(case, widths)
     plain, turning = queries.unflatten(1, (widths.heads, -1)).split([widths.nope, widths.rope], dim=2)
     turned = rotated(turning, case)
     out = queries.new_zeros(len(queries), widths.heads, widths.value)
@@ -134,11 +143,8 @@ def exact_values(case, widths):
     return out.flatten(1)
 
 
-def check(backend, case, widths):
+def check_written_keys(case, widths, before):
     cache = case.target.cache
-    before = cache.clone()
-    found = meaning(*fused_attention.pick(backend)(*case), 1)
-
     is_real = case.target.slots >= 0
     written = case.target.slots[is_real]
     stored = read(cache, written)
@@ -148,6 +154,13 @@ def check(backend, case, widths):
     changed = (cache.view(torch.uint8) != before.view(torch.uint8)).flatten(0, 1).any(1)
     assert changed.nonzero().flatten().tolist() == sorted(written.tolist())
 
+
+def check(backend, case, widths):
+    before = case.target.cache.clone()
+    found = meaning(*fused_attention.pick(backend)(*case), 1)
+    check_written_keys(case, widths, before)
+
+    is_real = case.target.slots >= 0
     assert not found[~is_real].any()
     for row_found, row_exact in zip(found[is_real], exact_values(case, widths)[is_real], strict=True):
         assert error(row_found, row_exact) < 0.032  # the rounding to FP8 alone makes 0.026

@@ -8,12 +8,14 @@ from safetensors.torch import save_file
 
 from dsa_runtime import SamplingParams
 from dsa_runtime.engine.preflight import preflight
+from dsa_runtime.ops.unquantized_attention import unquantized_attention
 from tests.adapters import write_adapter
 from tests.checkpoints import SHAPES, edit_json, random_prompts, write_checkpoint
 from tests.flash.checkpoint import write_flash
 from tests.layerwise import assert_replays, recorded
 from tests.marks import slow
 from tests.models.test_against_transformers import distances
+from tests.models.test_attention_fusion import attentions
 from tests.quantized import packers
 from tests.quantized.recipes import MODELOPT, PROJECTIONS, RECIPES, Recipe, quantize, write_quantized
 from tests.speculation.dspark import write_drafter
@@ -83,6 +85,25 @@ def test_an_unquantized_shared_expert_runs_in_the_packed_experts_op(quantized):
     with quantized("modelopt").engine("spec=none") as engine:
         mlp = engine._core.runner.model.layers[1].mlp
         assert mlp.shared is None and mlp.stacks.has_shared
+
+
+def test_the_fused_references_of_unquantized_attention_give_the_same_bits(quantized):
+    params = SamplingParams(max_tokens=4, temperature=0, top_logprobs=3)
+    fused_rows = []
+
+    def counting_fused(raw, *arguments):
+        fused_rows.append(len(raw))
+        return unquantized_attention.reference(raw, *arguments)
+
+    with quantized("modelopt").engine("spec=none", "model.dtype=bfloat16", "kernels=reference") as engine:
+        [expected] = engine.generate([PROMPT], params)
+        engine.flush_cache()
+        for layer in attentions(engine._core.runner.model):
+            layer.unquantized_rows = 8
+            layer.fused_unquantized = counting_fused
+        [found] = engine.generate([PROMPT], params)
+    assert found == expected
+    assert 1 <= max(fused_rows) <= 8
 
 
 def test_the_mtp_layers_experts_compute_what_their_decoded_weights_do(quantized, tmp_path):

@@ -66,7 +66,9 @@ def test_a_layer_that_does_not_guard_slot_0(examine, monkeypatch, module, writer
     assert examine() == {"slot 0, layers": f"layer 0's {writer} writes the reserved slot 0"}
 
 
-@pytest.mark.parametrize("name", ["store_latent", "fused_attention", "store_index", "prologue_keys", "prologue"])
+@pytest.mark.parametrize(
+    "name", ["store_latent", "fused_attention", "unquantized_attention", "store_index", "prologue_keys", "prologue"]
+)
 def test_an_op_that_does_not_guard_slot_0(monkeypatch, name):
     op = getattr(writers, name)
 

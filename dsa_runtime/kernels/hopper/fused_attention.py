@@ -68,14 +68,14 @@ def fits_layer(weights: MlaWeights, rope: int, k: int) -> bool:
 def most_rows(heads: int, cache: Tensor) -> int:
     if _can_group(heads, cache):
         return max(GROUP_PARTS)
-    return _most_ungrouped_rows(heads, cache)
+    return most_ungrouped_rows(heads, cache)
 
 
 def most_rows_that_gain(heads: int, cache: Tensor, max_query_len: int, max_seq_len: int) -> int:
     """The most for which the kernels are faster than those that they fuse. Row groups must share most of their keys."""
     if max_query_len >= GROUP_ROWS and max_seq_len <= GROUPED_CONTEXT:
         return most_rows(heads, cache)
-    return _most_ungrouped_rows(heads, cache)
+    return most_ungrouped_rows(heads, cache)
 
 
 def fits(raw: Tensor, weights: MlaWeights, rope: int, cache: Tensor, selection: Tensor) -> bool:
@@ -97,10 +97,10 @@ def fused_attention(
     with stage("gemm"):
         queries = _store_and_project(raw, weights, angles, target, interleaved)
     with stage("attend"):
-        if len(raw) > _most_ungrouped_rows(len(value_up), target.cache):
+        if len(raw) > most_ungrouped_rows(len(value_up), target.cache):
             parts = _attend_in_groups(queries, target, angles.positions, selection, scale)
         else:
-            parts = _attend(queries, target, selection, scale)
+            parts = attend_in_parts(queries, target, selection, scale)
     with stage("gemm"):
         return _project_values(parts, value_up)
 
@@ -109,7 +109,8 @@ def _is_fp8(cache: Tensor) -> bool:
     return cache.dtype == torch.uint8
 
 
-def _most_ungrouped_rows(heads: int, cache: Tensor) -> int:
+def most_ungrouped_rows(heads: int, cache: Tensor) -> int:
+    """The most that `fused_attend.cu` takes."""
     return max(_key_splits(cache)) // cdiv(heads, BLOCK_HEADS)
 
 
@@ -183,7 +184,8 @@ def _attend_in_groups(
     return parts
 
 
-def _attend(queries: Queries, target: CacheTarget, selection: Tensor, scale: float) -> Parts:
+def attend_in_parts(queries: Queries, target: CacheTarget, selection: Tensor, scale: float) -> Parts:
+    """Launch `fused_attend.cu`, directly after the kernel that makes the queries. `scale` gives scores in base 2."""
     rows, heads, rope = queries.rotated.shape
     k = selection.shape[1]
     jobs = rows * cdiv(heads, BLOCK_HEADS)

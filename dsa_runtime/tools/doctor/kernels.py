@@ -87,7 +87,7 @@ class _Comparing(TorchDispatchMode):
     def _decode(self, writer: str, cache: Tensor) -> Tensor:
         return (
             latents(cache, self.shapes.mla.rope)
-            if writer in ("store_latent", "fused_attention")
+            if writer in ("store_latent", "fused_attention", "unquantized_attention")
             else index_keys(cache, self.shapes.indexer.pool)
         )
 

@@ -36,6 +36,7 @@ from dsa_runtime.ops.indexer import prologue, prologue_keys, store_index
 from dsa_runtime.ops.pooled import pooled_keys, pooled_prologue, store_pooled
 from dsa_runtime.ops.registry import Op, packets
 from dsa_runtime.ops.rowwise import dequantize, quantize
+from dsa_runtime.ops.unquantized_attention import unquantized_attention
 from dsa_runtime.ops.verify import move_rows
 from dsa_runtime.tools.doctor.check import Failed, NotRun
 from dsa_runtime.tools.driver import Driver
@@ -130,20 +131,10 @@ class _Probe:
         _judge(f"store_latent {self.label}", latents(self.latent, 64))
 
     def fused_attention(self) -> None:
-        """With one head of GLM-5.2's widths, for which Hopper has kernels."""
-        raw = torch.cat([self.x, self.x, self.x[:, :576]], dim=1)
-        weights = MlaWeights(
-            query_gain=self._random(2048).float(),
-            latent_gain=self._random(512).float(),
-            eps=1e-5,
-            query_weight=self._random(256, 2048).to(FP8),
-            query_scale=self._random(2, 16).float(),
-            up=self._random(1, 448, 512),
-        )
-        target = CacheTarget(self.batch.slots, self.latent, RESERVED_SLOT)
-        selection = self.batch.slots.new_full((len(raw), 64), -1)
-        fused_attention.pick(self.backend)(raw, weights, self.rope, target, selection, 1.0, True)
-        _judge(f"fused_attention {self.label}", latents(self.latent, 64))
+        self._probe_attention(fused_attention, self._random(256, 2048).to(FP8), self._random(2, 16).float())
+
+    def unquantized_attention(self) -> None:
+        self._probe_attention(unquantized_attention, self._random(256, 2048), None)
 
     def store_index(self) -> None:
         keys = self.x[:, :128].contiguous()
@@ -187,6 +178,22 @@ class _Probe:
         transfer([(MoveKind.COPY, 1, 0), (MoveKind.COPY, 2, 1)])
         for found in (latents(self.latent, 64), index_keys(self.index)):
             _judge(f"transfer {self.label}", found[: 2 * PAGE], range(PAGE + CONTROL_SLOT, PAGE + CONTROL_SLOT + 1))
+
+    def _probe_attention(self, writer: Op, query_weight: Tensor, query_scale: Tensor | None) -> None:
+        """With one head of GLM-5.2's widths, for which Hopper has kernels."""
+        raw = torch.cat([self.x, self.x, self.x[:, :576]], dim=1)
+        weights = MlaWeights(
+            query_gain=self._random(2048).float(),
+            latent_gain=self._random(512).float(),
+            eps=1e-5,
+            query_weight=query_weight,
+            query_scale=query_scale,
+            up=self._random(1, 448, 512),
+        )
+        target = CacheTarget(self.batch.slots, self.latent, RESERVED_SLOT)
+        selection = self.batch.slots.new_full((len(raw), 64), -1)
+        writer.pick(self.backend)(raw, weights, self.rope, target, selection, 1.0, True)
+        _judge(f"{writer.name} {self.label}", latents(self.latent, 64))
 
     def _probe_pooled(self, writer: Op, inputs: list[Tensor], *last_arguments: object) -> None:
         """Each row is the last of a pool of 4, in a request of its own."""
