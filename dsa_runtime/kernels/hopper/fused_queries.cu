@@ -5,27 +5,24 @@
 // those, and each absorbs some of the latent's columns. All weights are loaded before `begin`. The last clusters write
 // the rows' keys to the cache. With ROWS above 8, the previous kernel has done the norm and the quantization.
 //
-// Constants: NOPE, and those of query_latents.cuh and store_latent.cuh.
+// Constants: those of absorb.cuh and query_latents.cuh.
+#include "absorb.cuh"
 #include "early.cuh"
 #include "quantized_latents.cuh"
 #include "query_latents.cuh"
-#include "store_latent.cuh"
 
 constexpr int OCTETS = (ROWS + 7) / 8;
-constexpr int HEAD_TILES = (NOPE + ROPE) / 16;
-constexpr int CLUSTER = HEAD_TILES / TILES;
-constexpr int LATENT_TILES = (LATENT / 16 + CLUSTER - 1) / CLUSTER;  // of a block
-static_assert(OCTETS <= CLUSTER && WARPS <= CLUSTER && WARPS % TILES == 0);
+static_assert(CLUSTER * TILES == HEAD_TILES && OCTETS <= CLUSTER && WARPS <= CLUSTER && WARPS % TILES == 0);
 
 struct Shared {
-  uint4 key_up[NOPE][2 * LATENT_TILES + 1];  // padded for the banks
+  KeyUp key_up;
 #if ROWS > 8
   QuantizedLatents latents;
 #else
   QueryLatents<CLUSTER> latents;
 #endif
-  float4 angles[8][16];              // of the octet that this block rotates
-  i64 head[OCTETS][HEAD_TILES][32];  // in BF16, as `by_row` gives it
+  float4 angles[8][16];  // of the octet that this block rotates
+  HeadOctet head[OCTETS];
   Mailbox head_arrived;
 };
 
@@ -54,14 +51,6 @@ struct QueryWeights {
     }
   }
 };
-
-INLINE void request_key_up(Shared& shared, const u16* key_up, int first_column) {
-  constexpr int CHUNKS = 2 * LATENT_TILES;
-  for (int i = threadIdx.x; i < NOPE * CHUNKS; i += THREADS) {
-    const int column = first_column + 8 * (i % CHUNKS);
-    copy_async(&shared.key_up[i / CHUNKS][i % CHUNKS], key_up + i / CHUNKS * LATENT + column, column < LATENT);
-  }
-}
 
 // Leaves each warp's part of the block's tiles in shared memory.
 INLINE void multiply(Shared& shared, const QueryWeights& weights, int octet) {
@@ -94,11 +83,6 @@ INLINE void multiply(Shared& shared, const QueryWeights& weights, int octet) {
   UNROLL for (int tile = 0; tile < TILES; ++tile) shared.latents.sum(octet, warp, tile) = totals[tile];
 }
 
-// A tile of 16 columns by 8 rows in BF16, of which a lane then has columns 2 t, 2 t + 1, 2 t + 8 and 2 t + 9 of row g.
-INLINE uint2 by_row(float4 tile) {
-  return {transpose(pack_bf16(tile.x, tile.y)), transpose(pack_bf16(tile.z, tile.w))};
-}
-
 // Sums the block's tiles over its warps, and sends them to every block of the cluster.
 INLINE void share_tiles(Shared& shared, int rank, int warp) {
   constexpr int SENDERS = OCTETS == 1 ? WARPS / TILES : 1;  // the warps that share the sending of a tile
@@ -113,55 +97,6 @@ INLINE void share_tiles(Shared& shared, int rank, int warp) {
     const uint2 pairs = by_row(total);
     for (int to = i % SENDERS; to < CLUSTER; to += SENDERS) {
       shared.head_arrived.send(to, shared.head[octet][rank * TILES + tile][threadIdx.x % 32], as_long(pairs));
-    }
-  }
-}
-
-INLINE uint2 head_tile(const Shared& shared, int octet, int tile) {
-  return reinterpret_cast<const uint2&>(shared.head[octet][tile][threadIdx.x % 32]);
-}
-
-INLINE u32 to_f16(u32 bf16_pair) {
-  const float2 x = unpack_bf16(bf16_pair);
-  u32 pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(x.x), "f"(x.y));
-  return pair;
-}
-
-// One warp's 16 columns of the latent. They are float16 for an FP8 cache, whose values widen to that type.
-INLINE uint2 absorb(const Shared& shared, int octet, int latent_tile) {
-  const int lane = threadIdx.x % 32;
-  float4 totals[2] = {};  // two chains of MMAs take half as long
-  UNROLL for (int tile = 0; tile < NOPE / 16; ++tile) {
-    const uint4* row = &shared.key_up[16 * tile + lane / 16 * 8 + lane % 8][2 * latent_tile + lane / 8 % 2];
-    mma_bf16(totals[tile % 2], load_matrices<true>(row), head_tile(shared, octet, tile));
-  }
-  const auto& [a, b] = totals;
-  const uint2 pairs = by_row({a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
-  return FP8 ? uint2{to_f16(pairs.x), to_f16(pairs.y)} : pairs;
-}
-
-// One warp rotates the head's last 64 columns. `out` is row g's, by pairs of columns.
-INLINE void write_rotated(const Shared& shared, int octet, u32* out) {
-  const int t = threadIdx.x % 4;
-  const float* cos = reinterpret_cast<const float*>(shared.angles[threadIdx.x % 32 / 4]);
-  const float* sin = cos + 32;
-  auto columns = [&](int i) {  // 8 i + 2 t and the next
-    const uint2 pairs = head_tile(shared, octet, NOPE / 16 + i / 2);
-    return unpack_bf16(i % 2 ? pairs.y : pairs.x);
-  };
-  UNROLL for (int i = 0; i < (INTERLEAVED ? 8 : 4); ++i) {
-    const int at = 4 * i + t;
-    const float2 x = columns(i);
-    if (INTERLEAVED) {
-      const float2 rotated = rotate(x.x, x.y, cos[at], sin[at]);
-      out[at] = pack_bf16(rotated.x, rotated.y);
-    } else {
-      const float2 y = columns(i + 4);
-      const float2 even = rotate(x.x, y.x, cos[2 * at], sin[2 * at]);
-      const float2 odd = rotate(x.y, y.y, cos[2 * at + 1], sin[2 * at + 1]);
-      out[at] = pack_bf16(even.x, odd.x);
-      out[at + 16] = pack_bf16(even.y, odd.y);
     }
   }
 }
@@ -212,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 #if ROWS <= 8
   const Piece gain = Piece::load(query_gains + 8 * shared.latents.piece(rank));
 #endif
-  request_key_up(shared, up + head * up_stride, 16 * LATENT_TILES * rank);
+  request_key_up<THREADS>(shared.key_up, up + head * up_stride, 16 * LATENT_TILES * rank);
   if (rotates && threadIdx.x < 16 * min(ROWS, 8)) {
     const float* angles = table + i64(position) * ROPE + threadIdx.x % 16 * 4;
     copy_async(&shared.angles[threadIdx.x / 16][threadIdx.x % 16], angles, true);
@@ -245,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     const int octet = i / LATENT_TILES;
     const int column = 16 * (rank * LATENT_TILES + i % LATENT_TILES);
     if (column >= LATENT) continue;
-    const uint2 pairs = absorb(shared, octet, i % LATENT_TILES);
+    const uint2 pairs = absorb<FP8>(shared.key_up, shared.head[octet], i % LATENT_TILES);
     u32* out = reinterpret_cast<u32*>(absorbed + vector_in(octet) * LATENT + column) + threadIdx.x % 4;
     if (8 * octet + g < count) {
       out[0] = pairs.x;
@@ -253,6 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     }
   }
   if (rotates && warp == WARPS - 1 && 8 * rotated_octet + g < count) {
-    write_rotated(shared, rotated_octet, reinterpret_cast<u32*>(rotated + vector_in(rotated_octet) * ROPE));
+    u32* out = reinterpret_cast<u32*>(rotated + vector_in(rotated_octet) * ROPE);
+    write_rotated(shared.head[rotated_octet], shared.angles[g], out);
   }
 }
