@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
-from dsa_runtime.kernels.hopper import bf16_linear, cluster_linear, thin
+from dsa_runtime.kernels.hopper import bf16_linear, cluster_linear, paired_linear, thin
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors, power_of_two
 from dsa_runtime.kernels.rowwise import sum_parts
 from dsa_runtime.kernels.tiles import GROUP
@@ -203,7 +203,7 @@ def linear(
     backend: Backend,
     constant_weight: bool = True,
 ) -> Tensor:
-    """Unless `constant_weight`, it avoids `cluster_linear.cu` and `bf16_linear.cu`, which read the weight early.
+    """Unless `constant_weight`, it avoids the kernels on wgmma, which read the weight early.
 
     See docs/kernels.md.
     """
@@ -215,6 +215,8 @@ def linear(
         if x.is_cuda:
             return torch.mm(x, weight.T, out_dtype=dtype)
     elif x_scale is not None and backend is Backend.HOPPER:
+        if constant_weight and paired_linear.fits(x, x_scale, weight, dtype):
+            return paired_linear.linear(x, x_scale, weight, weight_scale)
         if constant_weight and cluster_linear.fits(x, x_scale, weight, dtype):
             return cluster_linear.linear(x, x_scale, weight, weight_scale)
         if thin.fits_linear(x, weight, dtype) and not layout.lie_by_column(x_scale):

@@ -21,6 +21,7 @@ from dsa_runtime.kernels.hopper import (
     nvrtc,
     packed_experts,
     packed_thin,
+    paired_linear,
     prologue,
     route,
     select,
@@ -89,6 +90,8 @@ def launch_everything():
         select.score(empty(rows, width), empty(rows, heads, 128, dtype=FP8), each, each, visible, rows, pool)
     for rows, width, pool, dtype in ((6, 2**21, 1, I32), (600, 32768, 4, torch.int64)):
         select.topk_into(empty(rows, 2048), empty(rows, width), empty(rows, dtype=dtype), None, None, None, pool)
+    for outputs, inputs in ((2624, 6144), (6144, 2048)):
+        paired_linear.linear(empty(404, inputs), each, empty(outputs, inputs), each)
     settings = parts.SamplingSettings(each, each, each, each, each)
     cutoff.cutoffs_into(each, empty(64, 8 * cutoff.LARGEST_SHARE), table, each, settings)
     norm.norm(empty(1, 6144), None, each, 1.0)

@@ -22,7 +22,8 @@ constexpr int GROUP = 128;
 #define NAMES_72 NAMES_64 ", %35, %36, %37, %38"
 #define NAMES_80 NAMES_72 ", %39, %40, %41, %42"
 #define NAMES_96 NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define NAMES_128 NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define NAMES_104 NAMES_96 ", %51, %52, %53, %54"
+#define NAMES_128 NAMES_104 ", %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define VALUES_16 FOUR(d[0]), FOUR(d[1])
 #define VALUES_32 VALUES_16, FOUR(d[2]), FOUR(d[3])
 #define VALUES_48 VALUES_32, FOUR(d[4]), FOUR(d[5])
@@ -30,7 +31,8 @@ constexpr int GROUP = 128;
 #define VALUES_72 VALUES_64, FOUR(d[8])
 #define VALUES_80 VALUES_72, FOUR(d[9])
 #define VALUES_96 VALUES_80, FOUR(d[10]), FOUR(d[11])
-#define VALUES_128 VALUES_96, FOUR(d[12]), FOUR(d[13]), FOUR(d[14]), FOUR(d[15])
+#define VALUES_104 VALUES_96, FOUR(d[12])
+#define VALUES_128 VALUES_104, FOUR(d[13]), FOUR(d[14]), FOUR(d[15])
 SHARED_MMA(16, NAMES_16, VALUES_16)
 SHARED_MMA(32, NAMES_32, VALUES_32)
 SHARED_MMA(48, NAMES_48, VALUES_48)
@@ -38,6 +40,7 @@ SHARED_MMA(64, NAMES_64, VALUES_64)
 SHARED_MMA(72, NAMES_72, VALUES_72)
 SHARED_MMA(80, NAMES_80, VALUES_80)
 SHARED_MMA(96, NAMES_96, VALUES_96)
+SHARED_MMA(104, NAMES_104, VALUES_104)
 SHARED_MMA(128, NAMES_128, VALUES_128)
 
 // An operand in shared memory, with rows of 128 bytes, whose runs of eight rows lie STRIDE bytes apart. It is
