@@ -4,6 +4,8 @@
 // keys, since a request holds its warp for some 50 cycles. Each of the other four owns 128 of the latent's columns,
 // which is one FP8 scale's worth. So a scale multiplies a key's score and its weight, never its values.
 //
+// The first `whole_jobs` blocks each take a row alone, even in a cluster. So a launch can split only its last wave.
+//
 // Constants: FP8; ROPE, 64 or 0; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster;
 // LOG_SUMS, if those are written too.
 #include "cluster.cuh"
@@ -194,20 +196,24 @@ INLINE void merge(const Softmax (&warp_softmax)[OCTETS], Mailbox& mailbox, Inbox
 extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     attend_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                   i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
-                  i64 heads, i64 k, float scale, float* log_sums, const int* union_lengths, i64 group_rows) {
+                  i64 heads, i64 k, float scale, float* log_sums, const int* union_lengths, i64 group_rows,
+                  i64 whole_jobs) {
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4;
-  const int splits = SPLIT ? cluster_size() : 1, rank = SPLIT ? cluster_rank() : 0, job = blockIdx.x / splits;
+  const bool is_split = SPLIT && blockIdx.x >= u32(whole_jobs);
+  const int splits = is_split ? cluster_size() : 1, rank = is_split ? cluster_rank() : 0;
+  const int job = is_split ? int(whole_jobs) + (blockIdx.x - int(whole_jobs)) / splits : blockIdx.x;
   const int head_blocks = cdiv(heads, 8 * OCTETS), first_head = job % head_blocks * 8 * OCTETS;
   const i64 row = job / head_blocks;
   Shared& shared = shared_memory<Shared>();
   int* slots = reinterpret_cast<int*>(&shared + 1);
+  if (SPLIT && !is_split) slots -= sizeof(Inbox) / sizeof(int);  // it has more of them, and needs no inbox
   // Tiles are dealt out in turn, since a short context fills only the first ones.
   const int span = cdiv(cdiv(k, KEYS), splits) * KEYS;
   if (threadIdx.x <= STAGES) (threadIdx.x < STAGES ? shared.tiles[threadIdx.x] : shared.results).open();
-  if (SPLIT) cluster_arrive();
+  if (is_split) cluster_arrive();
   begin();
   if (union_lengths && union_lengths[int(row) / int(group_rows)] >= 0) {  // attend_wide.cu takes this row group
-    if (SPLIT) cluster_wait();
+    if (is_split) cluster_wait();
     return;
   }
 
@@ -245,7 +251,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
       if (tile >= STAGES) await_free_stage();
       if (tile < tiles && is_elected()) request(shared, tile % STAGES, warp - 4, cache, slots + tile * KEYS, end.y);
     }
-    if (SPLIT) cluster_wait();
+    if (is_split) cluster_wait();
     return;
   }
   UNROLL for (Query& q : query) if (FP8) q.to_f16();
@@ -319,8 +325,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     }
   }
 #if SPLIT
-  merge(softmax, shared.results, shared.inbox, out, log_sums, heads - first_head);
-#else
+  if (is_split) return merge(softmax, shared.results, shared.inbox, out, log_sums, heads - first_head);
+#endif
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     UNROLL for (int step = 0; step < STEPS; ++step) {
       u16* at = out + 8 * octet * LATENT + 16 * (warp * STEPS + step);
@@ -330,5 +336,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
       write_log_sums(log_sums + 8 * octet, heads - first_head - 8 * octet, softmax[octet].best, softmax[octet].mass);
     }
   }
-#endif
 }

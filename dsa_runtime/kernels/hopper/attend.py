@@ -16,6 +16,9 @@ MAX_K = 8192  # a block of attend.cu keeps its slots in shared memory
 WIDE = 64  # the query vectors of a job of attend_wide.cu, and the keys of its tiles
 NARROW_BLOCKS = 7  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
 MERGED_VECTORS = 8  # by a block of attend_merge.cu
+TAIL_SPLITS = 2  # of each row that attend.cu has left after its full waves
+TAIL_KS = range(2048, 2433)  # with more keys, two blocks with inboxes no longer share a multiprocessor
+MOST_TAILED_WAVES = 2  # after more, the blocks no longer end together, and splitting gains nothing
 
 
 class Call(NamedTuple):
@@ -50,7 +53,7 @@ def attend(call: Call, selection: Tensor, tiled_for: int, invariant: bool = Fals
     """
     heads = call.queries.shape[1]
     if heads <= 16 or tiled_for * cdiv(heads, 16) <= NARROW_BLOCKS:
-        _attend_narrow(call, selection, tiled_for, None)
+        _attend_narrow(call, selection, tiled_for, None, invariant)
         return
     rows, k = selection.shape
     row_jobs = cdiv(heads, WIDE)
@@ -72,7 +75,7 @@ def attend_in_groups(call: Call, selection: Tensor, unions: Unions) -> None:
     splits = cluster_splits(groups, cdiv(capacity, WIDE), sms, PORTABLE_CLUSTER)
     if groups <= sms:
         splits = max(splits, 2)  # halves balance better, since some row groups are padding and others short
-    _attend_narrow(call, selection, rows, unions.lengths)
+    _attend_narrow(call, selection, rows, unions.lengths, invariant=False)
     _attend_wide(call, unions.entries, unions.lengths, WIDE // group_rows(heads), in_clusters(groups, splits))
 
 
@@ -104,7 +107,16 @@ def _attend_wide(call: Call, lists: Tensor, union_lengths: Tensor | None, row_ve
         kernel("attend_merge")(schedule.split_jobs * WIDE // MERGED_VECTORS, 32 * MERGED_VECTORS, arguments)
 
 
-def _attend_narrow(call: Call, selection: Tensor, tiled_for: int, union_lengths: Tensor | None) -> None:
+def _whole_rows(rows: int, sms: int) -> int:
+    """How many rows of up to 8 heads fill whole waves of attend.cu. It is 0 if the rest are not to be split."""
+    wave = 2 * sms
+    waves = rows // wave
+    return waves * wave if waves <= MOST_TAILED_WAVES else 0
+
+
+def _attend_narrow(
+    call: Call, selection: Tensor, tiled_for: int, union_lengths: Tensor | None, invariant: bool
+) -> None:
     rows, heads, _ = call.queries.shape
     k = selection.shape[1]
     device = call.cache.device
@@ -114,8 +126,11 @@ def _attend_narrow(call: Call, selection: Tensor, tiled_for: int, union_lengths:
     blocks = cdiv(heads, 8 * octets)
     most = 3 * sms // 2 if octets == 1 else sms  # two of the smaller blocks share a multiprocessor
     splits = power_of_two_below(min(most // (tiled_for * blocks), cdiv(k, keys), largest_cluster(device)))
+    whole_rows = _whole_rows(rows, sms) if octets == 1 and k in TAIL_KS and not invariant else 0
+    if whole_rows:
+        splits = TAIL_SPLITS
     slot_bytes = 4 * keys * cdiv(k, keys * splits)
     has_log_sums = call.log_sums is not None
     launch = kernel("attend", **call.constants(), OCTETS=octets, KEYS=keys, SPLIT=splits > 1, LOG_SUMS=has_log_sums)
-    arguments = *call.arguments(selection), union_lengths, group_rows(heads)
-    launch(rows * blocks * splits, 256, arguments, slot_bytes, splits)
+    arguments = *call.arguments(selection), union_lengths, group_rows(heads), whole_rows
+    launch(whole_rows + (rows * blocks - whole_rows) * splits, 256, arguments, slot_bytes, splits)
