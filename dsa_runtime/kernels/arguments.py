@@ -329,4 +329,19 @@ class Unions(NamedTuple):
     """The keys that the rows of each row group have selected between them, as `unite` lists them."""
 
     entries: Tensor  # int32 [groups, capacity]
-    lengths: Tensor  # int32 [groups]; -1 for a group that has no union
+    lengths: Tensor  # int32 [groups]; -1 for a group that has no union, and -2 for one in a dense chunk
+
+
+class SelectedKeys(NamedTuple):
+    """A layer's latent cache, and the slots of it that each row attends to."""
+
+    cache: Tensor
+    selection: Tensor  # int32 [rows, k], with -1 in the empty places
+
+
+class DenseChunk(NamedTuple):
+    """The prompt chunk that is attended over all its keys, as `choose_dense_chunk` describes it."""
+
+    extent: Tensor  # int32 [3]: its first row, one past its last row, and the number of keys that the last one sees
+    pages: Tensor  # int32 [256]: those of its keys, and then zeros
+    masks: Tensor  # int32 [rows, 512]: a bit for each position that a row has selected; zeros in the other rows

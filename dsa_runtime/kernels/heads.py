@@ -5,12 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsa_runtime.kernels import head_tiles
+from dsa_runtime.kernels.arguments import Rope
 from dsa_runtime.kernels.launch import begin, launch, power_of_two
-from dsa_runtime.kernels.rowwise import rope
+from dsa_runtime.kernels.rowwise import quantize, rope
 from dsa_runtime.memory.paging import cdiv
 
 MAX_ROWS = 64
 MAX_INPUTS = 512
+# Beyond these, cuBLAS and a second kernel are faster than head_tiles.py.
+MOST_ABSORBED_VECTORS = 3584  # rows times heads
+MOST_QUANTIZED_HEADS = 16
 BLOCK_ROWS = 16
 BLOCK = 64
 ROPE = tl.constexpr(64)
@@ -88,12 +93,22 @@ def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     return out
 
 
+def per_head_fp8(x: Tensor, weight: Tensor, invariant: bool = False) -> tuple[Tensor, Tensor]:
+    suits_tiles = len(x) > MAX_ROWS and len(weight) <= MOST_QUANTIZED_HEADS
+    if suits_tiles and head_tiles.fits(x, weight) and not invariant:
+        return head_tiles.per_head_fp8(x, weight)
+    return quantize(per_head(x, weight, invariant).flatten(1), False)
+
+
 def absorb(
     queries: Tensor, weight: Tensor, table: Tensor, positions: Tensor, interleaved: bool, invariant: bool = False
 ) -> tuple[Tensor, Tensor]:
     _, nope, latent = weight.shape
     if not table.shape[1]:
         return per_head(queries, weight, invariant), queries.new_empty(*queries.shape[:2], 0)
+    suits_tiles = len(queries) > MAX_ROWS and len(queries) * len(weight) <= MOST_ABSORBED_VECTORS
+    if suits_tiles and head_tiles.fits(queries, weight) and not invariant:
+        return head_tiles.absorb(queries, weight, Rope(table, positions), interleaved)
     if not (invariant or _fits(queries, nope)):
         return per_head(queries[..., :nope], weight), rope(queries[..., nope:], table, positions, interleaved)
     out = queries.new_empty(*queries.shape[:2], latent)

@@ -9,6 +9,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
+from dsa_runtime.kernels.hopper import attend_dense
 from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows_that_gain
 from dsa_runtime.kernels.hopper.unquantized_attention import most_unquantized_rows
 from dsa_runtime.kernels.unions import unions_may_pay
@@ -17,8 +18,9 @@ from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.models.pooled import PooledIndexer
 from dsa_runtime.ops.attention import attend, store_latent
+from dsa_runtime.ops.dense_chunk import attend_with_dense_chunk, choose_dense_chunk
 from dsa_runtime.ops.fused_attention import fused_attention
-from dsa_runtime.ops.linear import absorb, per_head
+from dsa_runtime.ops.linear import absorb, per_head, per_head_fp8
 from dsa_runtime.ops.unions import attend_unions, unite
 from dsa_runtime.ops.unquantized_attention import unquantized_attention
 from dsa_runtime.weights.formats import UNQUANTIZED
@@ -30,6 +32,7 @@ class Selection(NamedTuple):
 
     slots: Tensor  # int32 [rows, selection_width]
     unions: arguments.Unions | None = None  # if neighbouring rows are to read their common keys together
+    dense_chunk: arguments.DenseChunk | None = None  # if the batch is large enough to have one
 
 
 class Attention(nn.Module):
@@ -63,12 +66,16 @@ class Attention(nn.Module):
 
         self.absorb = build.pick(absorb)
         self.per_head = build.pick(per_head)
+        self.per_head_fp8 = build.pick(per_head_fp8)
         self.store = build.pick(store_latent)
         self.attend = build.pick(attend)
         self.unite = build.pick(unite)
         self.attend_unions = build.pick(attend_unions)
         # A union makes a row's bits depend on its neighbours.
         self.may_unite = build.variant.takes_fastest_kernels
+        self.choose_dense_chunk = build.pick(choose_dense_chunk)
+        self.attend_with_dense_chunk = build.pick(attend_with_dense_chunk)
+        self.may_go_dense = self._can_go_dense(build)
         self.fused = build.pick(fused_attention)
         self.may_fuse = self._can_fuse(build)
         self.fused_unquantized = build.pick(unquantized_attention)
@@ -84,7 +91,8 @@ class Attention(nn.Module):
         kv_cache.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
-            selection = self._with_unions(self.indexer(x, query_latent, quantized_latent, batch, kv_cache), batch)
+            slots = self.indexer(x, query_latent, quantized_latent, batch, kv_cache)
+            selection = self._prepare(slots, batch, kv_cache)
         attend = partial(self._attend, query_latent, quantized_latent, batch, kv_cache.latent[self.layer], selection)
         return kv_cache.during(self.layer, attend), selection
 
@@ -139,23 +147,47 @@ class Attention(nn.Module):
         values = self.fused(*inputs)
         return self.out.of_operand(values), selection
 
-    def _with_unions(self, slots: Tensor, batch: Batch) -> Selection:
+    def _prepare(self, slots: Tensor, batch: Batch, kv_cache: KvCache) -> Selection:
+        """Add what speeds up the attention of many rows, once for all the layers that use these slots."""
         spec = self.spec
-        if self.may_unite and unions_may_pay(slots.shape[0], spec.heads, spec.rope, batch.max_query_len):
-            return Selection(slots, arguments.Unions(*self.unite(slots, spec.heads)))
-        return Selection(slots)
+        if not (self.may_unite and unions_may_pay(slots.shape[0], spec.heads, spec.rope, batch.max_query_len)):
+            return Selection(slots)
+        entries, lengths = self.unite(slots, spec.heads)
+        if not self.may_go_dense or slots.shape[0] < attend_dense.LEAST_ROWS:
+            return Selection(slots, arguments.Unions(entries, lengths))
+        prefixes = arguments.VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
+        cache_pages = kv_cache.latent[self.layer].shape[0]
+        lengths, *chunk = self.choose_dense_chunk(slots, lengths, prefixes, batch.row_starts, cache_pages)
+        return Selection(slots, arguments.Unions(entries, lengths), arguments.DenseChunk(*chunk))
+
+    def _can_go_dense(self, build: Build) -> bool:
+        """Whether `attend_with_dense_chunk` computes this layer, and has kernels for it."""
+        if not build.variant.takes_fastest_kernels:
+            return False
+        if build.communicator.cp is not None:  # such a rank's rows of a chunk are not adjacent tokens
+            return False
+        fits = attend_dense.fits_layer(self.up, self.spec.nope, self.spec.rope, build.shapes.indexer.selection_width)
+        return fits and self.out.operand.takes_fp8
 
     def _attend(
         self, query_latent: Tensor, quantized: Operand | None, batch: Batch, cache: Tensor, selection: Selection
     ) -> Tensor:
         spec = self.spec
         queries = self.query(query_latent, quantized).view(-1, spec.heads, spec.nope + spec.rope)
+        if selection.dense_chunk is not None and self.may_go_dense:
+            assert selection.unions is not None
+            angles = arguments.Rope(self.table, batch.positions)
+            keys = arguments.SelectedKeys(cache, selection.slots), selection.unions, selection.dense_chunk
+            values = self.attend_with_dense_chunk(queries, self.up, angles, *keys, self.scale, self.interleaved)
+            return self.out.of_operand(values)
         absorbed, rotated = self.absorbed(queries, batch)
-        if selection.unions is None:
+        if selection.unions is None or selection.dense_chunk is not None:  # such unions lack the chunk's rows
             latents = self.attend(absorbed, rotated, cache, selection.slots, self.scale)
         else:
             latents = self.attend_unions(absorbed, rotated, cache, selection.slots, selection.unions, self.scale)
         value_up = self.up[:, spec.nope :].mT
+        if self.out.operand.takes_fp8:
+            return self.out.of_operand(self.per_head_fp8(latents, value_up))
         return self.out(self.per_head(latents, value_up).flatten(1))
 
     def _write_latent(self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache) -> Tensor:

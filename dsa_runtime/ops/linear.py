@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dsa_runtime.kernels import gemm as kernels
 from dsa_runtime.kernels import heads
+from dsa_runtime.kernels.rowwise import operand_like
 from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.ops.registry import op
-from dsa_runtime.ops.rowwise import dequantize, rope
+from dsa_runtime.ops.rowwise import dequantize, quantize, rope
 
 
 def dequantize_blocks(weight: Tensor, scale: Tensor | None) -> Tensor:
@@ -46,6 +47,16 @@ def _heads_like(x: Tensor, weight: Tensor) -> Tensor:
 def per_head(x: Tensor, weight: Tensor) -> Tensor:
     """x [rows, heads, a], with any row and head stride, times each head's weight [heads, a, b], with any strides."""
     return (x.transpose(0, 1).float() @ weight.float()).transpose(0, 1).to(x.dtype).contiguous()
+
+
+def _quantized_heads_like(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return operand_like(_heads_like(x, weight).flatten(1))
+
+
+@op("gemm", tuned=heads.per_head_fp8, invariant=partial(heads.per_head_fp8, invariant=True), fake=_quantized_heads_like)
+def per_head_fp8(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """What `quantize` makes of `per_head`, with the heads side by side."""
+    return quantize.reference(per_head.reference(x, weight).flatten(1), False)
 
 
 def _absorbed_like(queries: Tensor, weight: Tensor, table: Tensor, *_: object) -> tuple[Tensor, Tensor]:

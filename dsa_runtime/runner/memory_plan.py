@@ -8,6 +8,7 @@ import torch
 from dsa_runtime.config.caches import KdaStateSpec
 from dsa_runtime.config.shapes import Shapes
 from dsa_runtime.errors import DsaError
+from dsa_runtime.kernels.hopper import attend_dense
 from dsa_runtime.memory import sizing
 from dsa_runtime.memory.ledger import Ledger, format_bytes
 from dsa_runtime.memory.paging import PAGE, cdiv
@@ -177,6 +178,8 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
     if tuned:  # KDA's chunked kernels read one copy of a layer's states, and write another
         states = (spec for _, spec in config.share.cache_specs if isinstance(spec, KdaStateSpec))
         estimated["graphs"] += 2 * requests * max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
+    if config.execution.variant.takes_fastest_kernels:
+        estimated["graphs"] += attend_dense.working_bytes(config.share.mla.heads, sampled_rows + prompt_tokens)
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
         if layout.cp > 1:  # the exchanges of keys and rows double a layer's kernels

@@ -18,9 +18,12 @@ from dsa_runtime.config import quantization
 from dsa_runtime.kernels import (
     allot,
     attend,
+    dense_choice,
+    dense_chunk,
     draft_attention,
     embed,
     gemm,
+    head_tiles,
     heads,
     hyper,
     kda,
@@ -157,6 +160,14 @@ def launch_for_other_engines(rows):
         attend.attend_into(*inputs, 0.1, absorbed, empty(F32, rows, count), 0.5, backend=TRITON)
 
 
+def launch_dense_chunk(rows=2048):
+    each, up = empty(I32, rows), empty(BF16, 8, 448, 512)
+    dense_choice.choose_into((each, each, each, each), each, parts.VisiblePrefixes(each[None], each, each), each, 2048)
+    dense_chunk.expand(empty(U8, 2, 64, 656), up, parts.DenseChunk(each, each, each))
+    head_tiles.absorb(empty(BF16, rows, 8, 256), up[:, :192], parts.Rope(empty(F32, 64, 64), each), False, each)
+    head_tiles.per_head_fp8(empty(BF16, rows, 8, 512), up[:, 192:].mT, each)
+
+
 def launch_flash(rows):
     x, streams, each, reals = empty(BF16, rows, 4096), empty(BF16, rows, 4, 4096), empty(I32, rows), empty(F32, 128)
     hyper_weights = parts.HyperWeights(reals, reals, reals, reals)
@@ -245,6 +256,7 @@ if __name__ == "__main__":
     launch_everything(rows=96, fp8=True, index_heads=64)
     launch_everything(rows=600, fp8=False)
     launch_for_other_engines(rows=70)
+    launch_dense_chunk()
     launch_flash(rows=6)
     launch_logits_stage()
     launch_packed(quantization.MODELOPT_NVFP4, rows=1)

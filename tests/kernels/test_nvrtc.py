@@ -9,6 +9,7 @@ from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.hopper import (
     all_reduce,
     attend,
+    attend_dense,
     bf16_linear,
     cluster_linear,
     cutoff,
@@ -80,6 +81,10 @@ def launch_everything():
             unions = parts.Unions(empty(1, 64), empty(1))
             attend.unite(empty(rows, 8192), heads, 0.5, unions)
             attend.attend_in_groups(call, empty(rows, 8192), unions)
+    chunk = parts.DenseChunk(empty(3), empty(256), empty(2048, 512))
+    attend_dense.fill_masks(chunk, empty(2048, 2048), empty(1))
+    queries = empty(2048, 8, 256, dtype=BF16)
+    attend_dense.attend(queries, queries, queries, chunk, 1.0, queries, empty(2048, 16))
     for case in ((1, 1536, 256, 0, True), (8, 2048, 192, 64, True), (8, 1536, 128, 64, False)):
         launch_fused_attention(*case)
     launch_fused_attention(64, 2048, 192, 64, True)

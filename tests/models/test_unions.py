@@ -1,11 +1,13 @@
 """A model unites each selection once, and hands the unions to every layer that reuses it."""
 
+import pytest
 import torch
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.unions import LEAST_ROWS
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.ops.unions import attend_unions, unite
+from tests.models.test_moe_layer import planned_rank
 
 
 def test_each_layer_gets_the_unions_of_its_own_selection():
@@ -33,3 +35,18 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
         [found] = engine.generate([prompt], params)
     assert found.token_ids == expected.token_ids
     assert len(united) == sum(layer.indexer is not None for layer in layers) < len(layers) == len(attended)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "may_go_dense"),
+    [
+        ("model=glm-5.2 parallel.tp=8", True),
+        ("model=glm-5.2 parallel.tp=8 deterministic=true", False),
+        ("model=glm-5.2 parallel.tp=4", False),  # 16 heads
+        ("model=glm-5.2-nvfp4 parallel.tp=8", False),  # its o_proj takes BF16
+        ("model=glm-5.3-flash parallel.tp=8", False),  # it has no RoPE
+    ],
+)
+def test_which_layers_may_have_a_dense_chunk(overrides, may_go_dense):
+    _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
+    assert {module.may_go_dense for module in model.modules() if isinstance(module, Attention)} == {may_go_dense}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dsa_runtime.kernels import moe as launchers
+from dsa_runtime.kernels import dense_choice, dense_chunk, head_tiles, moe
 from dsa_runtime.kernels.hopper import nvrtc
 from tests.tensors import same_bits
 
@@ -18,7 +18,8 @@ def wait_after_every_kernel(monkeypatch):
         return call
 
     monkeypatch.setattr(nvrtc.Kernel, "__call__", waiting(nvrtc.Kernel.__call__))
-    monkeypatch.setattr(launchers, "launch", waiting(launchers.launch))
+    for launchers in dense_choice, dense_chunk, head_tiles, moe:
+        monkeypatch.setattr(launchers, "launch", waiting(launchers.launch))
 
 
 def assert_same_without_overlap(layers, replays):

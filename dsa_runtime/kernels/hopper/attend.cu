@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
   if (threadIdx.x <= STAGES) (threadIdx.x < STAGES ? shared.tiles[threadIdx.x] : shared.results).open();
   if (is_split) cluster_arrive();
   begin();
-  if (union_lengths && union_lengths[int(row) / int(group_rows)] >= 0) {  // attend_wide.cu takes this row group
+  if (union_lengths && union_lengths[int(row) / int(group_rows)] != -1) {  // another kernel takes this row group
     if (is_split) cluster_wait();
     return;
   }
