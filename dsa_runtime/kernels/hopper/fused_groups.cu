@@ -152,8 +152,8 @@ INLINE void run_adder(Shared& shared, const Job& job, float softmax_scale, u16* 
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     fused_groups_kernel(const u16* absorbed, const u16* rotated, const u8* cache, const int* selection,
-                        const int* written_slots, const int* positions, i64 rows, i64 heads, i64 k,
-                        float softmax_scale, u16* out, float* log_sums) {
+                        const int* written_slots, const int* positions, i64 rows, i64 heads, i64 k, float softmax_scale,
+                        u16* out, float* log_sums) {
   Shared& shared = shared_memory<Shared>();
   const int warp = uniform(threadIdx.x / 32);
   const int first_row = blockIdx.x / PARTS * GROUP_ROWS;

@@ -1,4 +1,5 @@
-// The softmax over parts of a row's keys, and merging them. A part's log-sum is the base-2 logarithm of its softmax sum.
+// The softmax over parts of a row's keys, and merging them. A part's log-sum is the base-2 logarithm of its softmax
+// sum.
 #pragma once
 #include "common.cuh"
 
