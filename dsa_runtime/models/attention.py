@@ -1,7 +1,6 @@
 """Sparse multi-head latent attention."""
 
 from functools import partial
-from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -9,30 +8,16 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import MlaSpec, PooledIndexerSpec
 from dsa_runtime.kernels import arguments
-from dsa_runtime.kernels.hopper import attend_dense
-from dsa_runtime.kernels.hopper.fused_attention import fits_layer, most_rows_that_gain
-from dsa_runtime.kernels.hopper.unquantized_attention import most_unquantized_rows
-from dsa_runtime.kernels.unions import unions_may_pay
 from dsa_runtime.memory.paging import RESERVED_SLOT
+from dsa_runtime.models.fusion import FusedInputs, choose_fusion
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.parts import Build, Linear, Norm, Operand
 from dsa_runtime.models.pooled import PooledIndexer
+from dsa_runtime.models.selection import Selection, choose_key_sharing
 from dsa_runtime.ops.attention import attend, store_latent
-from dsa_runtime.ops.dense_chunk import attend_with_dense_chunk, choose_dense_chunk
-from dsa_runtime.ops.fused_attention import fused_attention
+from dsa_runtime.ops.dense_chunk import attend_with_dense_chunk
 from dsa_runtime.ops.linear import absorb, per_head, per_head_fp8
-from dsa_runtime.ops.unions import attend_unions, unite
-from dsa_runtime.ops.unquantized_attention import unquantized_attention
-from dsa_runtime.weights.formats import UNQUANTIZED
-from dsa_runtime.weights.formats.fp8 import BlockFp8
-
-
-class Selection(NamedTuple):
-    """The keys that a batch's rows attend to, in one layer or in several."""
-
-    slots: Tensor  # int32 [rows, selection_width]
-    unions: arguments.Unions | None = None  # if neighbouring rows are to read their common keys together
-    dense_chunk: arguments.DenseChunk | None = None  # if the batch is large enough to have one
+from dsa_runtime.ops.unions import attend_unions
 
 
 class Attention(nn.Module):
@@ -69,31 +54,30 @@ class Attention(nn.Module):
         self.per_head_fp8 = build.pick(per_head_fp8)
         self.store = build.pick(store_latent)
         self.attend = build.pick(attend)
-        self.unite = build.pick(unite)
         self.attend_unions = build.pick(attend_unions)
-        # A union makes a row's bits depend on its neighbours.
-        self.may_unite = build.variant.takes_fastest_kernels
-        self.choose_dense_chunk = build.pick(choose_dense_chunk)
         self.attend_with_dense_chunk = build.pick(attend_with_dense_chunk)
-        self.may_go_dense = self._can_go_dense(build)
-        self.fused = build.pick(fused_attention)
-        self.may_fuse = self._can_fuse(build)
-        self.fused_unquantized = build.pick(unquantized_attention)
-        self.unquantized_rows = self._count_unquantized_rows(build)  # the most that it fuses
+        self.key_sharing = choose_key_sharing(build, spec, self.up, self.out)
+        self.fusion = choose_fusion(build, spec, self.query, self.out, self._mla_weights)
+
+    @property
+    def may_go_dense(self) -> bool:
+        """Whether it can attend to a dense chunk. A layer with other weight formats may have made the selection."""
+        return self.key_sharing is not None and self.key_sharing.choose_dense_chunk is not None
 
     def forward(
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
     ) -> tuple[Tensor, Selection]:
         """Returns a share of the output, and the selection that it used. Without one, the layer's indexer makes it."""
-        if x.shape[0] <= self._most_fused_rows(batch, kv_cache):
+        cache = kv_cache.latent[self.layer]
+        if self.fusion is not None and x.shape[0] <= self.fusion.most_rows(batch, cache):
             return self._forward_fused(x, quantized, batch, kv_cache, selection)
         query_latent, quantized_latent = self.query_norm(self._write_latent(x, quantized, batch, kv_cache))
         kv_cache.written("latent", self.layer)
         if selection is None:
             assert self.indexer is not None
             slots = self.indexer(x, query_latent, quantized_latent, batch, kv_cache)
-            selection = self._prepare(slots, batch, kv_cache)
-        attend = partial(self._attend, query_latent, quantized_latent, batch, kv_cache.latent[self.layer], selection)
+            selection = Selection(slots) if self.key_sharing is None else self.key_sharing(slots, batch, cache)
+        attend = partial(self._attend, query_latent, quantized_latent, batch, cache, selection)
         return kv_cache.during(self.layer, attend), selection
 
     def write_keys(self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache) -> None:
@@ -107,33 +91,15 @@ class Attention(nn.Module):
         key_up = self.up[:, : self.spec.nope]
         return self.absorb(queries, key_up, self.table, batch.positions, self.interleaved)
 
-    def _count_unquantized_rows(self, build: Build) -> int:
-        """For how many rows `unquantized_attention` computes this layer, and has kernels for it."""
-        if not _allows_fusion(build) or self.query.format is not UNQUANTIZED:
-            return 0
-        return most_unquantized_rows(self._mla_weights(), self.spec.rope)
-
-    def _can_fuse(self, build: Build) -> bool:
-        """Whether `fused_attention` computes this layer, and has kernels for it."""
-        if not _allows_fusion(build):
-            return False
-        in_fp8 = isinstance(self.query.format, BlockFp8) and isinstance(self.out.format, BlockFp8)
-        return in_fp8 and fits_layer(self._mla_weights(), self.spec.rope, build.shapes.indexer.selection_width)
-
     def _mla_weights(self) -> arguments.MlaWeights:
         norms = self.query_norm.gain, self.latent_gain, self.eps
         return arguments.MlaWeights(*norms, self.query.weight, self.query.scale, self.up)
-
-    def _most_fused_rows(self, batch: Batch, kv_cache: KvCache) -> int:
-        if not self.may_fuse:
-            return self.unquantized_rows
-        cache = kv_cache.latent[self.layer]
-        return most_rows_that_gain(self.spec.heads, cache, batch.max_query_len, batch.max_seq_len)
 
     def _forward_fused(
         self, x: Tensor, quantized: Operand | None, batch: Batch, kv_cache: KvCache, selection: Selection | None
     ) -> tuple[Tensor, Selection]:
         """`forward` in fewer kernels. The indexer needs the query latent earlier, so that is then normalized twice."""
+        assert self.fusion is not None
         raw = self.down(x, quantized)
         if selection is None:
             assert self.indexer is not None
@@ -141,33 +107,8 @@ class Attention(nn.Module):
             selection = Selection(self.indexer(x, query_latent, quantized_latent, batch, kv_cache))
         angles = arguments.Rope(self.table, batch.positions)
         target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
-        inputs = raw, self._mla_weights(), angles, target, selection.slots, self.scale, self.interleaved
-        if self.query.scale is None:
-            return self.out(self.fused_unquantized(*inputs)), selection
-        values = self.fused(*inputs)
-        return self.out.of_operand(values), selection
-
-    def _prepare(self, slots: Tensor, batch: Batch, kv_cache: KvCache) -> Selection:
-        """Add what speeds up the attention of many rows, once for all the layers that use these slots."""
-        spec = self.spec
-        if not (self.may_unite and unions_may_pay(slots.shape[0], spec.heads, spec.rope, batch.max_query_len)):
-            return Selection(slots)
-        entries, lengths = self.unite(slots, spec.heads)
-        if not self.may_go_dense or slots.shape[0] < attend_dense.LEAST_ROWS:
-            return Selection(slots, arguments.Unions(entries, lengths))
-        prefixes = arguments.VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
-        cache_pages = kv_cache.latent[self.layer].shape[0]
-        lengths, *chunk = self.choose_dense_chunk(slots, lengths, prefixes, batch.row_starts, cache_pages)
-        return Selection(slots, arguments.Unions(entries, lengths), arguments.DenseChunk(*chunk))
-
-    def _can_go_dense(self, build: Build) -> bool:
-        """Whether `attend_with_dense_chunk` computes this layer, and has kernels for it."""
-        if not build.variant.takes_fastest_kernels:
-            return False
-        if build.communicator.cp is not None:  # such a rank's rows of a chunk are not adjacent tokens
-            return False
-        fits = attend_dense.fits_layer(self.up, self.spec.nope, self.spec.rope, build.shapes.indexer.selection_width)
-        return fits and self.out.operand.takes_fp8
+        inputs = FusedInputs(raw, self._mla_weights(), angles, target, selection.slots, self.scale, self.interleaved)
+        return self.fusion(inputs, self.out), selection
 
     def _attend(
         self, query_latent: Tensor, quantized: Operand | None, batch: Batch, cache: Tensor, selection: Selection
@@ -181,7 +122,7 @@ class Attention(nn.Module):
             values = self.attend_with_dense_chunk(queries, self.up, angles, *keys, self.scale, self.interleaved)
             return self.out.of_operand(values)
         absorbed, rotated = self.absorbed(queries, batch)
-        if selection.unions is None or selection.dense_chunk is not None:  # such unions lack the chunk's rows
+        if selection.unions is None or selection.dense_chunk is not None:
             latents = self.attend(absorbed, rotated, cache, selection.slots, self.scale)
         else:
             latents = self.attend_unions(absorbed, rotated, cache, selection.slots, selection.unions, self.scale)
@@ -199,11 +140,6 @@ class Attention(nn.Module):
         target = arguments.CacheTarget(batch.slots, kv_cache.latent[self.layer], RESERVED_SLOT)
         self.store(key_value, norm, angles, target, self.interleaved)
         return query_latent
-
-
-def _allows_fusion(build: Build) -> bool:
-    """Context parallelism does not, since its ranks exchange their keys between storing and attending."""
-    return build.variant.takes_fastest_kernels and build.communicator.cp is None
 
 
 def _build_indexer(build: Build, spec: MlaSpec, layer: int, rope_table: Tensor) -> Indexer | PooledIndexer | None:

@@ -11,8 +11,8 @@ from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec
 from dsa_runtime.kernels import arguments
 from dsa_runtime.kernels.kda import layer_directory
-from dsa_runtime.models.attention import Selection
 from dsa_runtime.models.parts import Build, Linear, Operand
+from dsa_runtime.models.selection import Selection
 from dsa_runtime.ops.kda import kda, replay
 from dsa_runtime.ops.linear import per_head
 

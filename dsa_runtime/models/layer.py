@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import KdaSpec, LayerSpec, MlaSpec, MoeSpec
-from dsa_runtime.models.attention import Attention, Selection
+from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.kda import Kda
 from dsa_runtime.models.mlp import Mlp, Moe, RowByRowMoe
 from dsa_runtime.models.parts import Build, SublayerInput
 from dsa_runtime.models.residual import sublayer_norm
+from dsa_runtime.models.selection import Selection
 
 
 class DecoderLayer(nn.Module):

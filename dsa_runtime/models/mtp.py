@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from dsa_runtime.batch import Batch
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.config.layers import LayerSpec
-from dsa_runtime.models.attention import Attention, Selection
+from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.layer import DecoderLayer
 from dsa_runtime.models.parts import Build, Linear, Norm, SublayerInput
 from dsa_runtime.models.residual import PlainEnds
+from dsa_runtime.models.selection import Selection
 from dsa_runtime.ops.rowwise import rms_norm
 
 

@@ -1,5 +1,7 @@
 """A rank of eight attends a short context's prompt chunk densely, and gets what sparse attention gives."""
 
+from dataclasses import replace
+
 import pytest
 
 from dsa_runtime import Engine, SamplingParams
@@ -20,7 +22,7 @@ def test_a_layers_attention_with_and_without_dense_chunks():
         assert attention.may_go_dense
         attention.register_forward_hook(lambda module, inputs, result: results.append(result))
         engine.generate(prompts, SamplingParams(max_tokens=1))
-        attention.may_go_dense = False
+        attention.key_sharing = replace(attention.key_sharing, choose_dense_chunk=None)
         engine.generate(prompts, SamplingParams(max_tokens=1))
 
     steps = len(results) // 2

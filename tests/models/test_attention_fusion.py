@@ -6,6 +6,7 @@ import torch
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.hopper.fused_attention import most_rows_that_gain
 from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.fusion import Fp8Fusion, UnquantizedFusion
 from dsa_runtime.ops.fused_attention import fused_attention
 from tests.models.test_moe_layer import planned_rank
 
@@ -28,7 +29,7 @@ def attentions(model):
 )
 def test_which_layers_fuse(overrides, fuses):
     _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
-    assert {layer.may_fuse for layer in attentions(model)} == {fuses}
+    assert {isinstance(layer.fusion, Fp8Fusion) for layer in attentions(model)} == {fuses}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,8 @@ def test_only_windows_in_short_contexts_fuse_in_row_groups(heads, dtype, window,
 )
 def test_which_unquantized_layers_fuse(overrides, rows):
     _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
-    assert {layer.unquantized_rows for layer in attentions(model)} == {rows}
+    fusions = [layer.fusion for layer in attentions(model)]
+    assert {fusion.rows if isinstance(fusion, UnquantizedFusion) else 0 for fusion in fusions} == {rows}
 
 
 def test_the_fused_references_give_the_same_bits():
@@ -75,8 +77,7 @@ def test_the_fused_references_give_the_same_bits():
         [expected] = engine.generate([prompt], params)
         engine.flush_cache()
         for layer in attentions(engine._core.runner.model):
-            layer.may_fuse = True
-            layer.fused = counting_fused
+            layer.fusion = Fp8Fusion(counting_fused, layer.spec.heads)
         [found] = engine.generate([prompt], params)
     assert found == expected
     assert 1 < max(fused_rows) < len(prompt)

@@ -6,6 +6,7 @@ import torch
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.unions import LEAST_ROWS
 from dsa_runtime.models.attention import Attention
+from dsa_runtime.models.selection import KeySharing
 from dsa_runtime.ops.unions import attend_unions, unite
 from tests.models.test_moe_layer import planned_rank
 
@@ -29,8 +30,7 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
         engine.flush_cache()
         layers = [module for module in engine._core.runner.model.modules() if isinstance(module, Attention)]
         for layer in layers:
-            layer.may_unite = True
-            layer.unite = counting_unite
+            layer.key_sharing = KeySharing(layer.spec, counting_unite, choose_dense_chunk=None)
             layer.attend_unions = checking_attend
         [found] = engine.generate([prompt], params)
     assert found.token_ids == expected.token_ids

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from dsa_runtime import SamplingParams
 from dsa_runtime.engine.preflight import preflight
+from dsa_runtime.models.fusion import UnquantizedFusion
 from dsa_runtime.ops.unquantized_attention import unquantized_attention
 from tests.adapters import write_adapter
 from tests.checkpoints import SHAPES, edit_json, random_prompts, write_checkpoint
@@ -99,8 +100,7 @@ def test_the_fused_references_of_unquantized_attention_give_the_same_bits(quanti
         [expected] = engine.generate([PROMPT], params)
         engine.flush_cache()
         for layer in attentions(engine._core.runner.model):
-            layer.unquantized_rows = 8
-            layer.fused_unquantized = counting_fused
+            layer.fusion = UnquantizedFusion(counting_fused, rows=8)
         [found] = engine.generate([PROMPT], params)
     assert found == expected
     assert 1 <= max(fused_rows) <= 8
