@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.benchmarks.whole_rank.load import SAMPLED, VOCAB, Arrival
+from tests.benchmarks.whole_rank.load import MAX_REQUESTS, SAMPLED, VOCAB, Arrival
 from tests.gpu.test_prefill import random_requests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
@@ -43,6 +43,7 @@ class Running:
         start = partial(module.Rank, overrides=overrides) if overrides else module.Rank
         self.start_up_seconds, self.rank = seconds_of(start, spec, folder)
         self.long_prompt = prompt(LONG)
+        self.short_prompts = [prompt(2100) for _ in range(MAX_REQUESTS)]
 
     def first_token_seconds(self, tokens):
         return seconds_of(self.rank.generate, [tokens], 1, {})[0]
@@ -94,7 +95,7 @@ def test_first_uses(engine, tabulate):
 
 @pytest.mark.parametrize("length", REPEATS)
 def test_a_first_token(engine, cell, length):
-    engine.first_token_seconds(prompt(length))  # which may compile
+    engine.first_token_seconds(engine.long_prompt if length == LONG else prompt(length))  # which may compile
     cell(f"First token of {length:,}", lambda: engine.first_token_seconds(prompt(length)), REPEATS[length])
 
 
@@ -102,7 +103,7 @@ def test_a_short_turn(engine, cell):
     def turn():
         return engine.first_token_seconds(engine.long_prompt + prompt(300))
 
-    turn(), turn()  # the first fills the cache, and the second may compile
+    turn(), turn()  # the first may fill the cache, and the second may compile
     cell("First token of 300 after 32K cached", turn, rounds=15)
 
 
@@ -110,7 +111,7 @@ def test_a_short_turn(engine, cell):
     ("requests", "sampling"), [(1, "greedy"), (1, "sampled"), (4, "sampled"), (16, "sampled"), (64, "sampled")]
 )
 def test_a_round(engine, cell, requests, sampling):
-    prompts = [engine.long_prompt] if requests == 1 else [prompt(2100) for _ in range(requests)]
+    prompts = [engine.long_prompt] if requests == 1 else engine.short_prompts[:requests]
     settings = SAMPLED if sampling == "sampled" else {}
     for _ in range(2):
         engine.rank.generate(prompts, 8, settings)
