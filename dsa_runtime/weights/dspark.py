@@ -14,6 +14,7 @@ from dsa_runtime.memory.paging import cdiv
 from dsa_runtime.parallel.layout import Cut, Layout
 from dsa_runtime.weights.cuts import COLUMNS, ROWS, mlp_cuts
 from dsa_runtime.weights.files import DEMO, Source, locate, read_json, refuse_idle_revision
+from dsa_runtime.weights.formats import QUANTIZED
 from dsa_runtime.weights.formats.base import Region, Shape, WeightFormat
 from dsa_runtime.weights.shards import HEAD, ROPE_FREQUENCIES, UNREAD, Shards
 
@@ -46,8 +47,8 @@ class DrafterShards(Shards):
 
     @cached_property
     def declared_formats(self) -> list[WeightFormat]:
-        """None, since the model's config.json says nothing of the drafter."""
-        return []
+        """All of them. The tensors alone decide, since a misread drafter costs drafts but changes no text."""
+        return list(QUANTIZED.values())
 
     def wants(self, name: str) -> bool:
         return name not in UNNEEDED and not name.endswith((ROPE_FREQUENCIES, *UNREAD))

@@ -107,7 +107,10 @@ class Shards:
         weight_format = self.format_of(name)
         values, *scales = weight_format.stored
         if name + values.suffix not in self.stored:
-            raise DsaError(f"The tensor {name} is missing from {self.source.name}. Check config.json and the shards.")
+            missing = self._likeliest_values(name)
+            raise DsaError(
+                f"The tensor {missing} is missing from {self.source.name}. Check config.json and the shards."
+            )
         for scale in scales:
             if name + scale.suffix not in self.stored:
                 raise DsaError(
@@ -117,10 +120,21 @@ class Shards:
         for tensor in weight_format.stored:
             full_name = name + tensor.suffix
             if (file_type := self._file_types[full_name]) not in tensor.file_types:
-                with_scales = " with scales" if tensor is values and scales else ""
+                if tensor is not values:
+                    expected = " or ".join(tensor.file_types)
+                    raise DsaError(f"{full_name} is {file_type}, but {weight_format.name} needs {expected} there.")
+                with_scales = " with scales" if scales else ""
                 raise DsaError(f"Unsupported quantization: {full_name} is {file_type}{with_scales}. {ADVICE}")
             self._require_shape(full_name, tensor, shape)
             self._unused.discard(full_name)
+
+    def _likeliest_values(self, name: str) -> str:
+        """What a missing weight's values would be called, going by the scales that are there."""
+        for weight_format in self.declared_formats:
+            values, *scales = weight_format.stored
+            if all(name + scale.suffix in self.stored for scale in scales):
+                return name + values.suffix
+        return name
 
     def refuse_unused(self) -> None:
         if self._unused:

@@ -37,10 +37,11 @@ def transposed(tensor):
     ("recipe", "suffix", "damage", "cause"),
     [
         ("modelopt", "_scale", half_the_columns, r"has shape \[128, 8\], but config.json implies \[128, 16\]"),
-        ("modelopt", "_scale", lambda tensor: tensor.float(), "is F32. These load"),
+        ("modelopt", "_scale", lambda tensor: tensor.float(), "is F32, but NVFP4 needs F8_E4M3 there"),
         ("modelopt", "_scale_2", lambda tensor: torch.ones(2), r"has shape \[2\]"),
         ("modelopt", "_scale_2", None, "is missing, and the NVFP4 weight means nothing"),
         ("nvfp4", "_global_scale", None, "is missing"),
+        ("nvfp4", "_packed", None, "is missing"),
         ("nvfp4", "_scale", transposed, r"has shape \[16, 128\]"),
         ("quark", "_scale", lambda tensor: tensor[:-1], r"has shape \[127, 8\]"),
         ("mxfp4", "_scale", None, "is missing, and the MXFP4 weight"),
@@ -57,6 +58,17 @@ def test_a_damaged_tensor_is_named(copy, recipe, suffix, damage, cause):
     name = EXPERT + suffix
     rewrite(folder, {name: None if damage is None else damage(read_tensors(folder)[name])})
     with pytest.raises(DsaError, match=f"{name} {cause}"):
+        run(folder)
+
+
+def test_int4_must_be_declared(copy):
+    """Or lost zero points would make an asymmetric weight pass for a symmetric one."""
+    folder = copy("int4-32-asymmetric")
+    rewrite(folder, {EXPERT + "_zero_point": None})
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(DsaError, match=r"is stored as INT4, but config\.json declares no INT4"):
         run(folder)
 
 

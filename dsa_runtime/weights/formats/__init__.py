@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from dsa_runtime.config import quantization as keys
 from dsa_runtime.config.shapes import Storage
+from dsa_runtime.errors import DsaError
 from dsa_runtime.weights.formats.base import Shape, WeightFormat
 from dsa_runtime.weights.formats.fp4 import CompressedNvfp4, ModelOptNvfp4, Mxfp4
 from dsa_runtime.weights.formats.fp8 import BlockFp8, ChannelFp8
@@ -36,11 +37,15 @@ def detect_format(
     If the tensors fit none, it is the likeliest one, so that `Shards.require` can say what is wrong with them.
     """
     candidates = [each for each in QUANTIZED.values() if each.recognizes(name, file_types)]
-    if any(isinstance(each, CompressedInt4) for each in declared):
-        # Otherwise a scale that was cut in half, or lost zero points, would pass for another kind of INT4.
-        candidates = [each for each in candidates if each in declared or not isinstance(each, CompressedInt4)]
     if not candidates:
         return UNQUANTIZED
+    if _has_int4(candidates) and not _has_int4(declared):
+        raise DsaError(
+            f"{name} is stored as INT4, but config.json declares no INT4. "
+            "Its quantization_config must give the group size and the symmetry."
+        )
+    # Otherwise a scale that was cut in half, or lost zero points, would pass for another kind of INT4.
+    candidates = [each for each in candidates if each in declared or not isinstance(each, CompressedInt4)]
 
     def well_typed(candidate: WeightFormat) -> int:
         return sum(file_types.get(name + tensor.suffix) in tensor.file_types for tensor in candidate.stored)
@@ -49,6 +54,10 @@ def detect_format(
     if fitting := [each for each in complete if _shapes_agree(each, name, file_shapes)]:
         return max(fitting, key=well_typed)
     return max(candidates, key=lambda each: (each in declared, well_typed(each)))
+
+
+def _has_int4(formats: Sequence[WeightFormat]) -> bool:
+    return any(isinstance(each, CompressedInt4) for each in formats)
 
 
 def _shapes_agree(weight_format: WeightFormat, name: str, file_shapes: Mapping[str, Shape]) -> bool:
