@@ -47,8 +47,13 @@ def context_buckets(shapes: Shapes, pages: int) -> list[int]:
     return _contexts(shapes, pages, (8192, 32768, 131072))
 
 
+def processed_context_buckets(shapes: Shapes, pages: int) -> list[int]:
+    """Fewer, for the processed round. It keeps 8,192, because only up to there is the attention of many rows fused."""
+    return _contexts(shapes, pages, (8192, 131072))
+
+
 def coarse_context_buckets(shapes: Shapes, pages: int) -> list[int]:
-    """The same for the mixed round and the processed round, which would otherwise need too many graphs."""
+    """Fewer still, for the mixed round, which would otherwise need too many graphs."""
     return _contexts(shapes, pages, (131072,))
 
 

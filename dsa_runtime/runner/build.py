@@ -143,7 +143,7 @@ def build_step(config: RunnerConfig, capacity: Capacity, groups: Groups, build: 
         mixed=MixedLauncher("prefill", plain_mixed, forward_for, buffers, for_plain),
     )
     processed = ProcessedRegions(
-        round=build_round("processed round", processed_round, placement.coarse_sizes),
+        round=build_round("processed round", processed_round, placement.processed_round_sizes),
         mixed=MixedLauncher("processed prefill", processed_mixed, forward_for, buffers, for_processed),
         processor=processing.processor,
         masks=None if mailbox is None else MaskMaker(mailbox),

@@ -70,6 +70,7 @@ class LayerSplit(CachePlacement):
         self.two_streams = config.execution.has_second_stream
         self.round_sizes = buckets_up_to(pages * PAGE, (PAGE << power for power in range(31)))
         self.coarse_sizes = buckets_up_to(pages * PAGE, (LEAST_COARSE_SIZE * 4**power for power in range(10)))
+        self.processed_round_sizes = self.coarse_sizes
 
         cp_rank = config.layout.rank // config.layout.tp
         specs = config.share.cache_specs

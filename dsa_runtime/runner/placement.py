@@ -4,7 +4,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.cache.allocation import CacheAllocator
 from dsa_runtime.cache.kv_cache import KvCache
 from dsa_runtime.cache.replicated import ReplicatedKvCache, RowPlaces
-from dsa_runtime.memory.sizing import coarse_context_buckets, context_buckets
+from dsa_runtime.memory.sizing import coarse_context_buckets, context_buckets, processed_context_buckets
 from dsa_runtime.parallel.collectives import Group
 from dsa_runtime.runner.config import RunnerConfig
 from dsa_runtime.scheduler.output import SchedulerOutput
@@ -21,6 +21,7 @@ class CachePlacement:
     def __init__(self, config: RunnerConfig, allocator: CacheAllocator) -> None:
         self.kv_cache = allocator.allocate(config.share.cache_specs)
         self.round_sizes = context_buckets(config.shapes, allocator.sizes.pages)
+        self.processed_round_sizes = processed_context_buckets(config.shapes, allocator.sizes.pages)
         self.coarse_sizes = coarse_context_buckets(config.shapes, allocator.sizes.pages)
 
     def begin_step(self, step: SchedulerOutput) -> None:

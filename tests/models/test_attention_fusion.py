@@ -5,6 +5,7 @@ import torch
 
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.hopper.fused_attention import most_rows_that_gain
+from dsa_runtime.memory.sizing import context_buckets, processed_context_buckets
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.fusion import Fp8Fusion, UnquantizedFusion
 from dsa_runtime.ops.fused_attention import fused_attention
@@ -61,6 +62,18 @@ def test_which_unquantized_layers_fuse(overrides, rows):
     _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
     fusions = [layer.fusion for layer in attentions(model)]
     assert {fusion.rows if isinstance(fusion, UnquantizedFusion) else 0 for fusion in fusions} == {rows}
+
+
+@pytest.mark.parametrize("context", [2000, 2100, 8192, 8193])
+def test_a_round_with_grammars_fuses_as_many_rows_as_a_plain_one(context):
+    build, _ = planned_rank("model=glm-5.2 parallel.tp=8 model.layers=1 spec=none")
+    cache = torch.empty(0, dtype=torch.uint8)
+
+    def fused_rows(buckets):
+        bucket = min(size for size in buckets(build.shapes, pages=4096) if size >= context)
+        return most_rows_that_gain(8, cache, 4, bucket)
+
+    assert fused_rows(processed_context_buckets) == fused_rows(context_buckets)
 
 
 def test_the_fused_references_give_the_same_bits():
