@@ -36,7 +36,7 @@ from dsa_runtime.config.settings import GraphSettings
         ("spec=mtp spec.branching=2", "spec.branching shapes a tree"),
         ("spec=tree spec.rows=3", "spec.rows must be between 4 and 22"),
         ("spec=tree spec.steps=1 spec.branching=2 spec.rows=4", "spec.rows must be between 2 and 3"),
-        ("parallel.tp=3", "parallel.tp=3 does not divide the model's 8 attention heads"),
+        ("parallel.tp=3", "parallel.tp=3 does not divide the model's 8 attention heads. .* include 1, 2, 4, 8"),
         ("parallel.cp=3", "parallel.cp=3 does not divide the model's 128 expert columns"),
         ("parallel.tp=4 parallel.cp=4 parallel.experts=whole", "tp=4 x parallel.cp=4 does not divide .* 8 experts"),
         ("parallel.cp=8 parallel.layer_split=true", "cannot share 4 layers among parallel.cp=8"),

@@ -175,7 +175,8 @@ def _require_divided_model(layout: Layout, shapes: Shapes) -> None:
 
 def _require_divides(setting: str, ranks: int, size: int, what: str) -> None:
     if size % ranks:
-        raise DsaError(f"{setting} does not divide the model's {size} {what}. Choose a layout that does.")
+        divisors = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0 and count <= 4 * ranks)
+        raise DsaError(f"{setting} does not divide the model's {size} {what}. Sizes that do include {divisors}.")
 
 
 def _require_divided_drafter(tp: int, drafter: DrafterShapes) -> None:

@@ -204,7 +204,8 @@ def _text(data: Mapping[str, Any], config: RunnerConfig) -> str:
 
 
 def _it_fits(data: Mapping[str, Any], settings: Settings) -> str:
-    tokens = f"It fits: {data['max_tokens']:,} tokens of {data['bytes_per_token']:,} bytes"
+    verdict = f"It fits on {data['ranks']} ranks" if data["ranks"] > 1 else "It fits"
+    tokens = f"{verdict}: {data['max_tokens']:,} tokens of {data['bytes_per_token']:,} bytes"
     if data["groups"] > 1:
         tokens += f" in {data['groups']} groups"
     if not data["concurrent_requests"]:

@@ -26,6 +26,12 @@ def test_eight_groups_hold_four_times_the_requests(run_json):
     assert eight["concurrent_requests"] == 8 * (eight["max_tokens"] // 8 // 32768)
 
 
+def test_the_verdict_counts_the_ranks(run_command):
+    """SGLang's spelling for eight GPUs means 64 here."""
+    layout = "parallel.dp=8", "parallel.tp=8"
+    assert "It fits on 64 ranks" in run_command("plan", "model=glm-5.2", "model.layers=4", "gpu=h200", *layout)[1]
+
+
 def test_it_names_the_layouts_that_hold_a_load(run_json):
     small = "cache.tokens=1024", "plan.context=512", "scheduler.max_requests=1"
     [layout] = run_json("plan", *small, "plan.requests=7")[1]["layouts"]
