@@ -18,7 +18,7 @@ from dsa_runtime.kernels.tiles import PAGE
 MOST_KEYS = tl.constexpr(hopper.MOST_KEYS)
 MOST_PAGES = tl.constexpr(MOST_KEYS.value // PAGE.value)
 GROUP_ROWS = tl.constexpr(8)
-ELSEWHERE = tl.constexpr(-2)  # as a union's length: the row group is part of the dense chunk
+IN_DENSE_CHUNK = tl.constexpr(-2)  # as a union's length: the row group is part of the dense chunk
 LEAST_CHUNK_ROWS = tl.constexpr(1024)
 
 # What a layer's attention takes on an H100 or H200, in picoseconds.
@@ -75,14 +75,15 @@ def _choose_kernel(
         length = tl.load(lengths + group, group < end_group, 0).to(tl.int64)
         sparse_cost += tl.sum(tl.where(length < 0, GROUP_ROWS * K * SELECTED_KEY_COST, length * UNION_KEY_COST))
     waves = tl.cdiv(rows, WAVE_ROWS)
-    passed_keys = waves * keys - waves // 2 * rows  # after a late row, a multiprocessor takes an early one
+    # The last row sees `keys` keys, and the first one `rows` fewer. A multiprocessor takes the two kinds in turn.
+    passed_keys = waves * keys - waves // 2 * rows
     is_dense = passed_keys * WAVE_KEY_COST + keys * EXPANDED_KEY_COST < sparse_cost
 
     for start in range(0, groups, BLOCK):
         group = start + tl.arange(0, BLOCK)
         length = tl.load(lengths + group, group < groups, 0)
         is_inside = is_dense & (first_group <= group) & (group < end_group)
-        tl.store(new_lengths + group, tl.where(is_inside, ELSEWHERE, length), group < groups)
+        tl.store(new_lengths + group, tl.where(is_inside, IN_DENSE_CHUNK, length), group < groups)
     tl.store(extent, tl.where(is_dense, first, 0))
     tl.store(extent + 1, tl.where(is_dense, end, 0))
     tl.store(extent + 2, tl.where(is_dense, keys, 0))

@@ -61,7 +61,7 @@ class Attention(nn.Module):
 
     @property
     def may_go_dense(self) -> bool:
-        """Whether it can attend to a dense chunk. A layer with other weight formats may have made the selection."""
+        """Whether it can attend to a dense chunk."""
         return self.key_sharing is not None and self.key_sharing.choose_dense_chunk is not None
 
     def forward(
@@ -115,14 +115,14 @@ class Attention(nn.Module):
     ) -> Tensor:
         spec = self.spec
         queries = self.query(query_latent, quantized).view(-1, spec.heads, spec.nope + spec.rope)
-        if selection.dense_chunk is not None and self.may_go_dense:
-            assert selection.unions is not None
+        choice = selection.dense_choice
+        if choice is not None and self.may_go_dense:  # a layer with other weight formats may have made the selection
             angles = arguments.Rope(self.table, batch.positions)
-            keys = arguments.SelectedKeys(cache, selection.slots), selection.unions, selection.dense_chunk
+            keys = arguments.SelectedKeys(cache, selection.slots), choice.unions, choice.chunk
             values = self.attend_with_dense_chunk(queries, self.up, angles, *keys, self.scale, self.interleaved)
             return self.out.of_operand(values)
         absorbed, rotated = self.absorbed(queries, batch)
-        if selection.unions is None or selection.dense_chunk is not None:
+        if selection.unions is None:
             latents = self.attend(absorbed, rotated, cache, selection.slots, self.scale)
         else:
             latents = self.attend_unions(absorbed, rotated, cache, selection.slots, selection.unions, self.scale)

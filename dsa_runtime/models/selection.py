@@ -16,12 +16,19 @@ from dsa_runtime.ops.dense_chunk import choose_dense_chunk
 from dsa_runtime.ops.unions import unite
 
 
+class DenseChoice(NamedTuple):
+    """How a batch's rows are divided, for a layer that can attend to a dense chunk. The GPU has made that choice."""
+
+    chunk: DenseChunk  # it may be empty
+    unions: Unions  # of the other rows
+
+
 class Selection(NamedTuple):
     """The keys that a batch's rows attend to, in one layer or in several."""
 
     slots: Tensor  # int32 [rows, selection_width]
     unions: Unions | None = None  # if neighbouring rows are to read their common keys together
-    dense_chunk: DenseChunk | None = None  # if the batch is large enough to have one; `unions` then lack its rows
+    dense_choice: DenseChoice | None = None  # if the batch is large enough to have a dense chunk
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,12 @@ class KeySharing:
         rows = slots.shape[0]
         if not unions_may_pay(rows, self.spec.heads, self.spec.rope, batch.max_query_len):
             return Selection(slots)
-        entries, lengths = self.unite(slots, self.spec.heads)
+        unions = Unions(*self.unite(slots, self.spec.heads))
         if self.choose_dense_chunk is None or rows < attend_dense.LEAST_ROWS:
-            return Selection(slots, Unions(entries, lengths))
+            return Selection(slots, unions)
         prefixes = VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
-        lengths, *chunk = self.choose_dense_chunk(slots, lengths, prefixes, batch.row_starts, cache.shape[0])
-        return Selection(slots, Unions(entries, lengths), DenseChunk(*chunk))
+        lengths, *chunk = self.choose_dense_chunk(slots, unions.lengths, prefixes, batch.row_starts, cache.shape[0])
+        return Selection(slots, unions, DenseChoice(DenseChunk(*chunk), Unions(unions.entries, lengths)))
 
 
 def choose_key_sharing(build: Build, spec: MlaSpec, up: Tensor, out: Linear) -> KeySharing | None:

@@ -43,7 +43,7 @@ def choose_dense_chunk(
     if _dense_cost(end - first, keys, selection.device) >= sparse_cost:
         return lengths, extent, pages, masks
 
-    lengths[groups] = choice.ELSEWHERE.value
+    lengths[groups] = choice.IN_DENSE_CHUNK.value
     extent.copy_(extent.new_tensor([first, end, keys]))
     used_pages = cdiv(keys, PAGE)
     pages[:used_pages] = prefixes.page_table[prefixes.requests[first], :used_pages]

@@ -12,6 +12,7 @@ from dsa_runtime.kernels.hopper import attend_dense
 from dsa_runtime.memory import sizing
 from dsa_runtime.memory.ledger import Ledger, format_bytes
 from dsa_runtime.memory.paging import PAGE, cdiv
+from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.decoder import Decoder
 from dsa_runtime.models.parts import Build, Variant
 from dsa_runtime.parallel.groups import Groups
@@ -111,11 +112,12 @@ def plan_memory(config: RunnerConfig) -> MemoryPlan:
     if has_host_tier(config.settings):
         allocate_staging(ledger, HostLayout.of(config, wanted))
 
+    may_go_dense = any(isinstance(module, Attention) and module.may_go_dense for module in model.modules())
     per_token = _bytes_per_token(config, wanted)
     return MemoryPlan(
         available=config.machine.free_bytes,
         exact={owner: size for owner, size in ledger.bytes.items() if owner not in per_token},
-        estimated=_estimate(config, wanted, graphs),
+        estimated=_estimate(config, wanted, graphs, may_go_dense),
         per_token=per_token,
         wanted=replace(wanted, bytes_per_token=sum(per_token.values())),
         least_pages=wanted.pages if fixed_tokens(config) else 1,
@@ -159,7 +161,7 @@ def _bytes_per_token(config: RunnerConfig, capacity: Capacity) -> dict[str, int]
     return max(by_rank, key=lambda by_owner: sum(by_owner.values()))
 
 
-def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str, int]:
+def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int, may_go_dense: bool) -> dict[str, int]:
     layout = config.layout
     tuned = config.execution.variant.tuned
 
@@ -178,8 +180,8 @@ def _estimate(config: RunnerConfig, capacity: Capacity, graphs: int) -> dict[str
     if tuned:  # KDA's chunked kernels read one copy of a layer's states, and write another
         states = (spec for _, spec in config.share.cache_specs if isinstance(spec, KdaStateSpec))
         estimated["graphs"] += 2 * requests * max((4 * spec.heads * spec.dim**2 for spec in states), default=0)
-    if config.execution.variant.takes_fastest_kernels:
-        estimated["graphs"] += attend_dense.working_bytes(config.share.mla.heads, sampled_rows + prompt_tokens)
+    if may_go_dense:
+        estimated["graphs"] += attend_dense.working_bytes(sampled_rows + prompt_tokens)
     if config.machine.is_gpu:
         node_bytes = graphs * sizing.NODE_BYTES
         if layout.cp > 1:  # the exchanges of keys and rows double a layer's kernels

@@ -26,7 +26,7 @@ def test_a_layers_attention_with_and_without_dense_chunks():
         engine.generate(prompts, SamplingParams(max_tokens=1))
 
     steps = len(results) // 2
-    chunks = [selection.dense_chunk for _, selection in results[:steps] if selection.dense_chunk is not None]
+    chunks = [selection.dense_choice.chunk for _, selection in results[:steps] if selection.dense_choice is not None]
     assert [int(chunk.extent[2]) > 0 for chunk in chunks] == [True, True]
     for (dense, _), (sparse, _) in zip(results[:steps], results[steps:], strict=True):
         assert error(dense, sparse) < 0.03  # some values round to the next FP8 number

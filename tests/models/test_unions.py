@@ -1,9 +1,13 @@
 """A model unites each selection once, and hands the unions to every layer that reuses it."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from dsa_runtime import Engine, SamplingParams
+from dsa_runtime.kernels.dense_choice import IN_DENSE_CHUNK
+from dsa_runtime.kernels.hopper import attend_dense
 from dsa_runtime.kernels.unions import LEAST_ROWS
 from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.selection import KeySharing
@@ -35,6 +39,28 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
         [found] = engine.generate([prompt], params)
     assert found.token_ids == expected.token_ids
     assert len(united) == sum(layer.indexer is not None for layer in layers) < len(layers) == len(attended)
+
+
+def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
+    """The layer that made its selection can, as when an adapter covers only some layers' `o_proj`."""
+    prompt = list(range(10, 30)) * (attend_dense.LEAST_ROWS // 20 + 1)
+    attended = []
+
+    def choose_every_row(selection, lengths, prefixes, row_starts, cache_pages):
+        return torch.full_like(lengths, IN_DENSE_CHUNK.value), None, None, None
+
+    def checking_attend(queries, rotated_queries, cache, selection, unions, scale):
+        attended.append(torch.equal(unions.lengths, unite.reference(selection, queries.shape[1])[1]))
+        return torch.zeros_like(queries)
+
+    with Engine.from_overrides(["device=cpu", "spec=none", "scheduler.chunk_tokens=4096"]) as engine:
+        layers = [module for module in engine._core.runner.model.modules() if isinstance(module, Attention)]
+        for layer in layers:
+            sharing = KeySharing(layer.spec, unite.reference, choose_every_row)
+            layer.key_sharing = Mock(wraps=sharing, choose_dense_chunk=None)
+            layer.attend_unions = checking_attend
+        engine.generate([prompt], SamplingParams(max_tokens=1))
+    assert attended == [True] * len(layers)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@
 // keys, since a request holds its warp for some 50 cycles. Each of the other four owns 128 of the latent's columns,
 // which is one FP8 scale's worth. So a scale multiplies a key's score and its weight, never its values.
 //
-// The first `whole_jobs` blocks each take a row alone, even in a cluster. So a launch can split only its last wave.
+// The first `whole_rows` blocks each take a row alone, even in a cluster. So a launch can split only its last wave.
 //
 // Constants: FP8; ROPE, 64 or 0; OCTETS, the heads of a block over 8; KEYS, in a tile; SPLIT, if there is a cluster;
 // LOG_SUMS, if those are written too.
@@ -197,11 +197,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, OCTETS == 1 ? 2 : 1)
     attend_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                   i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* selection, u16* out,
                   i64 heads, i64 k, float scale, float* log_sums, const int* union_lengths, i64 group_rows,
-                  i64 whole_jobs) {
+                  i64 whole_rows) {
   const int warp = __shfl_sync(WARP, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4;
-  const bool is_split = SPLIT && blockIdx.x >= u32(whole_jobs);
+  const bool is_split = SPLIT && blockIdx.x >= u32(whole_rows);
   const int splits = is_split ? cluster_size() : 1, rank = is_split ? cluster_rank() : 0;
-  const int job = is_split ? int(whole_jobs) + (blockIdx.x - int(whole_jobs)) / splits : blockIdx.x;
+  const int job = is_split ? int(whole_rows) + (blockIdx.x - int(whole_rows)) / splits : blockIdx.x;
   const int head_blocks = cdiv(heads, 8 * OCTETS), first_head = job % head_blocks * 8 * OCTETS;
   const i64 row = job / head_blocks;
   Shared& shared = shared_memory<Shared>();

@@ -16,9 +16,10 @@ MAX_K = 8192  # a block of attend.cu keeps its slots in shared memory
 WIDE = 64  # the query vectors of a job of attend_wide.cu, and the keys of its tiles
 NARROW_BLOCKS = 7  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
 MERGED_VECTORS = 8  # by a block of attend_merge.cu
-TAIL_SPLITS = 2  # of each row that attend.cu has left after its full waves
-TAIL_KS = range(2048, 2433)  # with more keys, two blocks with inboxes no longer share a multiprocessor
-MOST_TAILED_WAVES = 2  # after more, the blocks no longer end together, and splitting gains nothing
+# attend.cu can split only the rows of its last wave, among this many blocks each.
+LAST_WAVE_SPLITS = 2
+LAST_WAVE_KEYS = range(2048, 2433)  # of a row. With more, a multiprocessor has no room for two such blocks
+MOST_FULL_WAVES = 2  # after more, the blocks no longer end together, and splitting gains nothing
 
 
 class Call(NamedTuple):
@@ -111,7 +112,7 @@ def _whole_rows(rows: int, sms: int) -> int:
     """How many rows of up to 8 heads fill whole waves of attend.cu. It is 0 if the rest are not to be split."""
     wave = 2 * sms
     waves = rows // wave
-    return waves * wave if waves <= MOST_TAILED_WAVES else 0
+    return waves * wave if waves <= MOST_FULL_WAVES else 0
 
 
 def _attend_narrow(
@@ -126,9 +127,9 @@ def _attend_narrow(
     blocks = cdiv(heads, 8 * octets)
     most = 3 * sms // 2 if octets == 1 else sms  # two of the smaller blocks share a multiprocessor
     splits = power_of_two_below(min(most // (tiled_for * blocks), cdiv(k, keys), largest_cluster(device)))
-    whole_rows = _whole_rows(rows, sms) if octets == 1 and k in TAIL_KS and not invariant else 0
+    whole_rows = _whole_rows(rows, sms) if octets == 1 and k in LAST_WAVE_KEYS and not invariant else 0
     if whole_rows:
-        splits = TAIL_SPLITS
+        splits = LAST_WAVE_SPLITS
     slot_bytes = 4 * keys * cdiv(k, keys * splits)
     has_log_sums = call.log_sums is not None
     launch = kernel("attend", **call.constants(), OCTETS=octets, KEYS=keys, SPLIT=splits > 1, LOG_SUMS=has_log_sums)

@@ -32,9 +32,9 @@ def fits_layer(up: Tensor, nope: int, rope: int, k: int) -> bool:
     return is_shaped and up.dtype == torch.bfloat16 and k <= MAX_K
 
 
-def working_bytes(heads: int, rows: int) -> int:
+def working_bytes(rows: int) -> int:
     """What a dense chunk adds to a step's memory: its keys before and after expansion, and two sets of masks."""
-    if heads != HEADS or rows < LEAST_ROWS:
+    if rows < LEAST_ROWS:
         return 0
     key_bytes = 2 * (LATENT + HEADS * (NOPE + VALUE) + ROPE)
     return MOST_KEYS * key_bytes + 2 * rows * MOST_KEYS // 8

@@ -14,7 +14,7 @@ from dsa_runtime.memory.layout import GROUP
 from dsa_runtime.memory.paging import cdiv
 
 LEAST_ROWS = 129  # with fewer, `cluster_linear.cu` is faster
-CLUSTER_LINEAR_ROWS = 192  # so it is with exactly these, which fill its tiles
+CLUSTER_LINEAR_ROWS = 192  # it is also faster with exactly this many, which fill its tiles
 MOST_ROWS = 544  # with more, cuBLAS is as fast
 LEAST_OUTPUTS = 2048  # a smaller product leaves too many multiprocessors idle
 TILE_ROWS = 48, 64, 72, 80, 96, 104
