@@ -4,12 +4,9 @@ It runs in its own process, because the interpreter and the compiler cannot shar
 """
 
 import json
-import subprocess
-import tempfile
 from functools import cache
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -47,6 +44,7 @@ from dsa_runtime.kernels import arguments as parts
 from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.packed_weights import PackedExperts
 from dsa_runtime.weights.formats import QUANTIZED
+from tests.kernels.machine_code import disassemble
 
 BF16, FP8, F32, I32, I64, U8 = torch.bfloat16, torch.float8_e4m3fn, torch.float32, torch.int32, torch.int64, torch.uint8
 TRITON = Backend.TRITON
@@ -230,13 +228,7 @@ def launch_packed(key, rows):
 
 @cache
 def describe(kernel):
-    sass = ""
-    if "wgmma" in kernel.asm["ptx"]:  # only those are searched, and disassembling is slow
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(kernel.kernel)
-            file.flush()
-            sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
-    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "sass": sass}))
+    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "sass": disassemble(kernel.kernel)}))
 
 
 def launch_logits_stage(rows=4, entries=3, vocab=154880):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from dsa_runtime import kernels
+from tests.kernels.machine_code import launch_order_faults
 
 # Where two wgmma operands with different swizzles share an address, ptxas 12.8 can build the second descriptor from a
 # register that it never wrote. Both halves of a 64-bit sum then read the same register, which no right code does.
@@ -21,10 +22,10 @@ def test_the_pattern_finds_a_lost_descriptor():
     assert not LOST_DESCRIPTOR.search(low + "UMOV UR6, URZ ;\n" + high)
 
 
-def test_every_kernel_compiles_for_sm_90():
+def test_every_kernel_compiles_for_sm_90_and_waits_in_time():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_for_hopper.py")
-    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "tests.kernels.compile_for_hopper"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-4000:]
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
@@ -32,7 +33,8 @@ def test_every_kernel_compiles_for_sm_90():
     assert any("GMMA" in kernel["sass"] for kernel in compiled)
     for kernel in compiled:
         assert kernel["shared"] <= 227 * 1024, kernel["name"]
-        assert not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]
+        assert "GMMA" not in kernel["sass"] or not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]
+        assert not launch_order_faults(kernel["sass"], kernel["name"], kernel["name"]), kernel["name"]
     for sass in (kernel["sass"] for kernel in compiled if kernel["name"] == "_packed_gemm_kernel"):
         assert re.search(r"HGMMA\S* R\d+, R\d+, gdesc", sass), "the weights should come from registers"
         assert "LDSM" not in sass[: sass.rindex("HGMMA")], "and not through shared memory"

@@ -31,6 +31,7 @@ from dsa_runtime.kernels.hopper import (
 )
 from dsa_runtime.kernels.launch import MAX_SHARED
 from dsa_runtime.kernels.packed_weights import PackedExperts
+from tests.kernels.machine_code import disassemble, launch_order_faults
 from tests.tensors import BF16, FP8, I32
 
 
@@ -144,7 +145,7 @@ def launch_everything():
         prologue.finish(*key_side, target, query_side, on, INTERLEAVED=on, HADAMARD=not on, UE8M0=on)
 
 
-def test_every_kernel_compiles_and_fits(monkeypatch):
+def test_every_kernel_compiles_and_fits_and_waits_in_time(monkeypatch):
     launches = []
 
     def record(kernel, blocks, threads, arguments, extra=0, cluster=1):
@@ -154,10 +155,12 @@ def test_every_kernel_compiles_and_fits(monkeypatch):
     launch_everything()
     sources = {path.name for path in files(nvrtc.__package__).iterdir() if path.name.endswith(".cu")}
     assert {f"{kernel.name}.cu" for kernel, _ in launches} == sources
-    for kernel, extra in launches:
+    for kernel, extra in dict.fromkeys(launches):
         compiled = nvrtc.compile_kernel(kernel)
         assert 0 < compiled.shared <= MAX_SHARED - extra, kernel
         assert "serialized" not in compiled.report and "warning" not in compiled.report, compiled.report
+        sass = disassemble(compiled.cubin)
+        assert not launch_order_faults(sass, f"{kernel.name}_kernel", f"{kernel.name}.cu"), kernel
 
 
 def test_a_compile_error_carries_the_compilers_words():
