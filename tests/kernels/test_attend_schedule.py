@@ -16,13 +16,13 @@ def test_the_blocks_run_at_once_and_each_has_work_and_together_they_take_all(sms
         assert (schedule.waves - 1) * schedule.blocks < whole_jobs <= schedule.waves * schedule.blocks
 
         parts = range(schedule.split_jobs * schedule.parts)
-        pieces = {(part // schedule.block_parts, part // schedule.parts) for part in parts}  # by block and job
-        busy = {block for block, _ in pieces}
+        stretches = {(part // schedule.block_parts, part // schedule.parts) for part in parts}  # by block and job
+        busy = {block for block, _ in stretches}
         assert busy <= set(range(schedule.blocks))
         assert schedule.blocks <= max(whole_jobs, len(busy))
         if schedule.cluster == 1:
-            numbers = {block + job for block, job in pieces}
-            assert len(numbers) == len(pieces) and numbers <= set(range(schedule.partials))
+            numbers = {block + job for block, job in stretches}
+            assert len(numbers) == len(stretches) and numbers <= set(range(schedule.partials))
 
 
 @pytest.mark.parametrize("jobs", [67, 80, 96, 140, 4096])

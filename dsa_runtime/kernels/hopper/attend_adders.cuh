@@ -72,18 +72,18 @@ INLINE void add_tile(Totals& totals, const Turn& turn, int warp, u32 lane, bool 
   UNROLL for (auto& part : totals) pin(part);
 }
 
-INLINE float2 unit_of(Shared& shared, u32 piece, int octet, u32 lane) {
+INLINE float2 unit_of(Shared& shared, u32 stretch, int octet, u32 lane) {
 #if FP8
-  return pair_of(shared.units[piece % (STAGES + 1)], octet, lane);
+  return pair_of(shared.units[stretch % (STAGES + 1)], octet, lane);
 #else
   return {1, 1};
 #endif
 }
 
-// Weighs and adds the piece whose first tile has been scored. It leaves `turn` at the last tile, which is not freed.
-INLINE void add_piece(Totals& totals, Softmax& softmax, Turn& turn, u32 piece, int warp) {
+// Weighs and adds the stretch whose first tile has been scored. It leaves `turn` at the last tile, which is not freed.
+INLINE void add_stretch(Totals& totals, Softmax& softmax, Turn& turn, u32 stretch, int warp) {
   const u32 lane = lane_here();
-  const float2 unit = unit_of(*turn.shared, piece, warp, lane);
+  const float2 unit = unit_of(*turn.shared, stretch, warp, lane);
   const u32 weight_row = here(1024 * warp + swizzle(lane % 8, lane / 8));
   for (bool is_first = true;; is_first = false) {
     const Position position = turn.position();
@@ -107,18 +107,18 @@ INLINE void normalize(Totals& totals, const WarpResults& own, Rescaling& rescali
   }
 }
 
-// Adds all of the block's pieces, and writes their results.
+// Adds all of the block's stretches, and writes their results.
 INLINE void run_adders(Shared& shared, const Jobs& jobs, const Output& output, const Partials& partials) {
   const int warp = uniform(threadIdx.x / 32);
   Turn turn = {&shared};
-  for (u32 piece = 0;; ++piece) {
+  for (u32 stretch = 0;; ++stretch) {
     Totals totals = {};
     Softmax softmax;
     turn.await_scored();
     if (__any_sync(WARP, turn.position() == Position::EMPTY))
       turn.stage().weighed.arrive();
     else
-      add_piece(totals, softmax, turn, piece, warp);
+      add_stretch(totals, softmax, turn, stretch, warp);
 
     Stage& stage = turn.stage();
     const u32 lane = lane_here();
@@ -130,7 +130,7 @@ INLINE void run_adders(Shared& shared, const Jobs& jobs, const Output& output, c
       write_merged(own, shared.partial, jobs.vectors(progress.job), output);
       return;
     }
-    write_piece(own, stage.keys, progress.partial, jobs.vectors(progress.job), output, partials);
+    write_stretch(own, stage.keys, progress.partial, jobs.vectors(progress.job), output, partials);
     if (uniform(progress.next_job) == NONE) return;
     fence_async();
     UNROLL for (Signal& slab : stage.added) slab.arrive();

@@ -27,15 +27,15 @@ using FetcherBarrier = Barrier<2, 128>;
 using AdderBarrier = Barrier<3, 256>;
 using StartBarrier = Barrier<4, 384>;  // the adders tell the scorer that the first queries are there
 
-// A piece without keys has one tile, which only passes through the roles.
+// A stretch without keys has one tile, which only passes through the roles.
 enum class Position { INNER, LAST, EMPTY };
 
 // Where a tile stands in the block's work.
 struct alignas(16) Progress {
-  Position position;  // in its piece
+  Position position;  // in its stretch
   int job;
-  int partial;   // as in `Piece`
-  int next_job;  // that of the block's next piece, or NONE
+  int partial;   // as in `Stretch`
+  int next_job;  // that of the block's next stretch, or NONE
 };
 
 // What is known of a tile's keys besides their values.
@@ -48,13 +48,13 @@ struct KeyNotes {
 #endif
 };
 
-// What each vector's totals are multiplied by: their decay before a tile is added, and 1 / mass after a piece's last.
+// What each vector's totals are multiplied by: their decay before a tile is added, and 1 / mass after a stretch's last.
 struct alignas(8) Rescaling {
   float factors[VECTORS];
   u8 has_decay[OCTETS];  // the other octets' decays are not written
 };
 
-// What a block of a cluster has found for its piece.
+// What a block of a cluster has found for its stretch.
 struct ClusterPartial {
   Sum sums[VECTORS];
   u16 results[VECTORS][LATENT + 8];  // BF16; the padding spreads a warp's stores over the banks
@@ -88,7 +88,7 @@ struct Shared {
   Stage stages[STAGES];
   int tiles[4];  // as each warp of the fetcher has counted them
 #if FP8
-  // What turns each vector's scores into base 2, by piece. The scorer may be STAGES pieces ahead of the adders.
+  // What turns each vector's scores into base 2, by stretch. The scorer may be STAGES stretches ahead of the adders.
   float units[STAGES + 1][VECTORS];
 #endif
 };

@@ -1,5 +1,5 @@
-// The warpgroup of attend_wide.cu that goes through the block's pieces, and copies their keys to shared memory as they
-// lie in the cache. The other roles learn of the pieces from its notes.
+// The warpgroup of attend_wide.cu that goes through the block's stretches, and copies their keys to shared memory as
+// they lie in the cache. The other roles learn of the stretches from its notes.
 #pragma once
 #include "attend_prepare.cuh"
 
@@ -86,15 +86,15 @@ INLINE void run_fetcher(Shared& shared, const Inputs& inputs) {
   const int warp = uniform(threadIdx.x / 32 % 4);
   const u32 parts = inputs.schedule.parts;
   Turn turn = {&shared};
-  Piece piece = inputs.schedule.piece(0);
-  for (int number = 1; piece.job != NONE; ++number) {
-    const Piece next = inputs.schedule.piece(number);
-    const int group = inputs.jobs.group(piece.job);
+  Stretch stretch = inputs.schedule.stretch(0);
+  for (int number = 1; stretch.job != NONE; ++number) {
+    const Stretch next = inputs.schedule.stretch(number);
+    const int group = inputs.jobs.group(stretch.job);
     const int* list = inputs.lists.of(group);
     const int length = inputs.lists.length(group);
     const u32 tiles = count_tiles(shared, list, length);
-    const int first_tile = uniform(piece.first_part * tiles / parts);
-    const int end_tile = uniform(piece.end_part * tiles / parts);
+    const int first_tile = uniform(stretch.first_part * tiles / parts);
+    const int end_tile = uniform(stretch.end_part * tiles / parts);
     const int last_tile = max(end_tile - 1, first_tile);
     // The blocks take turns at this, since they would otherwise all wait for memory together.
     const int prefetching_tile = max(last_tile - 4 - int(blockIdx.x % 16), first_tile);
@@ -110,11 +110,11 @@ INLINE void run_fetcher(Shared& shared, const Inputs& inputs) {
       __syncwarp();
       Position position = tile < last_tile ? Position::INNER : Position::LAST;
       if (tile == end_tile) position = Position::EMPTY;
-      fetch_tile(turn, inputs.cache, entry, warp, lane, {position, piece.job, piece.partial, next.job});
+      fetch_tile(turn, inputs.cache, entry, warp, lane, {position, stretch.job, stretch.partial, next.job});
       entry = next_entry;
       turn = turn.next();
       if (tile == prefetching_tile && next.job != NONE) prefetch_job(inputs, next.job);
     }
-    piece = next;
+    stretch = next;
   }
 }

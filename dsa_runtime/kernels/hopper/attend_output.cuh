@@ -36,7 +36,7 @@ struct Output {
   }
 };
 
-// The results of the pieces that are not whole jobs, for attend_merge.cu.
+// The results of the stretches that are not whole jobs, for attend_merge.cu.
 struct Partials {
   u16* results;  // [partials, VECTORS, LATENT]
   Sum* sums;     // [partials, VECTORS]

@@ -75,7 +75,7 @@ struct QueryPart {
   }
 
   // Panels 0 to 3 take the high parts of the four groups, and 4 to 7 the low parts.
-  INLINE void store(Shared& shared, int vector, u32 piece, float scale) const {
+  INLINE void store(Shared& shared, int vector, u32 stretch, float scale) const {
     // A power of two brings the largest latent column to between 128 and 256. The rotated columns stay BF16 and take
     // the same power, so they limit it only if they are far larger.
     int exponent = max(largest_exponent(0, LATENT_CHUNKS), largest_exponent(LATENT_CHUNKS, PANELS) - 60);
@@ -85,7 +85,7 @@ struct QueryPart {
     // The unit must be positive, so that a masked score stays -inf. e4m3 has no infinity, so NaN stands for it.
     const float unit = fmaxf(fabsf(scale) * power_of_two(excess), power_of_two(-126));
     const float factor = exponent == 255 ? INF - INF : copysignf(power_of_two(-excess), scale);
-    if (eighth == 0) shared.units[piece % (STAGES + 1)][vector] = unit;
+    if (eighth == 0) shared.units[stretch % (STAGES + 1)][vector] = unit;
 
     auto scaled = [factors = pack_bf16(factor, factor)](u32 pair) { return multiply_bf16(pair, factors); };
     auto half = [&](u32 pair) {
@@ -112,10 +112,10 @@ struct QueryPart {
 #endif
 };
 
-// WARPS warps prepare the queries for the block's piece of that number. They call `await_room` before their first
+// WARPS warps prepare the queries for the block's stretch of that number. They call `await_room` before their first
 // store. A barrier must follow.
 template <int WARPS, class AwaitRoom>
-INLINE void prepare(Shared& shared, const Queries& queries, const Vectors& vectors, u32 piece, AwaitRoom await_room) {
+INLINE void prepare(Shared& shared, const Queries& queries, const Vectors& vectors, u32 stretch, AwaitRoom await_room) {
   constexpr int AT_ONCE = 4 * WARPS;  // vectors
   const u32 thread = here(threadIdx.x) % (32 * WARPS);
   QueryPart next = {thread % 8};
@@ -125,7 +125,7 @@ INLINE void prepare(Shared& shared, const Queries& queries, const Vectors& vecto
     const QueryPart part = next;
     const int vector = first + thread / 8;
     if (first + AT_ONCE < VECTORS) next.load(queries, vectors, vector + AT_ONCE);
-    part.store(shared, vector, piece, queries.scale);
+    part.store(shared, vector, stretch, queries.scale);
   }
   fence_async();
 }

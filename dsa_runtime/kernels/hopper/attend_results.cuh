@@ -1,10 +1,10 @@
-// How the adders of attend_wide.cu write a piece's results.
+// How the adders of attend_wide.cu write a stretch's results.
 #pragma once
 #include "attend_block.cuh"
 
 using Totals = float4[4][OCTETS];  // of a warp's 64 columns, by part of 16 columns
 
-// What a warp of the adders has at the end of a piece.
+// What a warp of the adders has at the end of a stretch.
 struct WarpResults {
   const Totals& totals;
   Sum sum;  // of `sum_vector`
@@ -35,10 +35,10 @@ struct WarpResults {
   }
 };
 
-// Writes a whole job's results to `output`, and any other piece's to `partials`. So that the stores fill whole lines,
+// Writes a whole job's results to `output`, and any other stretch's to `partials`. So that the stores fill whole lines,
 // four octets at a time pass through the warp's own columns of a tile that has been added.
-INLINE void write_piece(const WarpResults& own, Tile& tile, int partial, Vectors vectors, const Output& output,
-                        const Partials& partials) {
+INLINE void write_stretch(const WarpResults& own, Tile& tile, int partial, Vectors vectors, const Output& output,
+                          const Partials& partials) {
   u16* results = output.results;
   if (partial != NONE) {
     results = partials.results;

@@ -1,6 +1,6 @@
 // Which keys of which queries each block of attend_wide.cu takes. attend_schedule.py is the launcher's side.
 //
-// A vector is one head's query. A job is 64 vectors with their list of keys, and a piece is a range of a job's keys.
+// A vector is one head's query. A job is 64 vectors with their list of keys, and a stretch is a range of a job's keys.
 #pragma once
 #include "common.cuh"
 
@@ -39,7 +39,7 @@ struct Jobs {
 
 constexpr int NONE = -1;
 
-struct Piece {
+struct Stretch {
   int job;  // or NONE
   int first_part;
   int end_part;
@@ -55,8 +55,9 @@ struct Schedule {
   int parts;
   int block_parts;
 
-  // This block's n-th piece. A prompt's last rows take longest, so they go first, and every other wave runs backwards.
-  INLINE Piece piece(int n) const {
+  // This block's n-th stretch. A prompt's last rows take longest, so they go first, and every other wave runs
+  // backwards.
+  INLINE Stretch stretch(int n) const {
     const int blocks = gridDim.x;
     const int from_end = blocks - 1 - blockIdx.x;
     if (n < waves) {

@@ -1,6 +1,6 @@
 """Deals the work of `attend_wide.cu` out to its blocks. `attend_schedule.cuh` is the kernel's side.
 
-A *job* is 64 query vectors with their list of keys, and a *piece* is the range of a job's keys that one block takes.
+A *job* is 64 query vectors with their list of keys, and a *stretch* is the range of a job's keys that one block takes.
 """
 
 from functools import cache
@@ -13,8 +13,8 @@ from dsa_runtime.memory.paging import cdiv
 CLUSTERS_AT_ONCE = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 8: 15, 16: 7}
 
 # What these take on an H200, in the time of one tile of keys.
-FIRST_PIECE_COST = 2.7  # a block's start and end
-FURTHER_PIECE_COST = 4.0  # the next queries, and the last results
+FIRST_STRETCH_COST = 2.7  # a block's start and end
+FURTHER_STRETCH_COST = 4.0  # the next queries, and the last results
 CLUSTER_MERGE_COST = 2.0
 LAUNCHED_MERGE_COST = 3.4
 LEAST_BLOCK_TILES = 4  # with fewer, the partial results take longer than the tiles
@@ -24,7 +24,7 @@ class Schedule(NamedTuple):
     """The last jobs are dealt out whole, one to each block in each of `waves`.
 
     The first `split_jobs` are each cut into `parts` equal parts, and every block takes the next `block_parts` of all
-    those. A cluster merges its own pieces. Otherwise their results are *partials*, which `attend_merge.cu` merges.
+    those. A cluster merges its own stretches. Otherwise their results are *partials*, which `attend_merge.cu` merges.
     """
 
     blocks: int
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
 
     @property
     def partials(self) -> int:
-        """How many numbers they take. A block's piece of a job has the sum of their two numbers."""
+        """How many numbers they take. A block's stretch of a job has the sum of their two numbers."""
         if self.cluster > 1 or not self.split_jobs:
             return 0
         return cdiv(self.split_jobs * self.parts, self.block_parts) + self.split_jobs - 1
@@ -47,13 +47,13 @@ class Schedule(NamedTuple):
 
     def cost(self, tiles: int) -> float:
         """The busiest block's time, if every job has so many tiles."""
-        pieces = self.waves
+        stretches = self.waves
         cost: float = self.waves * tiles
         if self.split_jobs:
-            pieces += 2 if self.parts % self.block_parts else 1
+            stretches += 2 if self.parts % self.block_parts else 1
             cost += cdiv(tiles * self.block_parts, self.parts)
             cost += LAUNCHED_MERGE_COST if self.partials else CLUSTER_MERGE_COST
-        return cost + FIRST_PIECE_COST + (pieces - 1) * FURTHER_PIECE_COST
+        return cost + FIRST_STRETCH_COST + (stretches - 1) * FURTHER_STRETCH_COST
 
 
 def in_waves(jobs: int, sms: int) -> Schedule:

@@ -164,8 +164,8 @@ INLINE void hand_over(const Scores& scores, const Turn& turn, int warp, u32 lane
   turn.stage().scored.arrive();
 }
 
-// Scores the piece whose first tile has been fetched, and leaves `turn` at its last tile.
-INLINE void score_piece(Turn& turn, int warp, const Descriptor& queries, float scale) {
+// Scores the stretch whose first tile has been fetched, and leaves `turn` at its last tile.
+INLINE void score_stretch(Turn& turn, int warp, const Descriptor& queries, float scale) {
   u32 lane = lane_here();
   const u32 matrix_row = here(matrix_row_of(lane));
   while (true) {
@@ -182,21 +182,21 @@ INLINE void score_piece(Turn& turn, int warp, const Descriptor& queries, float s
   }
 }
 
-// Scores all of the block's pieces. Between two, it prepares the next queries while the adders finish.
+// Scores all of the block's stretches. Between two, it prepares the next queries while the adders finish.
 INLINE void run_scorer(Shared& shared, const Queries& queries, const Jobs& jobs) {
   const int warp = uniform(threadIdx.x / 32 % 4);
   const Descriptor descriptor(shared.queries);
   StartBarrier::sync();
   Turn turn = {&shared};
-  for (u32 piece = 0;; ++piece) {
+  for (u32 stretch = 0;; ++stretch) {
     turn.await_fetched();
     const int next_job = uniform(turn.stage().notes.progress.next_job);
     if (__any_sync(WARP, turn.position() == Position::EMPTY))
       turn.stage().scored.arrive();
     else
-      score_piece(turn, warp, descriptor, queries.scale);
+      score_stretch(turn, warp, descriptor, queries.scale);
     if (next_job == NONE) return;
-    prepare<4>(shared, queries, jobs.vectors(next_job), piece + 1, [] { ScorerBarrier::sync(); });
+    prepare<4>(shared, queries, jobs.vectors(next_job), stretch + 1, [] { ScorerBarrier::sync(); });
     ScorerBarrier::sync();
     turn = turn.next();
   }

@@ -92,8 +92,8 @@ struct Softmax {
   }
 
   // Writes the octet's weights for a tile that has been scored, with a row for each vector.
-  INLINE void weigh(const OctetScores& scores, bool begins_piece) {
-    bool follows = begins_piece;
+  INLINE void weigh(const OctetScores& scores, bool begins_stretch) {
+    bool follows = begins_stretch;
     Weights found;
     while (true) {  // at most twice
       if (follows) follow(scores);
@@ -108,7 +108,7 @@ struct Softmax {
       const uint2 second = found.packed[slab + 1];
       store_transposed(scores.turn.weights() + (scores.weight_row ^ 32 * slab), {first.x, first.y, second.x, second.y});
     }
-    scores.turn.stage().rescaling.has_decay[scores.octet] = follows && !begins_piece;
+    scores.turn.stage().rescaling.has_decay[scores.octet] = follows && !begins_stretch;
     fence_async();
     scores.turn.stage().weighed.arrive();
   }

@@ -1,6 +1,6 @@
 // Sparse attention for 64 query vectors at a time: 64 heads of one row, or all heads of a row group.
 //
-// A block works through its pieces of the jobs (attend_schedule.cuh) in tiles of 64 keys. Its four warpgroups have
+// A block works through its stretches of the jobs (attend_schedule.cuh) in tiles of 64 keys. Its four warpgroups have
 // three roles, which work on different tiles at once:
 // - the fetcher copies each key to shared memory as it lies in the cache (attend_fetcher.cuh),
 // - the scorer multiplies a tile's keys with the queries (attend_scorer.cuh),
@@ -22,10 +22,10 @@ INLINE int multiprocessors() {
   return count;
 }
 
-// In a launch with clusters, each block must have one piece, and each cluster one job.
+// In a launch with clusters, each block must have one stretch, and each cluster one job.
 //
 // With UNION, `lists` has the groups' unions and `lengths` their lengths, a group has 64 >> row_shift rows, and each
-// block has one piece. The previous launch is then attend.cu for the other groups. It writes no input of this one, so
+// block has one stretch. The previous launch is then attend.cu for the other groups. It writes no input of this one, so
 // `begin` can come last.
 extern "C" __global__ void __launch_bounds__(512, 1)
     attend_wide_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
       {int(rows), int(heads), int(row_shift)},
       {int(jobs), int(waves), int(split_jobs), int(parts), int(block_parts)},
   };
-  const int first_job = inputs.schedule.piece(0).job;
+  const int first_job = inputs.schedule.stretch(0).job;
   if (UNION && lengths[first_job] < 0) {
     if (blockIdx.x == 0) begin();  // the launch must not end before the previous one
     return;

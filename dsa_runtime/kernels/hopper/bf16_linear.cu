@@ -34,7 +34,7 @@ struct Tile {
   int first_group;
 };
 
-// One thread's whole job.
+// All that the loading thread does.
 INLINE void load(Shared& shared, Tile tile, const ByteMap& x, const ByteMap& weight) {
   auto first_byte = [&](int step, int half) { return (2 * (tile.first_group + step) + half) * LINE; };
   auto load_weights = [&](int step) {

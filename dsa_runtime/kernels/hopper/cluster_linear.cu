@@ -36,7 +36,7 @@ struct Tile {
   int first_group;
 };
 
-// One thread's whole job.
+// All that the loading thread does.
 INLINE void load(Shared& shared, Tile tile, const RowMap& x, const WeightMap& weight) {
   auto load_weights = [&](int step) {
     Barrier& barrier = shared.ring.filling(step);

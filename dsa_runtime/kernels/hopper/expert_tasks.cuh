@@ -100,7 +100,7 @@ INLINE void describe_tile(Task& task, int tile, const Schedule& schedule, const 
   }
 }
 
-// A task's place in the whole job.
+// A task's place in the whole layer.
 struct Ticket {
   Kind kind;
   int tile;
@@ -114,7 +114,7 @@ INLINE Ticket ticket_of(int number, int tiles, int downs_of_tile) {
   return {STOP};
 }
 
-// One warp's whole job. A `DOWN` task takes `panels` panels, which must divide PANELS.
+// All that one warp does. A `DOWN` task takes `panels` panels, which must divide PANELS.
 INLINE void fetch_tasks(Schedule& schedule, Counters* counters, const int* counts, const int* members, i64 pairs,
                         int panels) {
   const bool leads = threadIdx.x % 32 == 0;

@@ -14,7 +14,7 @@ constexpr int SPANS = WIDTH / SPAN;
 constexpr int OUTPUTS = 16 * TILES;  // of a block
 
 struct Shared {
-  Piece pieces[WARPS][TILES][SPANS];
+  Patch patches[WARPS][TILES][SPANS];
   RowSpan inputs[WARPS][SPANS];
   float sums[WARPS][OUTPUTS];
 };
@@ -60,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 8 ? 3 : 1)
     UNROLL for (int tile = 0; tile < TILES; ++tile) {
       const i64 upper = expert * hidden + first_output + 16 * tile + g;
       UNROLL for (int span = 0; span < SPANS; ++span) {
-        stack.request(shared.pieces[warp][tile][span], upper, upper + 8, span);
+        stack.request(shared.patches[warp][tile][span], upper, upper + 8, span);
       }
       own_scales[tile] = stack.scales_of(upper, upper + 8);
     }
@@ -76,12 +76,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, WARPS <= 8 ? 3 : 1)
   if (takes_shared) {
     add_shared(totals, activations + last_pair * WIDTH, plain + first_output * WIDTH, route_weights[last_pair]);
   }
-  await_pieces<0>(0);
+  await_patches<0>(0);
   UNROLL for (int tile = 0; tile < TILES; ++tile) {
     if (is_held) {
       float4 product = {};
       ROLLED for (int span = 0; span < SPANS; ++span) {
-        multiply(product, shared.pieces[warp][tile][span], shared.inputs[warp][span]);
+        multiply(product, shared.patches[warp][tile][span], shared.inputs[warp][span]);
       }
       product = scale_rows(product, row_factors(own_scales[tile]));
       totals[tile].x += product.x * share;

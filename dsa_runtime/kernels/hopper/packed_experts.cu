@@ -31,7 +31,7 @@ INLINE void multiply_task(Shared& shared, u32& turn, const Task& task, const Res
   multiplier.gate_up(task, results.activations, results.counters->activated + task.tile, results.limit);
 }
 
-// A multiplying warp's whole job.
+// All that a multiplying warp does.
 INLINE void multiply_tasks(Shared& shared, const Results& results) {
   u32 stage_turn = TEAMS > 1 ? uniform(threadIdx.x / TEAM) : 0;
   for (u32 turn = 0;; ++turn) {

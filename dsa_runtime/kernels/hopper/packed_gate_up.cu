@@ -16,7 +16,7 @@ constexpr int SHARED_BLOCKS = PLAIN_SHARED ? WIDTH / 2 : 0;
 constexpr int TILES = WIDTH / 8;
 
 struct Shared {
-  Piece pieces[WARPS][STEPS];
+  Patch patches[WARPS][STEPS];
   RowSpan inputs[WARPS][STEPS];
   float2 sums[WARPS][8];
 };
@@ -50,13 +50,13 @@ INLINE float dot(uint4 a, uint4 b) {
   return total;
 }
 
-// The weights wait in the place of the pieces. A lane reads only what it copied itself.
+// The weights wait in the place of the patches. A lane reads only what it copied itself.
 INLINE void run_shared(Shared& shared, const u16* x, const u16* weights, Activations activations, int rows) {
   const u32 warp = threadIdx.x / 32;
   const u32 lane = threadIdx.x % 32;
   const u32 first_input = warp * STEPS * SPAN + 8 * lane;
   const u32 first_column = 2 * blockIdx.x;
-  auto chunk = [&](int step, int column, int half) { return &shared.pieces[warp][step].codes[column][half][lane]; };
+  auto chunk = [&](int step, int column, int half) { return &shared.patches[warp][step].codes[column][half][lane]; };
   UNROLL for (int i = 0; i < 4 * STEPS; ++i) {
     const int step = i / 4;
     const int column = i / 2 % 2;
@@ -105,14 +105,14 @@ INLINE void run_routed(Shared& shared, const u16* x, const int* chosen, Stack<SP
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const int span = warp * STEPS + step;
     shared.inputs[warp][step].request(x + row * HIDDEN + span * SPAN);
-    stack.request(shared.pieces[warp][step], gate, gate + WIDTH, span);
+    stack.request(shared.patches[warp][step], gate, gate + WIDTH, span);
   }
   const float2 row_scales = stack.scales_of(gate, gate + WIDTH);
 
   float4 total = {};
   UNROLL for (int step = 0; step < STEPS; ++step) {
-    await_pieces<STEPS>(STEPS - 1 - step);
-    multiply(total, shared.pieces[warp][step], shared.inputs[warp][step]);
+    await_patches<STEPS>(STEPS - 1 - step);
+    multiply(total, shared.patches[warp][step], shared.inputs[warp][step]);
   }
   total = scale_rows(total, row_factors(row_scales));
   if (threadIdx.x % 4 == 0) shared.sums[warp][g] = {total.x, total.z};

@@ -176,7 +176,7 @@ INLINE void load_task(Loader& loader, const Task& task) {
   loader.template load<KIND, false>(task);
 }
 
-// A loading warp's whole job.
+// All that a loading warp does.
 template <class Loader>
 INLINE void load_tasks(Schedule& schedule, Loader loader) {
   for (u32 turn = 0;; ++turn) {

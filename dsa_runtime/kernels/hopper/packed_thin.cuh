@@ -1,11 +1,11 @@
 // Products of 4-bit weights with one row, where all that counts is how soon the weights arrive.
 //
-// A warp takes a few *pieces*, each one span of 16 rows of weights, and has them all in flight at once. The row fills
+// A warp takes a few *patches*, each one span of 16 rows of weights, and has them all in flight at once. The row fills
 // every column of the matrix instruction, so the four lanes of a group get the same sums.
 #pragma once
 #include "unpack.cuh"
 
-struct Piece {
+struct Patch {
   uint4 codes[2][2][32];  // by row and strip; a lane reads only what it copied itself
   ScaleTile<16> scales;
 };
@@ -18,17 +18,17 @@ struct Stack {
   const u8* zero_points;
   const float* row_scales;
 
-  // Requests a piece as one group of copies. `upper` and `lower` are this lane's rows of the stack.
-  INLINE void request(Piece& piece, i64 upper, i64 lower, int span) const {
+  // Requests a patch as one group of copies. `upper` and `lower` are this lane's rows of the stack.
+  INLINE void request(Patch& patch, i64 upper, i64 lower, int span) const {
     const u32 lane = threadIdx.x % 32;
     const i64 spans[2] = {upper * ROW_SPANS + span, lower * ROW_SPANS + span};
     UNROLL for (int row = 0; row < 2; ++row) {
       UNROLL for (int strip = 0; strip < 2; ++strip) {
         const u8* source = codes + spans[row] * SPAN_BYTES + 16 * (4 * strip + lane % 4);
-        copy_async(&piece.codes[row][strip][lane], source, true);
+        copy_async(&patch.codes[row][strip][lane], source, true);
       }
     }
-    if (lane % 2 == 0) piece.scales.request(lane / 2, scales, zero_points, lane % 4 ? spans[1] : spans[0]);
+    if (lane % 2 == 0) patch.scales.request(lane / 2, scales, zero_points, lane % 4 ? spans[1] : spans[0]);
     commit_copies();
   }
 
@@ -47,18 +47,18 @@ struct RowSpan {
 
 // Waits until at most `pending` groups of the warp's copies are in flight. Unrolling must make that a constant.
 template <int MOST>
-INLINE void await_pieces(int pending) {
+INLINE void await_patches(int pending) {
   if constexpr (MOST > 0) {
-    if (pending < MOST) return await_pieces<MOST - 1>(pending);
+    if (pending < MOST) return await_patches<MOST - 1>(pending);
   }
   await_copies<MOST>();
   __syncwarp();
 }
 
-INLINE void multiply(float4& total, const Piece& piece, const RowSpan& row) {
+INLINE void multiply(float4& total, const Patch& patch, const RowSpan& row) {
   const u32 lane = threadIdx.x % 32;
   auto read = [&](int i) {
-    return piece.scales.with_codes(lane / 4 * 2 + i, piece.codes[i][0][lane], piece.codes[i][1][lane]);
+    return patch.scales.with_codes(lane / 4 * 2 + i, patch.codes[i][0][lane], patch.codes[i][1][lane]);
   };
   const PackedSpan upper = read(0);
   const PackedSpan lower = read(1);

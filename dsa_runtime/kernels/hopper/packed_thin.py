@@ -11,17 +11,17 @@ from dsa_runtime.kernels.packed_weights import PackedExperts
 
 MOST_ROWS = 3  # with more, `packed_experts.cu` is faster
 MOST_CHOICES = 16
-MOST_PIECES = 72  # that a block's shared memory holds
+MOST_PATCHES = 72  # that a block's shared memory holds
 GATE_UP_WARPS = 12  # at most
-DOWN_PIECES = 3  # of a warp, unless one tile has more
+DOWN_PATCHES = 3  # of a warp, unless one tile has more
 TILE = 16  # rows of weights
 
 
 def fits(x: Tensor, routes: Routes, stacks: PackedExperts, dtype: torch.dtype) -> bool:
     rows, choices = routes.chosen.shape
     routed_choices = choices - int(stacks.has_shared)
-    pieces = max(x.shape[1], routed_choices * stacks.width) // SPAN
-    small = rows <= MOST_ROWS and 1 <= routed_choices <= MOST_CHOICES and pieces <= MOST_PIECES
+    patches = max(x.shape[1], routed_choices * stacks.width) // SPAN
+    small = rows <= MOST_ROWS and 1 <= routed_choices <= MOST_CHOICES and patches <= MOST_PATCHES
     return small and dtype == torch.bfloat16 and unpack.can_unpack(x, stacks)
 
 
@@ -47,7 +47,7 @@ def experts(x: Tensor, routes: Routes, stacks: PackedExperts, limit: float) -> T
     gate_up(blocks, 32 * warps, (x, routes.chosen, *weights, activations, rows, count, float(limit)))
 
     # Launch nothing between the two: `packed_down` reads the routes before it waits. See docs/kernels.md.
-    tiles = _largest_divisor(hidden // TILE, DOWN_PIECES * SPAN // stacks.width)
+    tiles = _largest_divisor(hidden // TILE, DOWN_PATCHES * SPAN // stacks.width)
     weights = stacks.down_values, *unpack.scale_fields(stacks.down), stacks.shared_down
     down = kernel("packed_down", TILES=tiles, **constants)
     down(rows * hidden // (tiles * TILE), 32 * routed_choices, (activations, *routes, *weights, out, count, hidden))

@@ -33,7 +33,7 @@ struct Tile {
   int first_output;
 };
 
-// One thread's whole job.
+// All that the loading thread does.
 INLINE void load(Shared& shared, Tile tile, const RowMap& x, const WeightMap& weight, int outputs) {
   const int own_half = blockIdx.x % PAIR * (TILE_OUTPUTS / PAIR);
   const int first_output = tile.first_output + own_half < outputs ? tile.first_output + own_half : 0;
