@@ -1,4 +1,4 @@
-"""Checks the launch-order contract of docs/kernels.md against a kernel's machine code for sm_90."""
+"""Checks a part of the launch-order contract of docs/kernels.md against a kernel's machine code for sm_90."""
 
 import re
 import subprocess
@@ -13,11 +13,18 @@ CONTRACT = Path(__file__).parents[2] / "docs/kernels.md"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([\w.]+)([^;]*);")
 INSTRUCTION_BYTES = 16
 WAIT = "ACQBULK"  # PTX's griddepcontrol.wait
-READ = re.compile(r"(LDG|LDGSTS|UTMALDG|UBLKCP\.S\.G)\b")
+START_NEXT = "PREEXIT"  # PTX's griddepcontrol.launch_dependents
+READ = re.compile(r"(LD|LDG|LDGSTS|UTMALDG|UBLKCP\.S\.G)\b")
 WRITE = re.compile(r"(ST|STG|ATOM|ATOMG|RED|REDG|UTMASTG|UTMAREDG|UBLKRED|UBLKCP\.G)\b")
 
 # Opposite conditions guard this kernel's two waits. Following both sides of each would find a path that skips them.
 WAITS_IN_EITHER_OF_TWO_PLACES = {"topk.cu"}
+MAY_START_THE_NEXT_AT_ONCE = {"fused_values.cu", "bf16_values.cu"}
+
+NO_WAIT = "it never waits"
+EARLY_WRITE = "it can write before it waits"
+EARLY_READ = "it can read before it waits, and the contract does not list it"
+EARLY_START = "it can start the next kernel before it waits"
 
 
 class Instruction(NamedTuple):
@@ -58,7 +65,7 @@ def successors(address, instruction):
 
 
 def opcodes_before_waiting(instructions):
-    """Those on any path from the kernel's start to its first wait. Both sides of every branch count."""
+    """The opcodes on any path from the kernel's start to its first wait. Both sides of every branch count."""
     reached = set()
     pending = [0]
     while pending:
@@ -87,14 +94,15 @@ def launch_order_faults(sass, function, listed_as):
     instructions = instructions_of(sass, function)
     waits = sum(instruction.opcode == WAIT for instruction in instructions.values())
     if waits == 0:
-        return ["it never waits"]
+        return [NO_WAIT]
+    faults = []
+    early = opcodes_before_waiting(instructions)
+    if START_NEXT in early and listed_as not in MAY_START_THE_NEXT_AT_ONCE:
+        faults.append(EARLY_START)
     if listed_as in WAITS_IN_EITHER_OF_TWO_PLACES and waits == 2:
         early = opcodes_above_the_last_wait(instructions)
-    else:
-        early = opcodes_before_waiting(instructions)
-    faults = []
     if any(map(WRITE.match, early)):
-        faults.append("it can write before it waits")
+        faults.append(EARLY_WRITE)
     if any(map(READ.match, early)) and listed_as not in allowed_to_read_early():
-        faults.append("it can read before it waits, and the contract does not list it")
+        faults.append(EARLY_READ)
     return faults
