@@ -109,7 +109,10 @@ class _Planner:
             return None
         if held < requests:
             return None
-        return f"parallel.dp={dp} parallel.tp={tp} scheduler.max_requests={max_requests}: {held:,} requests"
+        overrides = f"parallel.dp={dp} parallel.tp={tp}"
+        if max_requests > self.settings.scheduler.max_requests:
+            overrides += f" scheduler.max_requests={max_requests}"
+        return f"{overrides}: {held:,} requests"
 
     def _first_that_fits(self, key: str, values: list[Any]) -> Iterator[str]:
         for value in values:
