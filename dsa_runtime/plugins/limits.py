@@ -8,7 +8,7 @@ from dsa_runtime.kernels.backend import is_hopper
 PROLOGUE_ROWS = 96
 # FlashMLA pads any heads to 64. We are over twice as fast with 8, and 16 cost us at most twice as much.
 FEW_HEADS = 16
-# With up to 64 heads the plugins take only so many rows, although profiles/attention.md shows a lead beyond them.
+# profiles/attention.md shows a lead with more rows too, but only for full selections and outside the engines.
 MANY_HEADS = 64
 ROWS_WITH_MANY_HEADS = 6
 # A shorter chunk is bound by the time to launch its kernels, in which we have not been compared.
