@@ -175,7 +175,7 @@ def _require_divided_model(layout: Layout, shapes: Shapes) -> None:
 
 def _require_divides(setting: str, ranks: int, size: int, what: str) -> None:
     if size % ranks:
-        divisors = ", ".join(str(count) for count in range(1, size + 1) if size % count == 0 and count <= 4 * ranks)
+        divisors = ", ".join(str(count) for count in range(1, min(size, 4 * ranks) + 1) if size % count == 0)
         raise DsaError(f"{setting} does not divide the model's {size} {what}. Sizes that do include {divisors}.")
 
 

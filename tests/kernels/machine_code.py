@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ def opcodes_above_the_last_wait(instructions):
     return set(opcodes[: last_wait + 1])
 
 
+@cache
 def allowed_to_read_early():
     """The kernels that the contract's tables list."""
     section = CONTRACT.read_text().split("## The launch-order contract")[1].split("\n## ")[0]

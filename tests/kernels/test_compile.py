@@ -33,7 +33,7 @@ def test_every_kernel_compiles_for_sm_90_and_waits_in_time():
     assert any("GMMA" in kernel["sass"] for kernel in compiled)
     for kernel in compiled:
         assert kernel["shared"] <= 227 * 1024, kernel["name"]
-        assert "GMMA" not in kernel["sass"] or not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]
+        assert not LOST_DESCRIPTOR.search(kernel["sass"]), kernel["name"]
         assert not launch_order_faults(kernel["sass"], kernel["name"], kernel["name"]), kernel["name"]
     for sass in (kernel["sass"] for kernel in compiled if kernel["name"] == "_packed_gemm_kernel"):
         assert re.search(r"HGMMA\S* R\d+, R\d+, gdesc", sass), "the weights should come from registers"

@@ -9,9 +9,9 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.dense_choice import IN_DENSE_CHUNK
 from dsa_runtime.kernels.hopper import attend_dense
 from dsa_runtime.kernels.unions import LEAST_ROWS
-from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.selection import KeySharing
 from dsa_runtime.ops.unions import attend_unions, unite
+from tests.models.test_attention_fusion import attentions
 from tests.models.test_moe_layer import planned_rank
 
 
@@ -32,7 +32,7 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
     with Engine.from_overrides(["device=cpu", "spec=none"]) as engine:
         [expected] = engine.generate([prompt], params)
         engine.flush_cache()
-        layers = [module for module in engine._core.runner.model.modules() if isinstance(module, Attention)]
+        layers = attentions(engine._core.runner.model)
         for layer in layers:
             layer.key_sharing = KeySharing(layer.spec, counting_unite, choose_dense_chunk=None)
             layer.attend_unions = checking_attend
@@ -54,7 +54,7 @@ def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
         return torch.zeros_like(queries)
 
     with Engine.from_overrides(["device=cpu", "spec=none", "scheduler.chunk_tokens=4096"]) as engine:
-        layers = [module for module in engine._core.runner.model.modules() if isinstance(module, Attention)]
+        layers = attentions(engine._core.runner.model)
         for layer in layers:
             sharing = KeySharing(layer.spec, unite.reference, choose_every_row)
             layer.key_sharing = Mock(wraps=sharing, choose_dense_chunk=None)
@@ -75,4 +75,4 @@ def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
 )
 def test_which_layers_may_have_a_dense_chunk(overrides, may_go_dense):
     _, model = planned_rank(f"{overrides} model.layers=4 spec=none")
-    assert {module.may_go_dense for module in model.modules() if isinstance(module, Attention)} == {may_go_dense}
+    assert {layer.may_go_dense for layer in attentions(model)} == {may_go_dense}

@@ -65,9 +65,7 @@ def test_int4_must_be_declared(copy):
     """Or lost zero points would make an asymmetric weight pass for a symmetric one."""
     folder = copy("int4-32-asymmetric")
     rewrite(folder, {EXPERT + "_zero_point": None})
-    config = json.loads((folder / "config.json").read_text())
-    del config["quantization_config"]
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_json(folder / "config.json", quantization_config=None)
     with pytest.raises(DsaError, match=r"is stored as INT4, but config\.json declares no INT4"):
         run(folder)
 

@@ -40,6 +40,11 @@ def test_it_names_the_layouts_that_hold_a_load(run_json):
     assert run_json("plan", *small[:2], *overrides.split())[1]["concurrent_requests"] == 8
 
 
+def test_a_layout_leaves_out_a_limit_on_requests_that_need_not_rise(run_json):
+    [layout] = run_json("plan", "cache.tokens=1024", "plan.context=512", "plan.requests=7")[1]["layouts"]
+    assert layout == "parallel.dp=4 parallel.tp=1: 8 requests"
+
+
 def test_the_checkpoints_bytes_come_from_its_config_alone(run_json, checkpoint, tmp_path):
     for folder in (DEMO, checkpoint("glm", False, True).folder):
         shutil.copy(folder / "config.json", tmp_path)
