@@ -39,6 +39,21 @@ _COMMON = {
     "eos_token_id": None,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 125}
+# The widths that the kernels take.
+_TUNED = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 8,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 2,
+    "initializer_range": 0.03,
+}
+# With so many keys, one that a rounding swaps changes the logprobs far less than a lost expert does.
+_STEADY = _TUNED | {"num_hidden_layers": 3, "hidden_size": 256, "n_routed_experts": 4, "index_topk": 128}
 SHAPES = {
     "glm": (
         "glm_moe_dsa",
@@ -111,23 +126,9 @@ SHAPES = {
             "n_routed_experts": 4,
         },
     ),
-    # The widths that the kernels take.
-    "tuned": (
-        "glm_moe_dsa",
-        {
-            "num_hidden_layers": 2,
-            "indexer_types": ["full", "shared"],
-            "hidden_size": 128,
-            "num_attention_heads": 8,
-            "q_lora_rank": 128,
-            "kv_lora_rank": 512,
-            "qk_rope_head_dim": 64,
-            "index_head_dim": 128,
-            "moe_intermediate_size": 128,
-            "n_routed_experts": 2,
-            "initializer_range": 0.03,
-        },
-    ),
+    "tuned": ("glm_moe_dsa", _TUNED | {"indexer_types": ["full", "shared"]}),
+    "glm-steady": ("glm_moe_dsa", _STEADY | {"indexer_types": ["full", "shared", "full"]}),
+    "deepseek-steady": ("deepseek_v32", _STEADY | {"n_group": 2, "rope_parameters": _YARN}),
 }
 
 

@@ -16,7 +16,9 @@ from tests import ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 
-SMALL = "parallel.tp=2", "scheduler.max_requests=1", "spec=none"
+SMALL = "scheduler.max_requests=1", "spec=none"
+NCCL = "tp=2 all_reduce=nccl"
+FUSED = "tp=2 all_reduce=fused"
 ENDLESS = SamplingParams(max_tokens=8000, ignore_eos=True)
 COMMAND = """
 import sys, pytest
@@ -33,8 +35,8 @@ def free_bytes():
     return torch.cuda.mem_get_info()[0]
 
 
-def lose_a_rank(all_reduce, ending, error, *overrides):
-    with Engine.from_overrides([*SMALL, f"parallel.all_reduce={all_reduce}", *overrides]) as engine:
+def lose_a_rank(layout, ending, error):
+    with Engine.from_overrides([*SMALL, *ranks.overrides_of(layout)]) as engine:
         [worker] = engine._core.executor.workers.processes.values()
         generation = engine.submit("import os\n", ENDLESS)
         next(iter(generation))
@@ -49,28 +51,33 @@ def lose_a_rank(all_reduce, ending, error, *overrides):
 def test_a_lost_rank_is_named_and_its_memory_and_ours_come_back(monkeypatch):
     ranks.start_workers_on_one_gpu(monkeypatch)
     killed = signal.SIGKILL, "Rank 1 died of signal 9"
-    lose_a_rank("fused", *killed)  # what the process keeps for good, such as loaded kernels, is taken here
+    lose_a_rank(FUSED, *killed)  # what the process keeps for good, such as loaded kernels, is taken here
     before = free_bytes()
-    lose_a_rank("nccl", *killed)
-    lose_a_rank("fused", *killed)
-    lose_a_rank("nccl", signal.SIGSTOP, "some rank is stuck")
+    lose_a_rank(NCCL, *killed)
+    lose_a_rank(FUSED, *killed)
+    lose_a_rank(NCCL, signal.SIGSTOP, "some rank is stuck")
     print(f"{(before - free_bytes()) / 2**20} MiB stayed")
     assert before - free_bytes() < 16 * 2**20
 
 
+def test_a_killed_data_parallel_rank_is_named(monkeypatch):
+    ranks.start_workers_on_one_gpu(monkeypatch)
+    lose_a_rank("dp=2", signal.SIGKILL, "Rank 1 died of signal 9")
+
+
 @pytest.mark.parametrize(
-    ("all_reduce", "moment", "overrides"),
+    ("layout", "moment", "overrides"),
     [
-        ("nccl", "capacity", ["scheduler.max_requests=64"]),
-        ("nccl", "streams", ["graphs.enabled=true"]),
-        ("nccl", "graphs", ["graphs.enabled=false"]),
-        ("fused", "streams", []),
+        (NCCL, "capacity", ["scheduler.max_requests=64"]),
+        (NCCL, "streams", ["graphs.enabled=true"]),
+        (NCCL, "graphs", ["graphs.enabled=false"]),
+        (FUSED, "streams", []),
     ],
     ids=["while it captures", "in a graph", "uncaptured", "in a fused all-reduce"],
 )
-def test_the_command_ends_in_the_named_error(all_reduce, moment, overrides):
+def test_the_command_ends_in_the_named_error(layout, moment, overrides):
     """The worker is killed a few seconds after start-up has printed the line that begins with `moment`."""
-    arguments = *SMALL, f"parallel.all_reduce={all_reduce}", *overrides, "sampling.max_tokens=8000"
+    arguments = *SMALL, *ranks.overrides_of(layout), *overrides, "sampling.max_tokens=8000"
     command = sys.executable, "-c", COMMAND, "generate", *arguments, "sampling.ignore_eos=true", "--prompt", "import"
     environment, errors = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, ""
     with subprocess.Popen(

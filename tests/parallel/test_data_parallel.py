@@ -1,7 +1,6 @@
 """Data-parallel attention over gloo: groups with their own requests and caches give one process's outputs."""
 
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,28 +12,15 @@ from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.marks import slow
 from tests.parallel.test_layouts import followers  # noqa: F401
+from tests.parallel.uneven_work import SAMPLED, uneven_work
 from tests.ranks import alive
 from tests.sampling.test_processors import mixed_batch
-from tests.stepping import driven, step
-
-SAMPLED = SamplingParams(max_tokens=10, temperature=0.7, seed=1, logprobs=True, ignore_eos=True)
+from tests.stepping import driven
 
 
 @pytest.fixture
 def engine_on(followers, monkeypatch):  # noqa: F811
     return lambda layout, *overrides: Engine.from_overrides([*overrides, *followers.lead(layout, monkeypatch)])
-
-
-def uneven_work(engine, text):
-    """One request beside idle groups, a hit on it, prompts of all lengths that join midway, and an abort."""
-    outputs = engine.generate([text[:130]], replace(SAMPLED, prompt_logprobs=True))
-    outputs += engine.generate([text[:130] + text[:7]], SAMPLED)
-    generations = []
-    for number, length in enumerate([1, 190, 30, 101, 64]):
-        generations.append(engine.submit(text[number : number + length], replace(SAMPLED, max_tokens=4 + 3 * number)))
-        step(engine)
-    generations.pop(3).abort()
-    return outputs + [generation.result() for generation in generations]
 
 
 @pytest.mark.parametrize(
@@ -54,9 +40,9 @@ def test_groups_give_one_processs_outputs(family, engine_on, layout, model):  # 
     overrides, text = family(model)
     overrides = [*overrides, "spec.windows=equal"] if "dspark" in model else overrides  # or rounds depend on the batch
     with Engine.from_overrides(overrides) as engine:
-        expected = uneven_work(engine, text)
+        _, expected = uneven_work(engine, text)
     with engine_on(layout, *overrides) as engine:
-        outputs = uneven_work(engine, text)
+        _, outputs = uneven_work(engine, text)
         groups = engine.stats()["groups"]
         assert_idle(engine)
     for found, wanted in zip(outputs, expected, strict=True):

@@ -71,9 +71,13 @@ def demo(*overrides):
     return Engine.from_overrides(["model.dtype=float32", *overrides])
 
 
-def mixed_batch(engine):
+def mixed_requests(engine):
     params = [SamplingParams(max_tokens=60, seed=seed, top_logprobs=2, **each) for seed, each in enumerate(MIXED)]
-    return engine.generate(held_out_prompts(engine, len(params), 100), params)
+    return held_out_prompts(engine, len(params), 100), params
+
+
+def mixed_batch(engine):
+    return engine.generate(*mixed_requests(engine))
 
 
 @pytest.fixture(scope="module")
