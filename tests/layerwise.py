@@ -6,9 +6,11 @@ End to end, FP8 roundings and flipped routes grow with depth until they would hi
 from collections import defaultdict, deque
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from unittest.mock import patch
 
 import torch
 
+from dsa_runtime.models.attention import Attention
 from dsa_runtime.models.indexer import Indexer
 from dsa_runtime.models.mlp import Moe
 from dsa_runtime.models.parts import Linear
@@ -18,6 +20,17 @@ from dsa_runtime.models.pooled import PooledIndexer
 def _pieces(engine):
     modules = engine._core.runner.model.layers.named_modules()
     return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | PooledIndexer | Moe)]
+
+
+def _on_attention_outputs(engine, hooks, see):
+    """`see(name, latents)` returns those to go on with. An FP8 `o_proj` is no piece, as its input is already rounded."""
+
+    def watch(name, project):
+        return lambda latents, weight: project(see(name, latents), weight)
+
+    for name, module in engine._core.runner.model.layers.named_modules():
+        if isinstance(module, Attention):
+            hooks.enter_context(patch.object(module, "per_head_fp8", watch(name, module.per_head_fp8)))
 
 
 @contextmanager
@@ -31,7 +44,12 @@ def recorded(engine):
     def recorder(name):
         return lambda module, arguments, output: calls[name].append((arguments[:3], output))
 
+    def record_latents(name, latents):
+        calls[name].append(latents)
+        return latents
+
     with ExitStack() as hooks:
+        _on_attention_outputs(engine, hooks, record_latents)
         hooks.enter_context(engine._core.runner.model.register_forward_pre_hook(note_batch))
         for name, module in _pieces(engine):
             hooks.enter_context(module.register_forward_hook(recorder(name)))
@@ -53,7 +71,13 @@ def assert_replays(engine, calls):
             error = errors.quantile(0.99 if kind == "Moe" else 1.0, interpolation="lower")
         worst[kind] = max(worst[kind], error.nan_to_num(1).item())
 
+    def replace_latents(name, expected):
+        found = calls[name].popleft()
+        note("between pieces", found.flatten(1), expected.flatten(1))
+        return found
+
     with ExitStack() as hooks:
+        _on_attention_outputs(engine, hooks, replace_latents)
         for name, module in _pieces(engine):
 
             def before(module, arguments, record=calls[name]):
