@@ -126,8 +126,11 @@ def test_a_batch(engine, cell):
     cell("32 requests of 4K in and 128 out", batch, rounds=1)
 
 
-def test_a_mixed_load(engine, side_by_side, streams=16, turns=40, stream_tokens=400):
-    """Streams decode, while five short turns a second arrive on a cached prefix, and one long prompt."""
+def mixed_load(engine, streams=16, turns=40, stream_tokens=400):
+    """Streams decode, while five short turns a second arrive on a cached prefix, and one long prompt.
+
+    Returns seconds by figure.
+    """
     cached = [prompt(2100) for _ in range(streams)]
     engine.rank.generate([*cached, engine.long_prompt], 1, {})
     decoding = [Arrival(0, tokens, stream_tokens) for tokens in cached]
@@ -136,14 +139,19 @@ def test_a_mixed_load(engine, side_by_side, streams=16, turns=40, stream_tokens=
     long = Arrival(2.1, prompt(LONG), 8)
     *received, of_long = engine.rank.stream([*decoding, *short, long])
 
-    figures = {
-        "first token of a turn": [
-            times[0] - turn.seconds for turn, times in zip(short, received[streams:], strict=True)
-        ],
-        "between a stream's tokens": [b - a for times in received[:streams] for a, b in pairwise(times)],
+    waits = [times[0] - turn.seconds for turn, times in zip(short, received[streams:], strict=True)]
+    pauses = [later - earlier for times in received[:streams] for earlier, later in pairwise(times)]
+    return {
+        "first token of a turn, p50": np.percentile(waits, 50),
+        "first token of a turn, p99": np.percentile(waits, 99),
+        "between a stream's tokens, p50": np.percentile(pauses, 50),
+        "between a stream's tokens, p99": np.percentile(pauses, 99),
+        "between a stream's tokens, longest": max(pauses),  # no percentile shows that the streams starved once
+        "first token of 32K": of_long[0] - long.seconds,
     }
-    for name, seconds in figures.items():
-        for percentile in (50, 99):
-            cell = f"Mixed load: {name}, p{percentile}, spec={engine.spec}"
-            side_by_side(cell, engine.name, np.percentile(seconds, percentile))
-    side_by_side(f"Mixed load: first token of 32K, spec={engine.spec}", engine.name, of_long[0] - long.seconds)
+
+
+def test_a_mixed_load(engine, side_by_side):
+    mixed_load(engine)  # whose batches of waiting turns may compile
+    for figure, seconds in mixed_load(engine).items():
+        side_by_side(f"Mixed load: {figure}, spec={engine.spec}", engine.name, seconds)
