@@ -8,7 +8,7 @@ from tests.benchmarks.timing import ceilings
 from tests.releases import releases
 
 ENGINES_TITLE = "Milliseconds of rank 0 of 8 alone, with collectives skipped and random weights"
-SPEED_UP_TICKS = 0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64
+SPEED_UP_TICKS = 0.125, 0.25, 0.5, 1, 2, 4, 8, 16
 
 
 @dataclass(frozen=True)
