@@ -22,15 +22,21 @@ def _pieces(engine):
     return [(name, module) for name, module in modules if isinstance(module, Linear | Indexer | PooledIndexer | Moe)]
 
 
-def _on_attention_outputs(engine, hooks, see):
-    """`see(name, latents)` returns those to go on with. An FP8 `o_proj` is no piece, as its input is already rounded."""
+def _fp8_attentions(engine):
+    """Those whose `o_proj` is called with an input that is already rounded to FP8, and so is not hooked as a piece."""
+    modules = engine._core.runner.model.layers.named_modules()
+    attentions = [(name, module) for name, module in modules if isinstance(module, Attention)]
+    return [(name, module) for name, module in attentions if module.out.operand.takes_fp8]
 
-    def watch(name, project):
-        return lambda latents, weight: project(see(name, latents), weight)
 
-    for name, module in engine._core.runner.model.layers.named_modules():
-        if isinstance(module, Attention):
-            hooks.enter_context(patch.object(module, "per_head_fp8", watch(name, module.per_head_fp8)))
+def _hook_attention_outputs(engine, hooks, hook):
+    """`hook(name, latents)` sees each output before its rounding to FP8, and returns the one to go on with."""
+
+    def hooked(name, project):
+        return lambda latents, weight: project(hook(name, latents), weight)
+
+    for name, module in _fp8_attentions(engine):
+        hooks.enter_context(patch.object(module, "per_head_fp8", hooked(name, module.per_head_fp8)))
 
 
 @contextmanager
@@ -49,7 +55,7 @@ def recorded(engine):
         return latents
 
     with ExitStack() as hooks:
-        _on_attention_outputs(engine, hooks, record_latents)
+        _hook_attention_outputs(engine, hooks, record_latents)
         hooks.enter_context(engine._core.runner.model.register_forward_pre_hook(note_batch))
         for name, module in _pieces(engine):
             hooks.enter_context(module.register_forward_hook(recorder(name)))
@@ -73,11 +79,11 @@ def assert_replays(engine, calls):
 
     def replace_latents(name, expected):
         found = calls[name].popleft()
-        note("between pieces", found.flatten(1), expected.flatten(1))
+        note("Attention", found.flatten(1), expected.flatten(1))
         return found
 
     with ExitStack() as hooks:
-        _on_attention_outputs(engine, hooks, replace_latents)
+        _hook_attention_outputs(engine, hooks, replace_latents)
         for name, module in _pieces(engine):
 
             def before(module, arguments, record=calls[name]):
@@ -96,6 +102,8 @@ def assert_replays(engine, calls):
         for batch in calls["batches"]:
             engine._core.runner.model(batch, engine._core.runner.kv_cache)
     print(dict(worst))
+    if _fp8_attentions(engine):
+        assert worst.pop("Attention") < 0.02
     assert worst.keys() == {"Linear", "between pieces", "Moe", "Indexer"}
     assert worst["Linear"] < 0.004  # one BF16 step
     assert worst["between pieces"] < 0.02  # norms, RoPE, cache writes, attention and the recurrence

@@ -3,10 +3,9 @@
 The graphs run in BF16, so the yardstick for their roundings is one rank's distance from an oracle in float32.
 """
 
-from statistics import fmean
-
 import pytest
 import regex
+import torch
 
 from dsa_runtime import DsaError, Engine, SamplingParams
 from tests import ranks
@@ -28,14 +27,14 @@ def followers():
         yield waiting
 
 
-def distance_from_transformers(model, prompts, outputs):
-    """The mean over all tokens that the requests wrote."""
+def distances_from_transformers(model, prompts, outputs):
+    """For each request, that of every token that it wrote."""
     distances = []
     for prompt, output in zip(prompts, outputs, strict=True):
-        expected = model.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
-        for row, token, logprob in zip(expected, output.token_ids, output.logprobs, strict=True):
-            distances.append(abs(row[token].item() - logprob))
-    return fmean(distances)
+        rows = model.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
+        expected = rows[range(len(rows)), output.token_ids]
+        distances.append((torch.tensor(output.logprobs) - expected).abs())
+    return distances
 
 
 @pytest.mark.parametrize(
@@ -48,21 +47,23 @@ def test_uneven_work_is_as_close_to_transformers_as_on_one_rank(
     settings = "model.dtype=bfloat16", "spec=mtp", "scheduler.max_requests=2", "scheduler.chunk_tokens=100"
     [text] = random_prompts(200)
     with model.engine(*settings) as engine:
-        of_one_rank = distance_from_transformers(model, *uneven_work(engine, text))
+        of_one_rank = torch.cat(distances_from_transformers(model, *uneven_work(engine, text))).mean()
     with model.engine(*settings, *followers.lead(layout, monkeypatch)) as engine:
         prompts, outputs = uneven_work(engine, text)
         stats = engine.stats()
         assert_idle(engine)
 
-    of_groups = distance_from_transformers(model, prompts, outputs)
+    by_request = distances_from_transformers(model, prompts, outputs)
+    of_groups = torch.cat(by_request).mean()
     print(f"from transformers {of_groups:.4f}, and one rank {of_one_rank:.4f}")
     assert of_groups < 2 * of_one_rank  # the tokens are few, so both are noisy
+    assert all(distances.mean() < 0.04 for distances in by_request)
     assert outputs[1].cached_tokens >= 129
     assert all(group["prefix_cache"]["components"]["full"]["cached"] for group in stats["groups"])
     assert_one_launch_on_two_streams(stats)
 
 
-def test_grammars_penalties_and_preemption_in_any_group(followers, monkeypatch):
+def test_grammars_penalties_and_preemption(followers, monkeypatch):
     with Engine.from_overrides([*CROWDED, *followers.lead("dp=2", monkeypatch)]) as engine:
         prompts, params = mixed_requests(engine)
         outputs = engine.generate(prompts, params)
@@ -77,7 +78,8 @@ def test_grammars_penalties_and_preemption_in_any_group(followers, monkeypatch):
     assert stats["preemptions"]
     assert_one_launch_on_two_streams(stats)
     for each, output in zip(params, outputs, strict=True):
-        assert each.regex is None or regex.fullmatch(each.regex, output.text, partial=True)
+        if each.regex:  # max_tokens may cut the text short
+            assert len(output.text) > 50 and regex.fullmatch(each.regex, output.text, partial=True)
     texts = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
     with one_rank_engines() as one_rank:
         assert_within_rounding(texts, [output.logprobs for output in outputs], one_rank)

@@ -39,6 +39,7 @@ def lose_a_rank(layout, ending, error):
     with Engine.from_overrides([*SMALL, *ranks.overrides_of(layout)]) as engine:
         [worker] = engine._core.executor.workers.processes.values()
         generation = engine.submit("import os\n", ENDLESS)
+        engine.submit("import sys\n", ENDLESS)  # for a second data-parallel group, if there is one
         next(iter(generation))
         if ending == signal.SIGSTOP:
             engine._core.executor.workers.timeout = 2
