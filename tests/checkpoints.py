@@ -146,6 +146,10 @@ class Checkpoint:
         """Row i is the distribution of token i + 1."""
         return self.oracle(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(1)
 
+    def token_logprobs(self, tokens):
+        """That of each token after the first."""
+        return self.logprobs(tokens[:-1])[range(len(tokens) - 1), tokens[1:]]
+
 
 def write_checkpoint(folder, shape, fp8, mtp=False):
     config = make_config(shape)

@@ -96,6 +96,14 @@ def run_json(run_command):
     return run
 
 
+@pytest.fixture(scope="module")
+def followers():
+    from tests.ranks import Followers  # it imports the kernels
+
+    with Followers() as waiting:
+        yield waiting
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(shape, fp8, mtp) is written once and must not be changed."""

@@ -12,7 +12,6 @@ from dsa_runtime.scheduler.request import RequestStatus
 from tests.cache import blocked_worker
 from tests.cache.families import PARAMS, assert_same, empty_the_device, held_units
 from tests.marks import slow
-from tests.ranks import Followers
 from tests.stepping import running, step
 
 HOST = "cache.tokens=512", "cache.host_tokens=2048"
@@ -53,12 +52,6 @@ def test_a_restored_prefix_changes_neither_text_nor_rounds(family, name):
     overrides, prompt = family(name)
     with Engine.from_overrides([*overrides, *HOST]) as engine:
         check_restores(engine, overrides, prompt)
-
-
-@pytest.fixture(scope="module")
-def followers():
-    with Followers() as waiting:
-        yield waiting
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,10 @@ from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.graphs.streams import trace
 from dsa_runtime.kernels import kda
 from tests.checkpoints import random_prompts
-from tests.flash.test_model import SCORED, distance
+from tests.flash.test_model import SCORED
 from tests.gpu.test_streams import FORKING
 from tests.marks import slow
+from tests.models.test_against_transformers import distances
 from tests.stepping import step
 from tests.tensors import on_gpu
 
@@ -39,7 +40,7 @@ def test_against_transformers(wide_flash, overrides, lengths, params):
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.view(torch.uint8).fill_(255)
         for prompt, output in zip(prompts, engine.generate(prompts, params), strict=True):
-            errors = distance(wide_flash, prompt, output)
+            errors = distances(wide_flash, prompt, output)
             assert errors[: len(prompt)].mean() < 0.04 and errors[len(prompt) - 1 :].mean() < 0.04
 
 
@@ -78,7 +79,7 @@ def test_a_follow_up_turn_resumes_from_the_replayed_state(wide_flash):
         turn = prompt + first.token_ids + [5, 6]
         [second] = engine.generate([turn], replace(PARAMS, prompt_logprobs=False, max_tokens=4))
     assert first.rounds < 15 and second.cached_tokens >= 128
-    assert distance(wide_flash, prompt, first)[99:].mean() < 0.04
+    assert distances(wide_flash, prompt, first)[99:].mean() < 0.04
     expected = wide_flash.logprobs(turn + second.token_ids)[range(len(turn) - 1, len(turn) + 3), second.token_ids]
     assert (torch.tensor(second.logprobs) - expected).abs().mean() < 0.04
 

@@ -8,14 +8,9 @@ from safetensors.torch import save_file
 
 from dsa_runtime import DsaError, SamplingParams
 from tests.checkpoints import edit_json, quantize_shards, random_prompts
+from tests.models.test_against_transformers import distances
 
 SCORED = SamplingParams(max_tokens=9, logprobs=True, prompt_logprobs=True)
-
-
-def distance(flash, prompt, output):
-    tokens = prompt + output.token_ids
-    expected = flash.logprobs(tokens[:-1])[range(len(tokens) - 1), tokens[1:]]
-    return (torch.tensor(output.prompt_logprobs + output.logprobs) - expected).abs()
 
 
 @pytest.mark.parametrize(
@@ -36,7 +31,7 @@ def test_against_transformers(flash, overrides):
         for tensor in (*pools.latent.values(), *pools.index.values(), *(state.live for state in pools.states())):
             tensor.fill_(torch.nan)
         for prompt, output in zip(prompts, engine.generate(prompts, SCORED), strict=True):
-            assert distance(flash, prompt, output).max() < 1e-3
+            assert distances(flash, prompt, output).max() < 1e-3
         assert bool(engine.stats()["preemptions"]) == ("192" in overrides)
 
 
@@ -53,7 +48,7 @@ def test_an_fp8_checkpoint(flash, tmp_path):
     quantized = replace(flash, folder=folder, oracle=type(flash.oracle).from_pretrained(meant).eval())
     with quantized.engine() as engine:
         [output] = engine.generate([prompt], SCORED)
-    assert distance(quantized, prompt, output).max() < 1e-3 < distance(flash, prompt, output).max()
+    assert distances(quantized, prompt, output).max() < 1e-3 < distances(flash, prompt, output).max()
 
 
 def edited(flash, folder, **changes):
@@ -67,14 +62,14 @@ def edited(flash, folder, **changes):
 def test_the_checkpoint_reaches_its_clamp(flash, tmp_path):
     [prompt] = random_prompts(10)
     with flash.engine(edited(flash, tmp_path, swiglu_limit=10.0)) as engine:
-        assert distance(flash, prompt, engine.generate([prompt], SCORED)[0]).max() > 0.05
+        assert distances(flash, prompt, engine.generate([prompt], SCORED)[0]).max() > 0.05
 
 
 @pytest.mark.parametrize("overrides", ["cache.dtype=fp8 indexer.quant=ue8m0", "model.dtype=bfloat16"])
 def test_lower_precision_stays_close(flash, overrides):
     [prompt] = random_prompts(40)
     with flash.engine(*overrides.split()) as engine:
-        assert 1e-5 < distance(flash, prompt, engine.generate([prompt], SCORED)[0]).median() < 0.06
+        assert 1e-5 < distances(flash, prompt, engine.generate([prompt], SCORED)[0]).median() < 0.06
 
 
 def test_the_shortcut_is_bit_identical_up_to_the_open_pools_end(flash, monkeypatch):

@@ -7,13 +7,12 @@ import pytest
 import regex
 import torch
 
-from dsa_runtime import DsaError, Engine, SamplingParams
-from tests import ranks
+from dsa_runtime import Engine
 from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.flash.checkpoint import TUNED, write_flash
 from tests.gpu.conversation import assert_one_launch_on_two_streams, assert_within_rounding, one_rank_engines
-from tests.parallel.uneven_work import SAMPLED, uneven_work
+from tests.parallel.uneven_work import assert_a_dead_end_fails_alone, uneven_work
 from tests.sampling.test_processors import mixed_requests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
@@ -21,18 +20,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 CROWDED = "spec=mtp", "scheduler.max_requests=4", "scheduler.chunk_tokens=128", "cache.tokens=256"
 
 
-@pytest.fixture(scope="module")
-def followers():
-    with ranks.Followers() as waiting:
-        yield waiting
-
-
 def distances_from_transformers(model, prompts, outputs):
     """For each request, that of every token that it wrote."""
     distances = []
     for prompt, output in zip(prompts, outputs, strict=True):
-        rows = model.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
-        expected = rows[range(len(rows)), output.token_ids]
+        expected = model.token_logprobs(prompt + output.token_ids)[len(prompt) - 1 :]
         distances.append((torch.tensor(output.logprobs) - expected).abs())
     return distances
 
@@ -67,12 +59,7 @@ def test_grammars_penalties_and_preemption(followers, monkeypatch):
     with Engine.from_overrides([*CROWDED, *followers.lead("dp=2", monkeypatch)]) as engine:
         prompts, params = mixed_requests(engine)
         outputs = engine.generate(prompts, params)
-
-        # The first request takes group 0, so this one's grammar fails in the other.
-        bystander = engine.submit("import ", SAMPLED)
-        with pytest.raises(DsaError, match="no text can satisfy it"):
-            engine.generate(["x = "], SamplingParams(grammar='start: /[a-z]{9}/ "," never\nnever: never "x"'))
-        assert len(bystander.result().token_ids) == SAMPLED.max_tokens
+        assert_a_dead_end_fails_alone(engine)
         stats = engine.stats()
 
     assert stats["preemptions"]

@@ -36,12 +36,6 @@ dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
-def followers():
-    with ranks.Followers() as waiting:
-        yield waiting
-
-
-@pytest.fixture(scope="module")
 def one_rank():
     with one_rank_engines() as engines:
         yield engines

@@ -13,8 +13,7 @@ SCORED = SamplingParams(max_tokens=12, logprobs=True, prompt_logprobs=True)
 
 def distances(model, prompt, output):
     """From transformers' logprob, for each token after the first."""
-    tokens = prompt + output.token_ids
-    expected = model.logprobs(tokens[:-1]).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    expected = model.token_logprobs(prompt + output.token_ids)
     return (torch.tensor(output.prompt_logprobs + output.logprobs) - expected).abs()
 
 

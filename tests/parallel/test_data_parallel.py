@@ -11,15 +11,14 @@ from tests.cache.families import assert_same, family  # noqa: F401
 from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.marks import slow
-from tests.parallel.test_layouts import followers  # noqa: F401
-from tests.parallel.uneven_work import SAMPLED, uneven_work
+from tests.parallel.uneven_work import assert_a_dead_end_fails_alone, uneven_work
 from tests.ranks import alive
 from tests.sampling.test_processors import mixed_batch
 from tests.stepping import driven
 
 
 @pytest.fixture
-def engine_on(followers, monkeypatch):  # noqa: F811
+def engine_on(followers, monkeypatch):
     return lambda layout, *overrides: Engine.from_overrides([*overrides, *followers.lead(layout, monkeypatch)])
 
 
@@ -59,12 +58,7 @@ def test_grammars_penalties_and_preemption_in_any_group(engine_on, layout, spec)
     with engine_on(layout, "device=cpu", "model.dtype=float32", f"spec={spec}", "cache.tokens=256") as engine:
         outputs = mixed_batch(engine)
         assert engine.stats()["preemptions"]
-
-        # The first request takes group 0, so this one's grammar fails in another.
-        bystander = engine.submit("import ", SAMPLED)
-        with pytest.raises(DsaError, match="no text can satisfy it"):
-            engine.generate(["x = "], SamplingParams(grammar='start: /[a-z]{9}/ "," never\nnever: never "x"'))
-        assert len(bystander.result().token_ids) == SAMPLED.max_tokens
+        assert_a_dead_end_fails_alone(engine)
     for found, wanted in zip(outputs, expected, strict=True):
         assert found.text == wanted.text and found.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
 

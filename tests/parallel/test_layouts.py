@@ -18,15 +18,8 @@ from tests.adapters import write_adapter
 from tests.checkpoints import random_prompts
 from tests.marks import slow
 from tests.models.test_against_transformers import distances
-from tests.ranks import Followers
 
 COMMON = "device=cpu", "cache.tokens=1024", "scheduler.chunk_tokens=50", "scheduler.max_requests=3"
-
-
-@pytest.fixture(scope="module")
-def followers():
-    with Followers() as waiting:
-        yield waiting
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
-"""Requests that leave data-parallel groups idle, and then load them unevenly."""
+"""Requests that leave data-parallel groups idle, load them unevenly, or fail in one of them."""
 
 from dataclasses import replace
 
-from dsa_runtime import SamplingParams
+import pytest
+
+from dsa_runtime import DsaError, SamplingParams
 from tests.stepping import step
 
 SAMPLED = SamplingParams(max_tokens=10, temperature=0.7, seed=1, logprobs=True, ignore_eos=True)
@@ -25,3 +27,11 @@ def uneven_work(engine, text):
     generations.pop(3).abort()
     del joining[3]
     return [first, hit, *joining], outputs + [generation.result() for generation in generations]
+
+
+def assert_a_dead_end_fails_alone(engine):
+    """The first request takes group 0, so the second one's grammar fails in another."""
+    bystander = engine.submit("import ", SAMPLED)
+    with pytest.raises(DsaError, match="no text can satisfy it"):
+        engine.generate(["x = "], SamplingParams(grammar='start: /[a-z]{9}/ "," never\nnever: never "x"'))
+    assert len(bystander.result().token_ids) == SAMPLED.max_tokens

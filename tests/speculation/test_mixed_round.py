@@ -12,7 +12,6 @@ from tests.cache.families import assert_same, family  # noqa: F401
 from tests.checkpoints import random_prompts
 from tests.engine.test_batching import assert_idle
 from tests.marks import slow
-from tests.parallel.test_layouts import followers  # noqa: F401
 from tests.stepping import step
 
 SAMPLED = SamplingParams(max_tokens=9, temperature=0.7, seed=1, logprobs=True, ignore_eos=True)
