@@ -8,6 +8,34 @@ from tests.benchmarks.whole_rank import peer
 from tests.plugins.packages import declare_entry_points
 
 
+def run_switchable_scheduler(switch, *arguments, **keywords):
+    """A scheduler that runs its batches without the plugin's hooks while the file `switch` exists.
+
+    Captured graphs keep our kernels, so only prompts are affected.
+    """
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from dsa_runtime.plugins.hooks import Hook
+
+    apply, run_batch = Hook.apply, Scheduler.run_batch
+    functions = []  # a target, its function with the hook, and SGLang's own
+
+    def apply_and_remember(hook):
+        original = hook.target.current()
+        apply(hook)
+        functions.append((hook.target, hook.target.current(), original))
+
+    def switch_and_run(*arguments, **keywords):
+        assert functions, "the plugin has applied no hook"
+        is_plain = switch.exists()
+        for target, hooked, original in functions:
+            target.replace(original if is_plain else hooked)
+        return run_batch(*arguments, **keywords)
+
+    Hook.apply, Scheduler.run_batch = apply_and_remember, switch_and_run
+    peer.run_scheduler(*arguments, **keywords)
+
+
 class Rank(peer.Rank):
     """SGLang's scheduler is a spawned process, which takes the variable and `sys.path` from this one."""
 

@@ -5,7 +5,6 @@ Weights are random, the cache is FP8, and there are no collectives. One engine a
 """
 
 import random
-import time
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,26 +13,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from tests.benchmarks.whole_rank.load import MAX_REQUESTS, SAMPLED, VOCAB, Arrival
+from tests.benchmarks.whole_rank.load import LONG, MAX_REQUESTS, SAMPLED, Arrival, prompt, seconds_of
 from tests.gpu.test_prefill import random_requests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
 
-LONG = 32768
 REPEATS = {16: 15, 100: 15, 500: 15, 2048: 3, 8192: 3, LONG: 1}  # by a prompt's length. Short ones vary with the host
 ENGINES = {"ours": "ours", "SGLang": "peer", "plugin": "peer_with_plugin"}
-chance = random.Random(0)
-
-
-def prompt(length):
-    """A new one each time, so that no cache has it."""
-    return chance.choices(range(VOCAB // 20, VOCAB), k=length)
-
-
-def seconds_of(work, *arguments):
-    started = time.perf_counter()
-    result = work(*arguments)
-    return time.perf_counter() - started, result
 
 
 class Running:

@@ -1,0 +1,73 @@
+"""What the plugin's hooks cost a short prompt, which they leave to SGLang's own kernels. It needs an H200.
+
+Such a prompt waits for the host, whose speed may differ by half between two processes. So one SGLang answers every
+request here, with the hooks and without them in turn.
+"""
+
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from tests.benchmarks.whole_rank.load import LONG, prompt, seconds_of
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.whole_gpu,
+    pytest.mark.timeout(0),
+    pytest.mark.skipif(find_spec("sglang") is None, reason="SGLang is not installed"),
+]
+
+TITLE = "Milliseconds to a first token in one SGLang, without and with the plugin's hooks"
+PAIRS = 60
+
+
+@pytest.fixture(scope="module")
+def first_token_seconds(request, tmp_path_factory):
+    """first_token_seconds(tokens, hooked) times one request, with MTP."""
+    if request.config.getoption("rank"):
+        pytest.skip("--rank is for our engine alone")
+    from tests.benchmarks.whole_rank.peer_with_plugin import Rank, run_switchable_scheduler
+
+    folder = tmp_path_factory.mktemp("rank")
+    switch = folder / "plain"
+    rank = Rank("mtp", folder, scheduler=partial(run_switchable_scheduler, switch))
+
+    def measure(tokens, hooked):
+        if hooked:
+            switch.unlink(missing_ok=True)
+        else:
+            switch.touch()
+        return seconds_of(rank.generate, [tokens], 1, {})[0]
+
+    yield measure
+    rank.close()
+
+
+def interval_of_median(values):
+    """The bootstrap's 95% confidence interval."""
+    resampled = np.random.default_rng(0).choice(values, size=(10_000, len(values)))
+    return np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
+
+
+@pytest.mark.parametrize(("cached", "length"), [(0, 16), (0, 100), (0, 500), (LONG, 300)])
+def test_a_short_prompt(first_token_seconds, report, cached, length):
+    prefix = prompt(cached)
+    for hooked in True, False, True:  # the first fills the cache, and any may compile
+        first_token_seconds(prefix + prompt(length), hooked)
+
+    seconds = {False: [], True: []}
+    for pair in range(PAIRS):
+        for hooked in (False, True) if pair % 2 else (True, False):
+            seconds[hooked].append(first_token_seconds(prefix + prompt(length), hooked))
+
+    ratios = np.divide(seconds[True], seconds[False])
+    row = {
+        "Cell": f"{length} after 32K cached" if cached else f"{length} tokens",
+        "Without": f"{np.median(seconds[False]) * 1e3:.1f}",
+        "With": f"{np.median(seconds[True]) * 1e3:.1f}",
+        "A pair's ratio, median": f"{np.median(ratios):.3f}",
+        "Its 95% interval": "{:.3f} to {:.3f}".format(*interval_of_median(ratios)),
+    }
+    report(TITLE, row)
