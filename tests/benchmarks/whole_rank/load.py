@@ -31,7 +31,9 @@ class Arrival(NamedTuple):
     tokens: int
 
 
-# An engine has three methods:
-#   generate(prompts, tokens, sampling) waits for all prompts, and returns the most rounds that one of them took.
+# An engine has four methods:
+#   generate(prompts, tokens, sampling) waits for all prompts.
+#   full_rounds(prompts, tokens, sampling) runs until the first request ends, and returns its rounds. So every round
+#       has the whole batch, although the requests may accept different numbers of drafts.
 #   stream(arrivals) returns, for each arrival, the seconds from the load's start at which it received tokens.
 #   close()

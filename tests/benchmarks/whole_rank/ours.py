@@ -21,7 +21,13 @@ class Rank:
         collectors = [self._add(prompt, tokens, sampling, seed) for seed, prompt in enumerate(prompts)]
         while not all(collector.finish_reason for collector in collectors):
             self._driver.step()
-        return max(collector.output().rounds for collector in collectors)
+
+    def full_rounds(self, prompts, tokens, sampling):
+        collectors = [self._add(prompt, tokens, sampling, seed) for seed, prompt in enumerate(prompts)]
+        while not (ended := [collector for collector in collectors if collector.finish_reason]):
+            self._driver.step()
+        self._driver.abort(collectors)
+        return ended[0].output().rounds
 
     def stream(self, arrivals):
         coming = deque(sorted(enumerate(arrivals), key=lambda numbered: numbered[1].seconds))

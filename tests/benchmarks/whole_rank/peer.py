@@ -10,6 +10,7 @@ import os
 import time
 import zlib
 from functools import partial
+from statistics import fmean
 
 import torch
 import transformers
@@ -135,7 +136,13 @@ class Rank:
         outputs = self.engine.generate(input_ids=prompts, sampling_params=_params(tokens, sampling))
         reports = [output["meta_info"] for output in outputs]
         assert all(report["completion_tokens"] == tokens for report in reports)
-        return max(report.get("spec_verify_ct") or tokens - 1 for report in reports)
+        return reports
+
+    def full_rounds(self, prompts, tokens, sampling):
+        """With random weights SGLang accepts hardly any draft, so its requests end together."""
+        rounds = [report.get("spec_verify_ct") or tokens - 1 for report in self.generate(prompts, tokens, sampling)]
+        assert max(rounds) - fmean(rounds) < 1, f"the last rounds lacked some requests: {rounds}"
+        return max(rounds)
 
     def stream(self, arrivals):
         async def all_of_them():

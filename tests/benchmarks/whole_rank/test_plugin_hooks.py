@@ -51,6 +51,12 @@ def interval_of_median(values):
     return np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
 
 
+def test_the_switch_works(first_token_seconds):
+    """The plugin makes a long prompt much faster. With a dead switch, the short ones would seem to lose nothing."""
+    hooked, plain = (min(first_token_seconds(prompt(8192), hooked) for _ in range(3)) for hooked in (True, False))
+    assert plain > 1.2 * hooked
+
+
 @pytest.mark.parametrize(("cached", "length"), [(0, 16), (0, 100), (0, 500), (LONG, 300)])
 def test_a_short_prompt(first_token_seconds, report, cached, length):
     prefix = prompt(cached)

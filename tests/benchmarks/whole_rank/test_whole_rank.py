@@ -36,8 +36,8 @@ class Running:
 
     def round_seconds(self, prompts, sampling):
         """The difference between a short and a long run on cached prompts, which leaves out all but the rounds."""
-        short, few = seconds_of(self.rank.generate, prompts, 8, sampling)
-        long, many = seconds_of(self.rank.generate, prompts, 72, sampling)
+        short, few = seconds_of(self.rank.full_rounds, prompts, 8, sampling)
+        long, many = seconds_of(self.rank.full_rounds, prompts, 72, sampling)
         return (long - short) / (many - few)
 
 
