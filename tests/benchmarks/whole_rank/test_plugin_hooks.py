@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from tests.benchmarks.whole_rank.load import LONG, prompt, seconds_of
 
@@ -47,8 +48,7 @@ def first_token_seconds(request, tmp_path_factory):
 
 def interval_of_median(values):
     """The bootstrap's 95% confidence interval."""
-    resampled = np.random.default_rng(0).choice(values, size=(10_000, len(values)))
-    return np.percentile(np.median(resampled, axis=1), [2.5, 97.5])
+    return stats.bootstrap((values,), np.median, n_resamples=10_000, method="percentile", rng=0).confidence_interval
 
 
 def test_the_switch_works(first_token_seconds):
