@@ -24,16 +24,21 @@ TITLE = "Milliseconds to a first token in one SGLang, without and with the plugi
 PAIRS = 60
 
 
+@pytest.fixture(scope="module", params=["none", "mtp"])
+def spec(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def first_token_seconds(request, tmp_path_factory):
-    """first_token_seconds(tokens, hooked) times one request, with MTP."""
+def first_token_seconds(spec, request, tmp_path_factory):
+    """first_token_seconds(tokens, hooked) times one request."""
     if request.config.getoption("rank"):
         pytest.skip("--rank is for our engine alone")
     from tests.benchmarks.whole_rank.peer_with_plugin import Rank, run_switchable_scheduler
 
     folder = tmp_path_factory.mktemp("rank")
     switch = folder / "plain"
-    rank = Rank("mtp", folder, scheduler=partial(run_switchable_scheduler, switch))
+    rank = Rank(spec, folder, scheduler=partial(run_switchable_scheduler, switch))
 
     def measure(tokens, hooked):
         if hooked:
@@ -51,14 +56,15 @@ def interval_of_median(values):
     return stats.bootstrap((values,), np.median, n_resamples=10_000, method="percentile", rng=0).confidence_interval
 
 
-def test_the_switch_works(first_token_seconds):
+def test_the_switch_works(first_token_seconds, spec):
     """The plugin makes a long prompt much faster. With a dead switch, the short ones would seem to lose nothing."""
     hooked, plain = (min(first_token_seconds(prompt(8192), hooked) for _ in range(3)) for hooked in (True, False))
+    print(f"8K tokens, spec={spec}: {plain * 1e3:.1f} ms without the hooks, and {hooked * 1e3:.1f} with them")
     assert plain > 1.2 * hooked
 
 
 @pytest.mark.parametrize(("cached", "length"), [(0, 16), (0, 100), (0, 500), (LONG, 300)])
-def test_a_short_prompt(first_token_seconds, report, cached, length):
+def test_a_short_prompt(first_token_seconds, spec, report, cached, length):
     prefix = prompt(cached)
     for hooked in True, False, True:  # the first fills the cache, and any may compile
         first_token_seconds(prefix + prompt(length), hooked)
@@ -69,8 +75,9 @@ def test_a_short_prompt(first_token_seconds, report, cached, length):
             seconds[hooked].append(first_token_seconds(prefix + prompt(length), hooked))
 
     ratios = np.divide(seconds[True], seconds[False])
+    cell = f"{length} after 32K cached" if cached else f"{length} tokens"
     row = {
-        "Cell": f"{length} after 32K cached" if cached else f"{length} tokens",
+        "Cell": f"{cell}, spec={spec}",
         "Without": f"{np.median(seconds[False]) * 1e3:.1f}",
         "With": f"{np.median(seconds[True]) * 1e3:.1f}",
         "A pair's ratio, median": f"{np.median(ratios):.3f}",
