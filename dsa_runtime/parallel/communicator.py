@@ -6,6 +6,7 @@ of the shares.
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from dsa_runtime.kernels.backend import Backend
@@ -63,8 +64,8 @@ class Communicator:
         """The logits of the whole vocabulary, from those of this rank's part."""
         if self.tensor is None:
             return logits
-        by_rank = self.tensor.gather(logits).unflatten(0, (self.tensor.size, -1))
-        return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab].contiguous()
+        by_rank = self.tensor.gather(logits).tensor_split(self.tensor.size)
+        return torch.cat(by_rank, dim=1)[:, : self.vocab].contiguous()
 
     def dispatcher(self, first_expert: int, experts: int) -> Dispatcher:
         """For a layer of so many routed experts, of which this rank holds those from `first_expert` on."""
