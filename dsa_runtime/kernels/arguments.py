@@ -330,6 +330,7 @@ class Unions(NamedTuple):
 
     entries: Tensor  # int32 [groups, capacity]
     lengths: Tensor  # int32 [groups]; -1 for a group that has no union, and -2 for one in a dense chunk
+    group_rows: int
 
 
 class SelectedKeys(NamedTuple):

@@ -13,32 +13,44 @@ from dsa_runtime.memory.paging import cdiv
 
 # With fewer rows, the two further launches often cost more than unions save. profiles/attention.md has the figures.
 LEAST_ROWS = 256
+LEAST_ROWS_IN_WINDOWS = 96  # if each verify window is a row group of 32 heads, which is faster
 LEAST_QUERY_LEN = 4
 MOST_HEADS = 16
+SMALL_GROUP_ROWS = 4
+LARGE_GROUP_ROWS = 8
 
 
 def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int) -> bool:
     """Whether a batch is of a kind that has been measured to gain from unions."""
-    return heads <= MOST_HEADS and rope > 0 and rows >= LEAST_ROWS and max_query_len >= LEAST_QUERY_LEN
+    if heads > MOST_HEADS or rope == 0 or max_query_len < LEAST_QUERY_LEN:
+        return False
+    if heads <= 8 and max_query_len == SMALL_GROUP_ROWS:
+        return rows >= LEAST_ROWS_IN_WINDOWS
+    return rows >= LEAST_ROWS
 
 
-def most_share(heads: int) -> float:
+def choose_group_rows(heads: int, max_query_len: int) -> int:
+    """The rows of a row group. It holds at most 64 heads, and verify windows of four rows each get their own."""
+    is_small = heads > 8 or max_query_len <= SMALL_GROUP_ROWS
+    return SMALL_GROUP_ROWS if is_small else LARGE_GROUP_ROWS
+
+
+def most_share(group_rows: int) -> float:
     """A union is faster up to this share of the keys that its rows have one by one. It is exact in float32."""
-    return 13 / 32 if heads <= 8 else 21 / 32
+    return 13 / 32 if group_rows == LARGE_GROUP_ROWS else 21 / 32
 
 
-def empty_unions(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def empty_unions(selection: Tensor, heads: int, group_rows: int) -> tuple[Tensor, Tensor]:
     """Room for the `Unions` of a selection."""
     rows, k = selection.shape
-    group_rows = hopper.group_rows(heads)
     groups = cdiv(rows, group_rows)
-    return selection.new_empty(groups, int(most_share(heads) * group_rows * k)), selection.new_empty(groups)
+    return selection.new_empty(groups, int(most_share(group_rows) * group_rows * k)), selection.new_empty(groups)
 
 
-def unite(selection: Tensor, heads: int, *, backend: Backend) -> tuple[Tensor, Tensor]:
-    entries, lengths = empty_unions(selection, heads)
+def unite(selection: Tensor, heads: int, group_rows: int, *, backend: Backend) -> tuple[Tensor, Tensor]:
+    entries, lengths = empty_unions(selection, heads, group_rows)
     if backend is Backend.HOPPER:
-        hopper.unite(selection, heads, most_share(heads), Unions(entries, lengths))
+        hopper.unite(selection, heads, most_share(group_rows), Unions(entries, lengths, group_rows))
         return entries, lengths
     return entries.zero_(), lengths.fill_(-1)
 

@@ -1,4 +1,4 @@
-"""Sparse attention for row groups: neighbouring rows whose heads together fill one tile of the tensor cores.
+"""Sparse attention for row groups: neighbouring rows whose heads share one tile of the tensor cores.
 
 Rows of one request select many of the same keys. Attention over the union of their selections, with a mask for each
 key, reads each of those once.
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels import unions as kernels
 from dsa_runtime.kernels.arguments import Unions
-from dsa_runtime.kernels.hopper.attend import group_rows
+from dsa_runtime.kernels.hopper.attend import row_octets
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops.attention import attend
 from dsa_runtime.ops.registry import op
@@ -20,24 +20,24 @@ MOST_PAGES = 1216
 
 
 @op("attend", tuned=kernels.unite, fake=kernels.empty_unions)
-def unite(selection: Tensor, heads: int) -> tuple[Tensor, Tensor]:
-    """The `Unions` of a selection [rows, k], in which no row has a slot twice. `heads` is at most 16.
+def unite(selection: Tensor, heads: int, group_rows: int) -> tuple[Tensor, Tensor]:
+    """The entries and lengths of the `Unions` of a selection [rows, k], in which no row has a slot twice.
 
-    A row group is 8 rows of up to 8 heads, or else 4 rows. Its union lists `slot << 8 | mask`, and then zeros. The
-    rows take the mask's 8 bits in turn, one or two each, and set them if they have selected the slot. The pages come
-    in the order in which the rows first name them, and a page's slots in ascending order.
+    A row group is 4 rows of up to 16 heads, or 8 rows of up to 8. Its union lists `slot << 8 | mask`, and then zeros.
+    The rows take the mask's bits in turn, one for every eight heads, and set them if they have selected the slot. The
+    pages come in the order in which the rows first name them, and a page's slots in ascending order.
 
     A row group has no union if that would hold more than `most_share` of the keys that its rows have one by one,
     touch more than `MOST_PAGES` pages, or hold a slot from `SLOTS` on.
     """
-    entries, lengths = kernels.empty_unions(selection, heads)
+    entries, lengths = kernels.empty_unions(selection, heads, group_rows)
     entries.zero_()
     lengths.fill_(-1)
-    bits_each = 8 // group_rows(heads)
-    for group, rows in enumerate(selection.split(group_rows(heads))):
+    bits_each = row_octets(heads)
+    for group, rows in enumerate(selection.split(group_rows)):
         selected = rows >= 0
         slots, places = rows[selected].unique(return_inverse=True)
-        shares_enough = len(slots) <= kernels.most_share(heads) * int(selected.sum())
+        shares_enough = len(slots) <= kernels.most_share(group_rows) * int(selected.sum())
         fits = len((slots // PAGE).unique()) <= MOST_PAGES and bool((slots < SLOTS).all())
         if shares_enough and fits:
             first_bits = selected.nonzero()[:, 0].int() * bits_each
@@ -59,5 +59,5 @@ def _by_first_use(slots: Tensor, named: Tensor) -> Tensor:
 def attend_unions(
     queries: Tensor, rotated_queries: Tensor, cache: Tensor, selection: Tensor, unions: Unions, scale: float
 ) -> Tensor:
-    """What `attend` returns, given also `unite(selection, heads)`. A row's rounding depends on its row group."""
+    """What `attend` returns, given also the selection's unions. A row's rounding depends on its row group."""
     return attend.reference(queries, rotated_queries, cache, selection, scale)

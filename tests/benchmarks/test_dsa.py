@@ -7,6 +7,7 @@ import torch
 
 from dsa_runtime import ops
 from dsa_runtime.kernels.arguments import Unions
+from dsa_runtime.kernels.unions import choose_group_rows
 from dsa_runtime.memory.sizing import context_buckets
 from dsa_runtime.ops.exact_topk import exact_topk
 from dsa_runtime.ops.unions import attend_unions, unite
@@ -199,7 +200,8 @@ def test_attend_to_unions(timed, shape):
     work = Workload(*shape, indexers=1)
     side, [cache] = Ours(work, shortcut=shape[2] <= GLM.indexer.top_k), work.latent_caches(1)
     selection = side.select(0, *side.prologue(0))
-    unions = Unions(*unite.pick(side.backend)(selection, 8))
+    group_rows = choose_group_rows(8, max_query_len=shape[1])
+    unions = Unions(*unite.pick(side.backend)(selection, 8, group_rows), group_rows)
     step = partial(attend_unions.pick(side.backend), *side.queries, cache, selection, unions)
     cell = Cell("Attend to unions, 8 heads", f"{shape[0]}\N{MULTIPLICATION SIGN}{shape[1]} at {shape[2]:,}")
     timed(cell, "ours", [partial(repeat, step, [GLM.mla.softmax_scale] * 4)], 4)

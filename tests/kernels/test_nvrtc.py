@@ -78,8 +78,8 @@ def launch_everything():
         log_sums = None if rows in (200, 96) else empty(rows, heads)
         call = attend.Call(queries, rotated, empty(1, dtype=dtype), 1.0, queries, log_sums)
         attend.attend(call, empty(rows, 8192), rows)
-        if heads <= 16:
-            unions = parts.Unions(empty(1, 64), empty(1))
+        for group_rows in {8: (4, 8), 16: (4,)}.get(heads, ()):
+            unions = parts.Unions(empty(1, 64), empty(1), group_rows)
             attend.unite(empty(rows, 8192), heads, 0.5, unions)
             attend.attend_in_groups(call, empty(rows, 8192), unions)
     chunk = parts.DenseChunk(empty(3), empty(256), empty(2048, 512))

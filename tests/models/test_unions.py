@@ -20,13 +20,14 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
     params = SamplingParams(max_tokens=3, temperature=0)
     united, attended = [], []
 
-    def counting_unite(selection, heads):
+    def counting_unite(selection, heads, group_rows):
         united.append(selection)
-        return unite.reference(selection, heads)
+        return unite.reference(selection, heads, group_rows)
 
     def checking_attend(queries, rotated_queries, cache, selection, unions, scale):
         attended.append(selection)
-        assert all(map(torch.equal, unions, unite.reference(selection, queries.shape[1])))
+        entries, lengths = unite.reference(selection, queries.shape[1], unions.group_rows)
+        assert torch.equal(unions.entries, entries) and torch.equal(unions.lengths, lengths)
         return attend_unions.reference(queries, rotated_queries, cache, selection, unions, scale)
 
     with Engine.from_overrides(["device=cpu", "spec=none"]) as engine:
@@ -41,6 +42,24 @@ def test_each_layer_gets_the_unions_of_its_own_selection():
     assert len(united) == sum(layer.indexer is not None for layer in layers) < len(layers) == len(attended)
 
 
+def test_each_verify_window_of_a_large_round_is_a_row_group():
+    """It takes 24 requests with three drafts. Their prompts are too short for unions."""
+    prompts = [[10 + number, 11, 12] for number in range(24)]
+    attended = []
+
+    def noting_attend(queries, rotated_queries, cache, selection, unions, scale):
+        attended.append(unions)
+        return attend_unions.reference(queries, rotated_queries, cache, selection, unions, scale)
+
+    with Engine.from_overrides(["device=cpu", "spec=mtp"]) as engine:
+        for layer in attentions(engine._core.runner.model):
+            layer.key_sharing = KeySharing(layer.spec, unite.reference, choose_dense_chunk=None)
+            layer.attend_unions = noting_attend
+        engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0, ignore_eos=True))
+    assert attended[0].group_rows == 4
+    assert attended[0].lengths.tolist() == [3 + 4] * 24  # the keys of a prompt and of its window
+
+
 def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
     """The layer that made its selection can, as when an adapter covers only some layers' `o_proj`."""
     prompt = list(range(10, 30)) * (attend_dense.LEAST_ROWS // 20 + 1)
@@ -50,7 +69,8 @@ def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
         return torch.full_like(lengths, IN_DENSE_CHUNK.value), None, None, None
 
     def checking_attend(queries, rotated_queries, cache, selection, unions, scale):
-        attended.append(torch.equal(unions.lengths, unite.reference(selection, queries.shape[1])[1]))
+        _, lengths = unite.reference(selection, queries.shape[1], unions.group_rows)
+        attended.append(torch.equal(unions.lengths, lengths))
         return torch.zeros_like(queries)
 
     with Engine.from_overrides(["device=cpu", "spec=none", "scheduler.chunk_tokens=4096"]) as engine:

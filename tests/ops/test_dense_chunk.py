@@ -114,9 +114,9 @@ def random_layer(rows, fp8):
 
 def prepare(backend, rows):
     """The longest chunk is dense if it can be, since the choice is told that its unions are huge."""
-    entries, lengths = unite.pick(backend)(rows.selection, 8)
+    entries, lengths = unite.pick(backend)(rows.selection, 8, 8)
     marked, chunk = choose(backend, rows, torch.full_like(lengths, HUGE))
-    return Unions(entries, lengths.where(marked == HUGE, marked)), chunk
+    return Unions(entries, lengths.where(marked == HUGE, marked), 8), chunk
 
 
 def run(backend, rows, layer, unions, chunk, table):

@@ -8,12 +8,12 @@ from torch import Tensor
 from dsa_runtime.kernels.arguments import Unions
 from dsa_runtime.kernels.hopper.attend_schedule import Schedule, cluster_splits, fastest, in_clusters
 from dsa_runtime.kernels.hopper.nvrtc import PORTABLE_CLUSTER, kernel, largest_cluster
-from dsa_runtime.kernels.launch import multiprocessors, power_of_two, power_of_two_below
+from dsa_runtime.kernels.launch import multiprocessors, power_of_two_below
 from dsa_runtime.memory.layout import FP8
 from dsa_runtime.memory.paging import cdiv
 
 MAX_K = 8192  # a block of attend.cu keeps its slots in shared memory
-WIDE = 64  # the query vectors of a job of attend_wide.cu, and the keys of its tiles
+WIDE = 64  # the most query vectors in a job of attend_wide.cu, and the keys of its tiles
 NARROW_BLOCKS = 7  # of 16 heads. So few are faster in attend.cu, which spreads each over a cluster of its own.
 MERGED_VECTORS = 8  # by a block of attend_merge.cu
 # attend.cu can split only the rows of its last wave, among this many blocks each.
@@ -65,47 +65,54 @@ def attend(call: Call, selection: Tensor, tiled_for: int, invariant: bool = Fals
         schedule = in_clusters(rows * row_jobs, splits)
     else:
         schedule = fastest(rows * row_jobs, tiles, sms, largest_cluster(call.cache.device))
-    _attend_wide(call, selection, None, WIDE, schedule)
+    _attend_wide(call, selection, None, schedule)
 
 
 def attend_in_groups(call: Call, selection: Tensor, unions: Unions) -> None:
     """Attend row by row in the row groups that have no union, and then to the unions."""
-    rows, heads, _ = call.queries.shape
     groups, capacity = unions.entries.shape
     sms = multiprocessors(call.cache.device)
     splits = cluster_splits(groups, cdiv(capacity, WIDE), sms, PORTABLE_CLUSTER)
     if groups <= sms:
         splits = max(splits, 2)  # halves balance better, since some row groups are padding and others short
-    _attend_narrow(call, selection, rows, unions.lengths, invariant=False)
-    _attend_wide(call, unions.entries, unions.lengths, WIDE // group_rows(heads), in_clusters(groups, splits))
+    _attend_narrow(call, selection, len(selection), unions, invariant=False)
+    _attend_wide(call, unions.entries, unions, in_clusters(groups, splits))
 
 
 def unite(selection: Tensor, heads: int, most_share: float, unions: Unions) -> None:
     """Fill `unions`."""
     rows, k = selection.shape
     groups, capacity = unions.entries.shape
-    arguments = selection, unions.entries, unions.lengths, rows, k, group_rows(heads), capacity, most_share
-    kernel("attend_union")(groups, 1024, arguments)
+    sizes = rows, k, unions.group_rows, row_octets(heads), capacity
+    kernel("attend_union")(groups, 1024, (selection, unions.entries, unions.lengths, *sizes, most_share))
 
 
-def group_rows(heads: int) -> int:
-    """How many rows' heads fill a job of attend_wide.cu."""
-    return WIDE // max(power_of_two(heads), 8)
+def row_octets(heads: int) -> int:
+    """How many octets, or groups of eight heads, a row takes in a row group."""
+    return cdiv(heads, 8)
 
 
-def _attend_wide(call: Call, lists: Tensor, union_lengths: Tensor | None, row_vectors: int, schedule: Schedule) -> None:
-    """Each row takes `row_vectors` of a job's vectors."""
+def _attend_wide(call: Call, lists: Tensor, unions: Unions | None, schedule: Schedule) -> None:
+    """A job is a row group, or without `unions` 64 heads of a row."""
     rows, heads, latent = call.queries.shape
+    union_lengths, job_rows = _lengths_and_rows(unions)
+    row_vectors = WIDE if unions is None else 8 * row_octets(heads)
     row_shift = row_vectors.bit_length() - 1
     partial_results = call.out.new_empty(schedule.partials, WIDE, latent)
     partial_sums = call.out.new_empty(schedule.partials, WIDE, 2, dtype=torch.float32)
     partials = partial_results, partial_sums
-    launch = kernel("attend_wide", **call.constants(), UNION=union_lengths is not None)
+    launch = kernel("attend_wide", **call.constants(), UNION=unions is not None, VECTORS=job_rows * row_vectors)
     arguments = *call.arguments(lists), union_lengths, rows, row_shift, *partials, *schedule.arguments()
     launch(schedule.blocks, 512, arguments, 0, schedule.cluster)
     if schedule.partials:
         arguments = *partials, call.out, call.log_sums, rows, heads, schedule.parts, schedule.block_parts
-        kernel("attend_merge")(schedule.split_jobs * WIDE // MERGED_VECTORS, 32 * MERGED_VECTORS, arguments)
+        merge = kernel("attend_merge", VECTORS=WIDE)
+        merge(schedule.split_jobs * WIDE // MERGED_VECTORS, 32 * MERGED_VECTORS, arguments)
+
+
+def _lengths_and_rows(unions: Unions | None) -> tuple[Tensor | None, int]:
+    """The unions' lengths, and the rows of a row group. Without unions, each row stands alone."""
+    return (None, 1) if unions is None else (unions.lengths, unions.group_rows)
 
 
 def _whole_rows(rows: int, sms: int) -> int:
@@ -115,9 +122,7 @@ def _whole_rows(rows: int, sms: int) -> int:
     return waves * wave if waves <= MOST_FULL_WAVES else 0
 
 
-def _attend_narrow(
-    call: Call, selection: Tensor, tiled_for: int, union_lengths: Tensor | None, invariant: bool
-) -> None:
+def _attend_narrow(call: Call, selection: Tensor, tiled_for: int, unions: Unions | None, invariant: bool) -> None:
     rows, heads, _ = call.queries.shape
     k = selection.shape[1]
     device = call.cache.device
@@ -133,5 +138,5 @@ def _attend_narrow(
     slot_bytes = 4 * keys * cdiv(k, keys * splits)
     has_log_sums = call.log_sums is not None
     launch = kernel("attend", **call.constants(), OCTETS=octets, KEYS=keys, SPLIT=splits > 1, LOG_SUMS=has_log_sums)
-    arguments = *call.arguments(selection), union_lengths, group_rows(heads), whole_rows
+    arguments = *call.arguments(selection), *_lengths_and_rows(unions), whole_rows
     launch(whole_rows + (rows * blocks - whole_rows) * splits, 256, arguments, slot_bytes, splits)

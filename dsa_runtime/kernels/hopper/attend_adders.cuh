@@ -1,7 +1,7 @@
 // The two warpgroups of attend_wide.cu that turn a tile's scores into weights, and add up the weighted keys.
 //
-// They are the block's first eight warps. Each weighs one octet, and then adds 64 of the latent's columns for all
-// vectors.
+// They are the block's first eight warps. Each octet is weighed by the warp of its number. Then each warp adds 64 of
+// the latent's columns for all vectors.
 #pragma once
 #include "attend_results.cuh"
 #include "attend_softmax.cuh"
@@ -15,7 +15,8 @@ INLINE void rescale(Totals& totals, int octet, float2 by) {
 }
 
 INLINE void decay(Totals& totals, Rescaling& rescaling) {
-  const u64 has_decay = reinterpret_cast<const u64&>(rescaling.has_decay);
+  constexpr u64 OCTET_BYTES = ~0ull >> 8 * (8 - OCTETS);
+  const u64 has_decay = reinterpret_cast<const u64&>(rescaling.has_decay) & OCTET_BYTES;
   if (!__any_sync(WARP, has_decay != 0)) return;
   const u32 lane = lane_here();
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
@@ -83,11 +84,11 @@ INLINE float2 unit_of(Shared& shared, u32 stretch, int octet, u32 lane) {
 // Weighs and adds the stretch whose first tile has been scored. It leaves `turn` at the last tile, which is not freed.
 INLINE void add_stretch(Totals& totals, Softmax& softmax, Turn& turn, u32 stretch, int warp) {
   const u32 lane = lane_here();
-  const float2 unit = unit_of(*turn.shared, stretch, warp, lane);
+  const float2 unit = has_octet(warp) ? unit_of(*turn.shared, stretch, warp, lane) : float2{};
   const u32 weight_row = here(1024 * warp + swizzle(lane % 8, lane / 8));
   for (bool is_first = true;; is_first = false) {
     const Position position = turn.position();
-    softmax.weigh({turn, unit, warp, lane, weight_row}, is_first);
+    if (has_octet(warp)) softmax.weigh({turn, unit, warp, lane, weight_row}, is_first);
     const bool is_last = __any_sync(WARP, position != Position::INNER);
     add_tile(totals, turn, warp, lane, !is_last);
     if (is_last) return;
@@ -116,7 +117,7 @@ INLINE void run_adders(Shared& shared, const Jobs& jobs, const Output& output, c
     Softmax softmax;
     turn.await_scored();
     if (__any_sync(WARP, turn.position() == Position::EMPTY))
-      turn.stage().weighed.arrive();
+      turn.stage().weighed.arrive_if(has_octet(warp));
     else
       add_stretch(totals, softmax, turn, stretch, warp);
 

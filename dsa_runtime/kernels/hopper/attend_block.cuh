@@ -19,7 +19,10 @@ constexpr int SLOT_BYTES = ROPE_AT + 2 * ROPE;
 constexpr int PITCH = ROPE_AT + 128 | 16;
 constexpr int PANELS = (LATENT + ROPE) / 64;
 constexpr int PANEL_BYTES = VECTORS * 128;  // 128 bytes of every vector
-constexpr int STAGES = FP8 ? 3 : 2;         // tiles of keys in shared memory
+
+// The tiles of keys in shared memory: as many as fit beside the queries.
+constexpr int FP8_STAGES = VECTORS == 64 ? 3 : 4;
+constexpr int STAGES = FP8 ? FP8_STAGES : 2;
 
 using Tile = u8[KEYS][PITCH];
 using ScorerBarrier = Barrier<1, 128>;
@@ -51,7 +54,7 @@ struct KeyNotes {
 // What each vector's totals are multiplied by: their decay before a tile is added, and 1 / mass after a stretch's last.
 struct alignas(8) Rescaling {
   float factors[VECTORS];
-  u8 has_decay[OCTETS];  // the other octets' decays are not written
+  u8 has_decay[8];  // by octet, and read as one word. The other octets' decays are not written
 };
 
 // What a block of a cluster has found for its stretch.
@@ -153,6 +156,9 @@ struct ScorePlaces {
 
 // Where a lane's row of an ldmatrix lies in a slab, in bytes.
 INLINE u32 matrix_row_of(u32 lane) { return lane % 16 * PITCH + lane / 16 * 16; }
+
+// Whether a warp of the adders has an octet to weigh. There are eight warps, and at most as many octets.
+INLINE bool has_octet(int warp) { return OCTETS == 8 || warp < OCTETS; }
 
 // The first of a lane's two vectors of an octet.
 INLINE int first_vector(int octet, u32 lane) { return 8 * octet + lane % 4 * 2; }

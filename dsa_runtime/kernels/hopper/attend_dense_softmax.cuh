@@ -11,7 +11,7 @@ constexpr int WIDTH = 256;  // of a head's queries, keys and values
 constexpr float SLACK = 6;
 
 // d [64, 64] = a b^T, or += with `add`, for 16 columns. `a` is in registers or in shared memory.
-GROUP_MMA(wgmma_scores, "m64n64k16.f32.bf16.bf16", "1, 1, 0")
+GROUP_MMA(wgmma_scores, "k16.f32.bf16.bf16", "1, 1, 0")
 
 INLINE void wgmma_scores(float4 (&d)[8], u64 a, u64 b, int add) {
   asm volatile(

@@ -1,4 +1,6 @@
 // Merges the partial results of the jobs that attend_wide.cu has split. Each warp takes one vector.
+//
+// Constants: VECTORS, which is 64.
 #include "attend_output.cuh"
 
 constexpr int WARPS = 8;

@@ -24,7 +24,7 @@ struct Queries {
   // A warpgroup starts a job's queries on their way to L2.
   INLINE void prefetch_job(const Vectors& vectors) const {
     const u32 thread = here(threadIdx.x) % 128;
-    const int vector = thread / 2;
+    const int vector = thread / 2 % VECTORS;
     const int half = thread % 2;
     if (vectors.exists(vector)) {
       UNROLL for (int line = 0; line < 4; ++line) prefetch_line(latent.of(vectors, vector) + 256 * half + 64 * line);

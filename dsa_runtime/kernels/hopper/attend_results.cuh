@@ -12,7 +12,7 @@ struct WarpResults {
   u32 lane;
 
   INLINE int sum_vector() const { return first_vector(warp, lane) + lane / 4 % 2; }
-  INLINE bool writes_sum() const { return lane < 8; }
+  INLINE bool writes_sum() const { return has_octet(warp) && lane < 8; }
 
   // Stores an octet's results in BF16. place_of(vector, part) says where 16 columns go, for the octet's vectors 0 to 7.
   template <class PlaceOf>

@@ -1,10 +1,10 @@
 // Which keys of which queries each block of attend_wide.cu takes. attend_schedule.py is the launcher's side.
 //
-// A vector is one head's query. A job is 64 vectors with their list of keys, and a stretch is a range of a job's keys.
+// A vector is one head's query. A job is VECTORS vectors with their list of keys: the heads of one row, or of all the
+// rows of a row group. A stretch is a range of a job's keys.
 #pragma once
 #include "common.cuh"
 
-constexpr int VECTORS = 64;  // in a job: the heads of one row, or of all the rows of a row group
 constexpr int LATENT = 512;
 
 // Which row and head each of a job's vectors is.

@@ -1,6 +1,6 @@
 """Deals the work of `attend_wide.cu` out to its blocks. `attend_schedule.cuh` is the kernel's side.
 
-A *job* is 64 query vectors with their list of keys, and a *stretch* is the range of a job's keys that one block takes.
+A *job* is up to 64 query vectors with their list of keys. A *stretch* is the range of those keys that one block takes.
 """
 
 from functools import cache

@@ -145,9 +145,10 @@ INLINE void clear_broken_keys(const Scores& scores, const Slab& slab) {
 
 // Sets the scores to -inf where a vector does not attend to a key.
 INLINE void mask(Scores& scores, const Slab& slab) {
+  constexpr u32 ALL_OCTETS = (1 << OCTETS) - 1;
   const u32 masks = slab.masks();
   const bool is_suspect = !(fabsf(scores[0].x + scores[0].z) < INF);
-  if (!__any_sync(WARP, is_suspect || masks != 0xFFFF)) return;
+  if (!__any_sync(WARP, is_suspect || masks != (ALL_OCTETS << 8 | ALL_OCTETS))) return;
   if (__any_sync(WARP, is_suspect)) clear_broken_keys(scores, slab);
   UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
     float4& s = scores[octet];

@@ -54,12 +54,12 @@ INLINE void for_each_slot(const int* selection, int rows, int k, Use use) {
 
 // A union is kept if it has at most `most_share` of the keys that its rows have one by one, and so fits `capacity`.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-    attend_union_kernel(const int* selection, int* unions, int* lengths, i64 rows, i64 k, i64 group_rows, i64 capacity,
-                        float most_share) {
+    attend_union_kernel(const int* selection, int* unions, int* lengths, i64 rows, i64 k, i64 group_rows,
+                        i64 row_octets, i64 capacity, float most_share) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const i64 first_row = blockIdx.x * group_rows;
-  const int own_rows = min(group_rows, rows - first_row), octets_each = 8 / int(group_rows);
+  const int own_rows = min(group_rows, rows - first_row);
   selection += first_row * k;
   unions += blockIdx.x * capacity;
   auto finish = [&](int length) {
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   for_each_slot(selection, own_rows, k, [&](int row, int place, u32 slot, bool is_new_page) {
     const u32 page = slot / PAGE, earlier = (1u << page % 32) - 1;
     const int number = shared.touched_before[page / 32] + __popc(shared.touched[page / 32] & earlier);
-    const u32 bits = (1u << octets_each) - 1 << row * octets_each;
+    const u32 bits = (1u << row_octets) - 1 << row * int(row_octets);
     if (is_new_page) {
       shared.pages[number] = page;
       atomicMin(&shared.first_places[number], row * int(k) + place);

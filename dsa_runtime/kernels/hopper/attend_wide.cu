@@ -1,4 +1,4 @@
-// Sparse attention for 64 query vectors at a time: 64 heads of one row, or all heads of a row group.
+// Sparse attention for many query vectors at a time: 64 heads of one row, or all heads of a row group.
 //
 // A block works through its stretches of the jobs (attend_schedule.cuh) in tiles of 64 keys. Its four warpgroups have
 // three roles, which work on different tiles at once:
@@ -7,10 +7,13 @@
 // - two adders take its softmax, and sum its weighted keys (attend_adders.cuh).
 // Keys are the operand that wgmma takes from registers. So shared memory never holds widened FP8 keys.
 //
-// Constants: FP8; ROPE, 64 or 0; UNION, if the keys are a row group's union from attend_union.cu, with a mask for each.
+// Constants: FP8; ROPE, 64 or 0; UNION, if the keys are a row group's union from attend_union.cu, with a mask for each;
+// VECTORS, in a job, which is 64, or with UNION also 32.
 #include "attend_adders.cuh"
 #include "attend_fetcher.cuh"
 #include "attend_scorer.cuh"
+
+static_assert(VECTORS == 64 || (UNION && VECTORS == 32));
 
 constexpr int ADDER_REGISTERS = 184;
 constexpr int FETCHER_REGISTERS = 32;
@@ -24,9 +27,9 @@ INLINE int multiprocessors() {
 
 // In a launch with clusters, each block must have one stretch, and each cluster one job.
 //
-// With UNION, `lists` has the groups' unions and `lengths` their lengths, a group has 64 >> row_shift rows, and each
-// block has one stretch. The previous launch is then attend.cu for the other groups. It writes no input of this one, so
-// `begin` can come last.
+// With UNION, `lists` has the groups' unions and `lengths` their lengths, a group has VECTORS >> row_shift rows, and
+// each block has one stretch. The previous launch is then attend.cu for the other groups. It writes no input of this
+// one, so `begin` can come last.
 extern "C" __global__ void __launch_bounds__(512, 1)
     attend_wide_kernel(const u16* queries, i64 row_stride, i64 head_stride, const u16* rotated_queries,
                        i64 rotated_row_stride, i64 rotated_head_stride, const u8* cache, const int* lists, u16* out,
@@ -52,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     UNROLL for (Stage& stage : shared.stages) {
       stage.fetched.open(4);
       stage.scored.open(4);
-      stage.weighed.open(8);
+      stage.weighed.open(OCTETS);
       UNROLL for (Signal& slab : stage.added) slab.open(8);
     }
     fence_async();

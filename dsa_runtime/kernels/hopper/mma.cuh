@@ -74,13 +74,19 @@ INLINE void pin(float4 (&total)[N]) {
 #define FOUR(d) "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
 #define SIXTEEN "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 
-// total [64, 64] = a b, or += with `add`, for an `a` of 32 bytes a row in registers.
-#define GROUP_MMA(name, form, flags)                                                                              \
-  INLINE void name(float4(&d)[8], uint4 a, u64 b, bool add) {                                                     \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned." form " {" SIXTEEN     \
-                 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "            \
-                 "{%32, %33, %34, %35}, %36, add, " flags "; }"                                                   \
-                 : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3]), FOUR(d[4]), FOUR(d[5]), FOUR(d[6]), FOUR(d[7]) \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                                \
+// total [64, N] = a b, or += with `add`, for an `a` of 32 bytes a row in registers. N is 32 or 64.
+#define GROUP_MMA(name, form, flags)                                                                                \
+  INLINE void name(float4(&d)[4], uint4 a, u64 b, bool add) {                                                       \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %21, 0; wgmma.mma_async.sync.aligned.m64n32" form " {" SIXTEEN \
+                 "}, {%16, %17, %18, %19}, %20, add, " flags "; }"                                                  \
+                 : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3])                                                   \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                                  \
+  }                                                                                                                 \
+  INLINE void name(float4(&d)[8], uint4 a, u64 b, bool add) {                                                       \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64" form " {" SIXTEEN \
+                 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "              \
+                 "{%32, %33, %34, %35}, %36, add, " flags "; }"                                                     \
+                 : FOUR(d[0]), FOUR(d[1]), FOUR(d[2]), FOUR(d[3]), FOUR(d[4]), FOUR(d[5]), FOUR(d[6]), FOUR(d[7])   \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(add)));                                  \
   }
-GROUP_MMA(wgmma_e4m3, "m64n64k32.f32.e4m3.e4m3", "1, 1")  // b has a row for each column of the result
+GROUP_MMA(wgmma_e4m3, "k32.f32.e4m3.e4m3", "1, 1")  // b has a row for each column of the result

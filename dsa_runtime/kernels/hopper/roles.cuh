@@ -94,9 +94,9 @@ struct Descriptor {
 };
 
 // In all, b has a row for each column of the result.
-GROUP_MMA(wgmma_f16_by_rows, "m64n64k16.f32.f16.f16", "1, 1, 0")
-GROUP_MMA(wgmma_bf16_by_rows, "m64n64k16.f32.bf16.bf16", "1, 1, 0")
-GROUP_MMA(wgmma_e4m3_e5m2, "m64n64k32.f32.e4m3.e5m2", "1, 1")
+GROUP_MMA(wgmma_f16_by_rows, "k16.f32.f16.f16", "1, 1, 0")
+GROUP_MMA(wgmma_bf16_by_rows, "k16.f32.bf16.bf16", "1, 1, 0")
+GROUP_MMA(wgmma_e4m3_e5m2, "k32.f32.e4m3.e5m2", "1, 1")
 
 // Issues STEPS wgmmas whose first operands come through registers, and waits for them. They go in batches, and the next
 // batch's operands are made while DEPTH batches run. For each step it calls load(step), which starts a load, somewhat
