@@ -2,16 +2,17 @@
 
 import inspect
 import pkgutil
+from collections import namedtuple
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
-from types import SimpleNamespace
 from typing import Any
 
 from dsa_runtime.errors import DsaError
 
-# Takes a call's arguments as attributes. It returns the call's result, or None to leave the call to the engine.
-Replacement = Callable[[SimpleNamespace], Any]
+Call = Any  # a call's arguments, as attributes that are named like the target's parameters
+# Returns the call's result, or None to leave the call to the engine.
+Replacement = Callable[[Call], Any]
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,13 @@ class Hook:
     def around(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """A function that calls `original` for whatever the replacement leaves."""
         parameters = inspect.signature(original).parameters
-        defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+        defaults = [parameter.default for parameter in parameters.values()]
+        # A short prefill waits for the host, and a named tuple binds arguments far faster than `Signature.bind`.
+        as_call = namedtuple("as_call", parameters, defaults=defaults)  # type: ignore[misc]
 
         @wraps(original)
         def hooked(*arguments: Any, **keywords: Any) -> Any:
-            # A short prefill waits for the host, and `Signature.bind` would take three times as long.
-            by_name = defaults | dict(zip(parameters, arguments, strict=False)) | keywords
-            result = self._replacement(SimpleNamespace(**by_name))
+            result = self._replacement(as_call(*arguments, **keywords))
             if result is None:
                 return original(*arguments, **keywords)
             self.has_replaced = True
