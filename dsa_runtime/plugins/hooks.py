@@ -10,14 +10,17 @@ from typing import Any
 
 from dsa_runtime.errors import DsaError
 
-Call = Any  # a call's arguments, as attributes that are named like the target's parameters
+Arguments = Any  # of a call, as attributes that are named like the target's parameters
 # Returns the call's result, or None to leave the call to the engine.
-Replacement = Callable[[Call], Any]
+Replacement = Callable[[Arguments], Any]
 
 
 @dataclass(frozen=True)
 class Target:
-    """A function or method of the engine, and the parameters that it is expected to have."""
+    """A function or method of the engine, and the parameters that it is expected to have.
+
+    They become the fields of a named tuple. So none may begin with an underscore, or gather further arguments.
+    """
 
     owner: str  # "module", or "module:Class"
     name: str
@@ -71,11 +74,11 @@ class Hook:
         parameters = inspect.signature(original).parameters
         defaults = [parameter.default for parameter in parameters.values()]
         # A short prefill waits for the host, and a named tuple binds arguments far faster than `Signature.bind`.
-        as_call = namedtuple("as_call", parameters, defaults=defaults)  # type: ignore[misc]
+        named = namedtuple("named", parameters, defaults=defaults)  # type: ignore[misc]
 
         @wraps(original)
         def hooked(*arguments: Any, **keywords: Any) -> Any:
-            result = self._replacement(as_call(*arguments, **keywords))
+            result = self._replacement(named(*arguments, **keywords))
             if result is None:
                 return original(*arguments, **keywords)
             self.has_replaced = True

@@ -14,7 +14,7 @@ from dsa_runtime import ops
 from dsa_runtime.ops.checks import backend_of
 from dsa_runtime.ops.rowwise import quantize
 from dsa_runtime.plugins import limits
-from dsa_runtime.plugins.hooks import Call
+from dsa_runtime.plugins.hooks import Arguments
 from dsa_runtime.plugins.selection import fits_windows, select_windows
 from dsa_runtime.plugins.sglang.obstacles import attend_obstacle, has_plain_pool, prologue_obstacle, select_obstacle
 
@@ -23,7 +23,7 @@ def _index_cache(layer_id: int) -> Tensor:
     return get_attn_backend().token_to_kv_pool.get_index_k_with_scale_buffer(layer_id=layer_id)
 
 
-def prologue(call: Call) -> tuple[Tensor, Tensor] | None:
+def prologue(call: Arguments) -> tuple[Tensor, Tensor] | None:
     indexer = call.self
     if call.forward_batch.forward_mode.is_extend_without_speculative() or call.num_tokens is not None:
         return None
@@ -50,7 +50,7 @@ def wants_slots(metadata: Any) -> bool:
     return metadata.topk_transform_method.name == "PAGED" and not metadata.force_unfused_topk
 
 
-def _can_select(call: Call) -> bool:
+def _can_select(call: Arguments) -> bool:
     backend = get_attn_backend()
     if select_obstacle(call.self, backend) or not has_plain_pool(backend) or not wants_slots(call.metadata):
         return False
@@ -58,7 +58,7 @@ def _can_select(call: Call) -> bool:
     return len(call.q_fp8) == len(call.metadata.get_seqlens_expanded())
 
 
-def select(call: Call) -> Tensor | None:
+def select(call: Arguments) -> Tensor | None:
     """Decode and verify. SGLang's page table repeats a request's pages for each of its rows."""
     if not _can_select(call):
         return None
@@ -74,7 +74,7 @@ def select(call: Call) -> Tensor | None:
     return select_windows(*inputs, metadata.get_seqlens_expanded(), call.self.index_topk)
 
 
-def select_prefill(call: Call) -> Tensor | None:
+def select_prefill(call: Arguments) -> Tensor | None:
     rows = call.q_fp8.shape[0]
     if rows < limits.PREFILL_ROWS or not _can_select(call):
         return None
@@ -93,7 +93,7 @@ def select_prefill(call: Call) -> Tensor | None:
     return selection if call.topk_result is None else call.topk_result
 
 
-def attend(call: Call) -> Tensor | None:
+def attend(call: Arguments) -> Tensor | None:
     rows = call.page_table_1.shape[0]
     is_prefill = call.metadata.token_to_batch_idx is not None
     if not rows or (is_prefill and rows < limits.PREFILL_ROWS):

@@ -7,7 +7,7 @@ from vllm.forward_context import get_forward_context
 from dsa_runtime import ops
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.plugins import limits
-from dsa_runtime.plugins.hooks import Call
+from dsa_runtime.plugins.hooks import Arguments
 from dsa_runtime.plugins.selection import fits_windows, select_windows
 
 LATENT = 512
@@ -18,7 +18,7 @@ def has_plain_pages(cache: Tensor) -> bool:
     return cache.dim() == 3 and cache.shape[1] == PAGE and cache.is_contiguous()
 
 
-def select(call: Call) -> Tensor | None:
+def select(call: Arguments) -> Tensor | None:
     """Batches that only decode or verify. vLLM keeps a selection as positions, in a buffer that layers share."""
     by_layer = get_forward_context().attn_metadata
     if not isinstance(by_layer, dict):  # vLLM is measuring its memory
@@ -43,7 +43,7 @@ def select(call: Call) -> Tensor | None:
     return call.topk_indices_buffer
 
 
-def attend(call: Call) -> tuple[Tensor, Tensor] | None:
+def attend(call: Arguments) -> tuple[Tensor, Tensor] | None:
     """Returns the result [requests, window, heads, 512] and the log-sum-exps [requests, heads, window]."""
     requests, window, heads, _ = call.q.shape
     rows = requests * window
