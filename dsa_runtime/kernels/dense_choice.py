@@ -14,10 +14,11 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import attend_dense as hopper
 from dsa_runtime.kernels.launch import begin, launch, multiprocessors
 from dsa_runtime.kernels.tiles import PAGE
+from dsa_runtime.kernels.unions import LARGE_GROUP_ROWS
 
 MOST_KEYS = tl.constexpr(hopper.MOST_KEYS)
 MOST_PAGES = tl.constexpr(MOST_KEYS.value // PAGE.value)
-GROUP_ROWS = tl.constexpr(8)
+GROUP_ROWS = tl.constexpr(LARGE_GROUP_ROWS)
 IN_DENSE_CHUNK = tl.constexpr(-2)  # as a union's length: the row group is part of the dense chunk
 LEAST_CHUNK_ROWS = tl.constexpr(1024)
 

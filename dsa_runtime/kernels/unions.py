@@ -11,32 +11,39 @@ from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.kernels.hopper import attend as hopper
 from dsa_runtime.memory.paging import cdiv
 
-# With fewer rows, the two further launches often cost more than unions save. profiles/attention.md has the figures.
-LEAST_ROWS = 256
-LEAST_ROWS_IN_WINDOWS = 96  # if each verify window is a row group of 32 heads, which is faster
-LEAST_QUERY_LEN = 4
-MOST_HEADS = 16
 SMALL_GROUP_ROWS = 4
 LARGE_GROUP_ROWS = 8
+MOST_HEADS = 16
+WINDOW_ROWS = 4  # of the shortest verify window whose rows gain from a union
+
+# With fewer rows, the two further launches often cost more than unions save. profiles/attention.md has the figures.
+LEAST_ROWS = 256
+# Row groups of 32 heads are faster, and pay sooner. In a longer context their rows may share too few keys.
+LEAST_ROWS_OF_32_HEADS = 96
+LONGEST_CONTEXT_OF_FEW_ROWS = 8192
 
 
-def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int) -> bool:
+def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int, max_seq_len: int) -> bool:
     """Whether a batch is of a kind that has been measured to gain from unions."""
-    if heads > MOST_HEADS or rope == 0 or max_query_len < LEAST_QUERY_LEN:
+    if heads > MOST_HEADS or rope == 0 or max_query_len < WINDOW_ROWS:
         return False
-    if heads <= 8 and max_query_len == SMALL_GROUP_ROWS:
-        return rows >= LEAST_ROWS_IN_WINDOWS
-    return rows >= LEAST_ROWS
+    if rows >= LEAST_ROWS:
+        return True
+    has_32_heads = hopper.row_octets(heads) == 1 and choose_group_rows(heads, max_query_len) == SMALL_GROUP_ROWS
+    return has_32_heads and rows >= LEAST_ROWS_OF_32_HEADS and max_seq_len <= LONGEST_CONTEXT_OF_FEW_ROWS
 
 
 def choose_group_rows(heads: int, max_query_len: int) -> int:
     """The rows of a row group. It holds at most 64 heads, and verify windows of four rows each get their own."""
-    is_small = heads > 8 or max_query_len <= SMALL_GROUP_ROWS
+    is_small = hopper.row_octets(heads) > 1 or max_query_len <= WINDOW_ROWS
     return SMALL_GROUP_ROWS if is_small else LARGE_GROUP_ROWS
 
 
 def most_share(group_rows: int) -> float:
-    """A union is faster up to this share of the keys that its rows have one by one. It is exact in float32."""
+    """A union is faster up to about this share of the keys that its rows have one by one. It is exact in float32.
+
+    For four rows, the same share suits 8 heads and 16.
+    """
     return 13 / 32 if group_rows == LARGE_GROUP_ROWS else 21 / 32
 
 

@@ -10,7 +10,7 @@ from dsa_runtime.batch import Batch
 from dsa_runtime.config.layers import MlaSpec
 from dsa_runtime.kernels.arguments import DenseChunk, Unions, VisiblePrefixes
 from dsa_runtime.kernels.hopper import attend_dense
-from dsa_runtime.kernels.unions import choose_group_rows, unions_may_pay
+from dsa_runtime.kernels.unions import LARGE_GROUP_ROWS, choose_group_rows, unions_may_pay
 from dsa_runtime.models.parts import Build, Linear
 from dsa_runtime.ops.dense_chunk import choose_dense_chunk
 from dsa_runtime.ops.unions import unite
@@ -41,12 +41,13 @@ class KeySharing:
 
     def __call__(self, slots: Tensor, batch: Batch, cache: Tensor) -> Selection:
         rows = slots.shape[0]
-        if not unions_may_pay(rows, self.spec.heads, self.spec.rope, batch.max_query_len):
+        if not unions_may_pay(rows, self.spec.heads, self.spec.rope, batch.max_query_len, batch.max_seq_len):
             return Selection(slots)
         group_rows = choose_group_rows(self.spec.heads, batch.max_query_len)
         entries, lengths = self.unite(slots, self.spec.heads, group_rows)
         unions = Unions(entries, lengths, group_rows)
-        if self.choose_dense_chunk is None or rows < attend_dense.LEAST_ROWS:
+        suits_dense_chunk = rows >= attend_dense.LEAST_ROWS and group_rows == LARGE_GROUP_ROWS
+        if self.choose_dense_chunk is None or not suits_dense_chunk:
             return Selection(slots, unions)
         prefixes = VisiblePrefixes(batch.page_table, batch.requests, batch.prefix_lens)
         marked_lengths, *chunk = self.choose_dense_chunk(slots, lengths, prefixes, batch.row_starts, cache.shape[0])

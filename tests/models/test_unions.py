@@ -8,7 +8,7 @@ import torch
 from dsa_runtime import Engine, SamplingParams
 from dsa_runtime.kernels.dense_choice import IN_DENSE_CHUNK
 from dsa_runtime.kernels.hopper import attend_dense
-from dsa_runtime.kernels.unions import LEAST_ROWS
+from dsa_runtime.kernels.unions import LEAST_ROWS, unions_may_pay
 from dsa_runtime.models.selection import KeySharing
 from dsa_runtime.ops.unions import attend_unions, unite
 from tests.models.test_attention_fusion import attentions
@@ -58,6 +58,22 @@ def test_each_verify_window_of_a_large_round_is_a_row_group():
         engine.generate(prompts, SamplingParams(max_tokens=5, temperature=0, ignore_eos=True))
     assert attended[0].group_rows == 4
     assert attended[0].lengths.tolist() == [3 + 4] * 24  # the keys of a prompt and of its window
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "max_query_len", "max_seq_len", "pays"),
+    [
+        (96, 8, 4, 8192, True),
+        (64, 8, 4, 8192, False),
+        (96, 8, 4, 32768, False),
+        (96, 8, 6, 8192, False),
+        (96, 16, 4, 8192, False),
+        (256, 16, 6, 32768, True),
+        (256, 8, 1, 8192, False),
+    ],
+)
+def test_which_batches_get_unions(rows, heads, max_query_len, max_seq_len, pays):
+    assert unions_may_pay(rows, heads, 64, max_query_len, max_seq_len) == pays
 
 
 def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
