@@ -18,19 +18,18 @@ WINDOW_ROWS = 4  # of the shortest verify window whose rows gain from a union
 
 # With fewer rows, the two further launches often cost more than unions save. profiles/attention.md has the figures.
 LEAST_ROWS = 256
-# Row groups of 32 heads are faster, and pay sooner. In a longer context their rows may share too few keys.
-LEAST_ROWS_OF_32_HEADS = 96
-LONGEST_CONTEXT_OF_FEW_ROWS = 8192
+LEAST_ROWS_OF_32_HEADS = 96  # row groups of 32 heads are faster, and pay sooner
 
 
-def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int, max_seq_len: int) -> bool:
-    """Whether a batch is of a kind that has been measured to gain from unions."""
+def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int) -> bool:
+    """Whether a batch is of a kind that has been measured to gain from unions.
+
+    Its longest context does not count, because the other requests may be short.
+    """
     if heads > MOST_HEADS or rope == 0 or max_query_len < WINDOW_ROWS:
         return False
-    if rows >= LEAST_ROWS:
-        return True
     has_32_heads = hopper.row_octets(heads) == 1 and choose_group_rows(heads, max_query_len) == SMALL_GROUP_ROWS
-    return has_32_heads and rows >= LEAST_ROWS_OF_32_HEADS and max_seq_len <= LONGEST_CONTEXT_OF_FEW_ROWS
+    return rows >= (LEAST_ROWS_OF_32_HEADS if has_32_heads else LEAST_ROWS)
 
 
 def choose_group_rows(heads: int, max_query_len: int) -> int:

@@ -41,7 +41,7 @@ class KeySharing:
 
     def __call__(self, slots: Tensor, batch: Batch, cache: Tensor) -> Selection:
         rows = slots.shape[0]
-        if not unions_may_pay(rows, self.spec.heads, self.spec.rope, batch.max_query_len, batch.max_seq_len):
+        if not unions_may_pay(rows, self.spec.heads, self.spec.rope, batch.max_query_len):
             return Selection(slots)
         group_rows = choose_group_rows(self.spec.heads, batch.max_query_len)
         entries, lengths = self.unite(slots, self.spec.heads, group_rows)

@@ -60,20 +60,36 @@ def test_each_verify_window_of_a_large_round_is_a_row_group():
     assert attended[0].lengths.tolist() == [3 + 4] * 24  # the keys of a prompt and of its window
 
 
+def selection_of_windows(windows, max_seq_len, choose_dense_chunk=None):
+    """What a rank of eight makes of verify windows of four rows, each of which selects the same 64 keys."""
+    sharing = KeySharing(Mock(heads=8, rope=64), unite.reference, choose_dense_chunk)
+    slots = torch.arange(64, dtype=torch.int32).repeat(4 * windows, 1)
+    return sharing(slots, Mock(max_query_len=4, max_seq_len=max_seq_len), cache=torch.empty(1))
+
+
+def test_one_long_request_does_not_take_the_unions_from_short_ones():
+    assert selection_of_windows(24, max_seq_len=131072).unions.lengths.tolist() == [64] * 24
+
+
+def test_verify_windows_get_no_dense_chunk():
+    """Its kernels count row groups of eight rows."""
+    choose_dense_chunk = Mock(return_value=[None] * 4)
+    assert selection_of_windows(attend_dense.LEAST_ROWS // 4, 8192, choose_dense_chunk).dense_choice is None
+
+
 @pytest.mark.parametrize(
-    ("rows", "heads", "max_query_len", "max_seq_len", "pays"),
+    ("rows", "heads", "max_query_len", "pays"),
     [
-        (96, 8, 4, 8192, True),
-        (64, 8, 4, 8192, False),
-        (96, 8, 4, 32768, False),
-        (96, 8, 6, 8192, False),
-        (96, 16, 4, 8192, False),
-        (256, 16, 6, 32768, True),
-        (256, 8, 1, 8192, False),
+        (96, 8, 4, True),
+        (64, 8, 4, False),
+        (96, 8, 6, False),
+        (96, 16, 4, False),
+        (256, 16, 6, True),
+        (256, 8, 1, False),
     ],
 )
-def test_which_batches_get_unions(rows, heads, max_query_len, max_seq_len, pays):
-    assert unions_may_pay(rows, heads, 64, max_query_len, max_seq_len) == pays
+def test_which_batches_get_unions(rows, heads, max_query_len, pays):
+    assert unions_may_pay(rows, heads, 64, max_query_len) == pays
 
 
 def test_a_layer_that_cannot_go_dense_gets_the_unions_of_all_rows():
