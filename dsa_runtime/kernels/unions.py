@@ -28,8 +28,8 @@ def unions_may_pay(rows: int, heads: int, rope: int, max_query_len: int) -> bool
     """
     if heads > MOST_HEADS or rope == 0 or max_query_len < WINDOW_ROWS:
         return False
-    has_32_heads = hopper.row_octets(heads) == 1 and choose_group_rows(heads, max_query_len) == SMALL_GROUP_ROWS
-    return rows >= (LEAST_ROWS_OF_32_HEADS if has_32_heads else LEAST_ROWS)
+    group_heads = choose_group_rows(heads, max_query_len) * 8 * hopper.row_octets(heads)  # with padding
+    return rows >= (LEAST_ROWS_OF_32_HEADS if group_heads == 32 else LEAST_ROWS)
 
 
 def choose_group_rows(heads: int, max_query_len: int) -> int:
