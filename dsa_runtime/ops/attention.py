@@ -1,5 +1,6 @@
 """Sparse multi-head latent attention in absorbed form, and the latent cache's writer."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from dsa_runtime.kernels import attend as kernels
 from dsa_runtime.kernels.arguments import CacheTarget, Norm, Rope
+from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.layout import latent_parts
 from dsa_runtime.ops.registry import op, returns_nothing
 from dsa_runtime.ops.rowwise import dequantize, quantize, rms_norm, rope
@@ -59,6 +61,11 @@ def attend_into(
         out[part] = weights @ values * cache_scale
         if log_sums is not None:
             log_sums[part] = logits.logsumexp(-1)
+
+
+def pick_attend_into(backend: Backend) -> Callable[..., None]:
+    """A backend's `attend_into`. It is a plain function, which checks nothing and which torch.compile cannot trace."""
+    return attend_into if backend is Backend.REFERENCE else partial(kernels.attend_into, backend=backend)
 
 
 @op("store", tuned=kernels.store_latent, fake=returns_nothing, mutates=("cache",))

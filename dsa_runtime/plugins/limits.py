@@ -11,7 +11,7 @@ FEW_HEADS = 16
 # profiles/attention.md shows a lead with more rows too, but only for full selections and outside the engines.
 MANY_HEADS = 64
 ROWS_WITH_MANY_HEADS = 6
-# A shorter chunk is bound by the time to launch its kernels, in which we have not been compared.
+# The fewest rows of prefill that go to a public op. A shorter chunk is bound by host time, which its checks add to.
 PREFILL_ROWS = 512
 INDEX_HEADS = (32, 64)  # those for which the scoring kernel in CUDA exists
 

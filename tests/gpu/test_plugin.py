@@ -25,6 +25,7 @@ LARGEST_DIFFERENCES = {
     "_get_topk_paged": 0.005,
     "_get_topk_ragged": 0.005,
     "_forward_flashmla_kv": 0.02,
+    "forward_extend": 0.02,
 }
 
 
@@ -56,10 +57,12 @@ def test_the_graphs_hold_our_kernels_and_not_the_replaced_ones(seen):
 def test_each_layer_agrees_on_the_same_inputs(seen):
     calls = seen("shadowed")["calls"]
     for function in LARGEST_DIFFERENCES:
-        print(function, "differs by", max((found for name, _, found in calls if name == function), default=None))
-    assert {name for name, _, _ in calls} == set(LARGEST_DIFFERENCES)
-    assert {layer for name, layer, _ in calls if name == "_forward_flashmla_kv"} == set(range(7))
-    assert [call for call in calls if not call[2] <= LARGEST_DIFFERENCES[call[0]]] == []
+        print(function, "differs by", max((found for name, *_, found in calls if name == function), default=None))
+    assert {name for name, *_ in calls} == set(LARGEST_DIFFERENCES)
+    assert {layer for name, layer, *_ in calls if name == "_forward_flashmla_kv"} == set(range(7))
+    short_prompt = "forward_extend", seen("shadowed")["short_prompt_tokens"]
+    assert {layer for name, layer, rows, _ in calls if (name, rows) == short_prompt} >= set(range(7))
+    assert [call for call in calls if not call[-1] <= LARGEST_DIFFERENCES[call[0]]] == []
 
 
 def distance(one, other):

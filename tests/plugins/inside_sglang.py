@@ -1,9 +1,13 @@
 """The plugin inside SGLang's real modules. test_inside.py runs this file in a process of its own."""
 
+from types import SimpleNamespace
+
 import pytest
 import sglang
 import torch
 from sglang.srt import plugins as engine_plugins
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention import dsa_backend
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -11,6 +15,8 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_context, get_parallel
 
 from dsa_runtime import DsaError, ops
+from dsa_runtime.ops import attention
+from dsa_runtime.plugins.sglang import replacements
 from dsa_runtime.plugins.sglang.targets import RELEASES
 from tests.plugins import sglang_rank, stand_ins
 from tests.plugins.sglang_rank import HIDDEN, RANK, make_runner
@@ -49,12 +55,13 @@ def called(monkeypatch):
     """The names of our ops, as they are called."""
     names = []
 
-    def watch(name):
-        op = getattr(ops, name)
-        monkeypatch.setattr(ops, name, lambda *arguments, **options: names.append(name) or op(*arguments, **options))
+    def watch(name, module, attribute):
+        op = getattr(module, attribute)
+        monkeypatch.setattr(module, attribute, lambda *inputs, **options: names.append(name) or op(*inputs, **options))
 
-    for name in ("prologue", "select", "attend"):
-        watch(name)
+    watch("prologue", ops, "prologue")
+    watch("select", ops, "select")
+    watch("attend", attention, "attend_into")  # prefill goes around ops.attend
     return names
 
 
@@ -98,12 +105,13 @@ def run_layer(runner, batch, positions, selection=None):
     torch.manual_seed(1)
     x, latent = torch.randn(rows, HIDDEN, dtype=BF16), torch.randn(rows, RANK, dtype=BF16)
     queries, rotated = (torch.randn(rows, layer.tp_q_head_num, width, dtype=BF16) for width in (512, 64))
+    new_latents, new_keys = (torch.randn(rows, 1, width, dtype=BF16) for width in (512, 64))
     backend.init_forward_metadata(batch)
     attend = backend.forward_decode if batch.forward_mode.is_decode() else backend.forward_extend
     with torch.no_grad(), forward_context(ForwardContext(attn_backend=backend)):
         chosen = indexer.forward_cuda(x, latent, positions, batch, 0)
         used = chosen if selection is None else selection
-        return chosen, attend(queries, None, None, layer, batch, False, q_rope=rotated, topk_indices=used)
+        return chosen, attend(queries, new_latents, new_latents, layer, batch, True, rotated, new_keys, used)
 
 
 def test_unset_it_changes_nothing(load):
@@ -124,7 +132,7 @@ def test_start_up_says_what_it_replaced_and_restores_what_it_borrowed(load, serv
     said = capsys.readouterr().err
     assert f"replaced prologue in SGLang {sglang.__version__} for decode and verify with up to 96 rows" in said
     assert "for decode and verify, and prefill from 512 rows" in said
-    assert "with any number of rows, and prefill from 512 rows" in said
+    assert "for decode, verify and sparse prefill with any number of rows" in said
 
 
 @pytest.mark.parametrize(
@@ -134,7 +142,9 @@ def test_start_up_says_what_it_replaced_and_restores_what_it_borrowed(load, serv
         ("all", 8, "TARGET_VERIFY", [4, 4, 4], ["prologue", "select", "attend"]),
         ("all", 8, "DRAFT_EXTEND_V2", [4, 4, 4], ["prologue", "select", "attend"]),
         ("all", 8, "EXTEND", [200, 20, 300], ["select", "attend"]),
-        ("all", 8, "EXTEND", [30, 2, 9], []),
+        ("all", 8, "EXTEND", [30, 2, 9], ["attend"]),
+        ("all", 64, "EXTEND", [30, 2, 9], []),
+        ("all", 64, "EXTEND", [3, 2, 1], ["attend"]),
         ("all", 64, "DECODE", [1, 1, 1], ["prologue", "select", "attend"]),
         ("all", 64, "TARGET_VERIFY", [4, 4, 4], ["prologue", "select"]),
         ("attend", 8, "DECODE", [1, 1, 1], ["attend"]),
@@ -144,18 +154,97 @@ def test_a_layer_gives_sglangs_results(load, server_args, called, value, heads, 
     runner = make_runner(server_args, heads)
     fill(runner)
     inputs = runner, *make_batch(runner, ForwardMode[mode], new_tokens)
-    index = state(runner)[0]
-    unwritten = index.clone()
+    index, latents, _ = state(runner)
+    unwritten = index.clone(), latents.clone()
     their_selection, theirs = run_layer(*inputs)
+    their_latents = latents.clone()
     load(value)
     ModelRunner.init_attention_backends(runner)
-    index.copy_(unwritten)
+    index.copy_(unwritten[0]), latents.copy_(unwritten[1])
     called.clear()
     selection, out = run_layer(*inputs, their_selection)
     assert called == ours
-    assert error(out, theirs) < 1e-2
+    assert error(out, theirs) < 1e-2 and torch.equal(latents, their_latents)
     for mine, other in zip(selection.tolist(), their_selection.tolist(), strict=True):
         assert len(set(mine) ^ set(other)) <= 12  # SGLang rounds the gates and the raw keys to BF16
+
+
+def test_a_selection_with_gaps_between_its_rows_stays_with_sglang(load, server_args, called):
+    runner = make_runner(server_args)
+    fill(runner)
+    inputs = runner, *make_batch(runner, ForwardMode.EXTEND, [30, 2, 9])
+    selection, theirs = run_layer(*inputs)
+    load("attend")
+    ModelRunner.init_attention_backends(runner)
+    called.clear()
+    _, out = run_layer(*inputs, selection.repeat(1, 2)[:, : selection.shape[1]])
+    assert called == [] and torch.equal(out, theirs)
+
+
+def test_prefill_writes_to_the_buffer_of_sglangs_graph(load, server_args):
+    runner = make_runner(server_args)
+    fill(runner)
+    batch, positions = make_batch(runner, ForwardMode.EXTEND, [30, 2, 9])
+    selection, theirs = run_layer(runner, batch, positions)
+    load("attend")
+    ModelRunner.init_attention_backends(runner)
+    padded = torch.zeros(48, 8 * 512, dtype=BF16)
+    batch._attn_output = padded[:41]
+    _, out = run_layer(runner, batch, positions, selection)
+    assert out.data_ptr() == padded.data_ptr() and not padded[41:].any()
+    assert error(out, theirs) < 1e-2
+
+
+def test_another_prefill_backend_keeps_prefill(load, server_args, capsys):
+    runner = make_runner(server_args)
+    runner.attn_backend.dsa_prefill_impl = "flashmla_sparse"
+    original = TARGETS.attend_prefill.current()
+    load("attend")
+    ModelRunner.init_attention_backends(runner)
+    assert "for decode and verify with any number of rows;" in capsys.readouterr().err
+    assert TARGETS.attend_prefill.current() is original
+
+
+def test_without_the_fused_top_k_long_chunks_are_still_ours(load, server_args, capsys, monkeypatch):
+    monkeypatch.setattr(dsa_backend, "transform_index_page_table_decode", stand_ins.slots_of_positions)
+    runner = make_runner(server_args)
+    runner.attn_backend.use_fused_topk = False
+    load("attend")
+    ModelRunner.init_attention_backends(runner)
+    assert "for decode and verify with any number of rows, and prefill from 512 rows" in capsys.readouterr().err
+
+
+def test_dense_prefill_stays_with_sglang_and_sparse_prefill_does_not(load, server_args, called, monkeypatch):
+    """SGLang attends densely up to a length. At start-up that length is above the probes'."""
+    backend_type = dsa_backend.DeepseekSparseAttnBackend
+    threshold = envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD
+
+    def choose(backend, batch):
+        backend.use_mha = batch.forward_mode.is_extend() and batch.seq_lens_cpu.max() <= threshold.get()
+
+    monkeypatch.setattr(backend_type, "set_dsa_prefill_impl", choose)
+    runner = make_runner(server_args)
+    fill(runner)
+    load("attend")
+    with threshold.override(2048):
+        ModelRunner.init_attention_backends(runner)
+        assert threshold.get() == 2048
+    inputs = runner, *make_batch(runner, ForwardMode.EXTEND, [30, 2, 9])
+    called.clear()
+    with threshold.override(999):
+        selection, _ = run_layer(*inputs)
+    assert called == ["attend"]
+    runner.attn_backend.use_mha = True
+    call = SimpleNamespace(self=runner.attn_backend, forward_batch=inputs[1], topk_indices=selection)
+    assert replacements.attend_prefill(call) is None
+
+
+def test_a_prefill_that_stores_nothing_stops_start_up(load, server_args, monkeypatch):
+    attend_prefill = replacements.attend_prefill
+    monkeypatch.setattr(replacements, "attend_prefill", lambda call: attend_prefill(call._replace(k=None)))
+    load("attend")
+    with pytest.raises(DsaError, match=r"our attend differs from .*forward_extend by .* in prefill"):
+        ModelRunner.init_attention_backends(make_runner(server_args))
 
 
 def test_a_wrong_result_stops_start_up(load, server_args, monkeypatch):

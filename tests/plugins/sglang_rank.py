@@ -31,7 +31,7 @@ def best_slots(self, logits, lengths, topk, topk_transform_method, attn_metadata
     table = attn_metadata.page_table_1
     if row_starts is not None:
         table = table[attn_metadata.token_to_batch_idx]
-    return table.gather(1, positions.clamp_min(0).long()).masked_fill(positions < 0, -1)
+    return stand_ins.slots_of_positions(table, positions)
 
 
 def lengths_by_row(new_tokens, lengths, *_):
@@ -69,6 +69,7 @@ def stand_in_for_cuda(monkeypatch):
     for module in ("sgl_kernel.flash_mla", "sglang.kernels.ops.attention.flash_mla_interface"):
         monkeypatch.setitem(sys.modules, module, flash_mla)
     monkeypatch.setattr(dsa_backend, "seqlens_expand_triton", lengths_by_row)
+    monkeypatch.setattr(DSATokenToKVPool, "_write_mla_kv_buffer", staticmethod(stand_ins.store_latents))
     monkeypatch.setattr(DSATopKBackend, "topk_transform", best_slots)
     monkeypatch.setattr(DSATopKBackend, "should_use_topk_v2", lambda self: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))

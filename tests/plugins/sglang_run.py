@@ -27,6 +27,7 @@ from tests.tensors import error
 LAYERS = 7
 PROMPT_TOKENS = 5000  # well past index_topk
 SCORED_TOKENS = 256
+SHORT_PROMPT_TOKENS = 45
 
 
 def difference(ours, theirs):
@@ -55,8 +56,9 @@ def run_shadowed_scheduler(log, *arguments, **keywords):
             named = signature(original).bind(*arguments, **keywords).arguments
             layer = named["layer"].layer_id if "layer" in named else named["layer_id"]
             if hook.has_replaced and log.exists():
+                rows = len(ours[0] if isinstance(ours, tuple) else ours)
                 with log.open("a") as file:
-                    print(json.dumps([hook.target.name, layer, difference(ours, theirs)]), file=file)
+                    print(json.dumps([hook.target.name, layer, rows, difference(ours, theirs)]), file=file)
             return ours
 
         return both
@@ -71,9 +73,9 @@ def start(arm, spec, folder):
     if arm == "control":
         return peer.Rank(spec, folder, layers=LAYERS, dsa_prefill_backend="flashmla_sparse")
     if arm == "plugin":
-        return peer_with_plugin.Rank(spec, folder, layers=LAYERS)
+        return peer_with_plugin.PluginRank(spec, folder, layers=LAYERS)
     scheduler = partial(run_shadowed_scheduler, folder / "calls.jsonl")
-    return peer_with_plugin.Rank(spec, folder, layers=LAYERS, scheduler=scheduler, disable_cuda_graph=True)
+    return peer_with_plugin.PluginRank(spec, folder, layers=LAYERS, scheduler=scheduler, disable_cuda_graph=True)
 
 
 def logprobs(engine, prompts):
@@ -106,7 +108,9 @@ def main(arm, spec, folder):
     log = folder / "calls.jsonl"
     log.touch()  # the calls so far were SGLang's warm-up
     try:
-        seen = {"logprobs": logprobs(rank.engine, prompts)}
+        seen = {"logprobs": logprobs(rank.engine, prompts), "short_prompt_tokens": SHORT_PROMPT_TOKENS}
+        for short_prompt in prompts[1][-SHORT_PROMPT_TOKENS:], prompts[0] + prompts[1][:300]:  # the second is a turn
+            rank.generate([short_prompt], 1, {})
         seen["calls"] = [json.loads(line) for line in log.read_text().splitlines()]
         if arm in ("plain", "plugin"):
             seen["kernels"] = kernels_in_graphs(rank, prompts[0], folder)

@@ -37,6 +37,12 @@ def store_keys(keys, cache, slots, gain, bias, eps, table, positions, page_size,
     cache[:, 8192:].view(torch.float32)[slots // 64, slots % 64] = scales[:, 0]
 
 
+def store_latents(cache, slots, latents, rotated_keys):
+    values, scales = quantize(latents.unflatten(2, (4, 128)))
+    parts = values.flatten(2), scales.flatten(2), rotated_keys
+    cache.view(torch.uint8)[slots] = torch.cat([part.view(torch.uint8) for part in parts], dim=2)
+
+
 def ragged_logits(queries, keys_and_scales, gates, *_, **__):
     keys, scales = keys_and_scales
     return (gates[:, None] @ (queries.float() @ keys.float().T).relu())[:, 0] * scales
@@ -60,6 +66,10 @@ def best_positions(logits, lengths, k, starts=None):
         best = logits[row, start : start + length].topk(min(k, length)).indices
         out[row, : len(best)] = best
     return out
+
+
+def slots_of_positions(page_table, topk_indices, **_):
+    return page_table.gather(1, topk_indices.clamp_min(0).long()).masked_fill(topk_indices < 0, -1)
 
 
 def sparse_attention(q, k_cache, indices, softmax_scale, **_):

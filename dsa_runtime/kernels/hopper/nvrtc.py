@@ -5,10 +5,8 @@
 
 import ctypes
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -39,8 +37,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """A `.cu` file with values for its constants. Calling it launches it."""
 
     name: str
@@ -59,14 +56,9 @@ class Kernel:
         if (queue := compile_queue.get()) is not None:
             queue.add(self, partial(self._prepare, device))
             return
-        config = driver.CUlaunchConfig()
-        config.gridDimX = blocks
-        config.blockDimX = threads
-        config.sharedMemBytes = compile_kernel(self).shared + extra
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        config.attrs = attributes = _attributes(cluster)
-        config.numAttrs = len(attributes)
+        # As in Triton's and Inductor's launchers, the raw handle spares each launch a `torch.cuda.Stream`.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # noqa: SLF001
+        config = _launch_config(blocks, threads, compile_kernel(self).shared + extra, cluster, stream)
         with _current(device):
             values, types = zip(*map(_packed, arguments), strict=True)
             _checked(driver.cuLaunchKernelEx(config, _load(self, device), (values, types), 0))
@@ -146,6 +138,20 @@ def _function(image: bytes, name: str) -> Any:
     return function
 
 
+@lru_cache(maxsize=4096)
+def _launch_config(blocks: int, threads: int, shared: int, cluster: int, stream: int) -> Any:
+    """The driver only reads it, so all launches of one shape share it."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX = blocks
+    config.blockDimX = threads
+    config.sharedMemBytes = shared
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream = driver.CUstream(stream)
+    config.attrs = attributes = _attributes(cluster)
+    config.numAttrs = len(attributes)
+    return config
+
+
 @cache
 def _attributes(cluster: int) -> list[Any]:
     early = driver.CUlaunchAttribute()
@@ -160,16 +166,22 @@ def _attributes(cluster: int) -> list[Any]:
     return [early, grouped] if cluster > 1 else [early]
 
 
-@cache
-def _context(device: torch.device) -> Any:
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+class _CurrentContext:
+    """Makes a device's CUDA context current. A thread has none until torch needs one, or it may have another's.
 
+    Every launch enters it, and a class does so faster than a generator with `contextmanager`.
+    """
 
-@contextmanager
-def _current(device: torch.device) -> Iterator[None]:
-    """Make a device's CUDA context current. A thread has none until torch needs one, or it may have another's."""
-    _checked(driver.cuCtxPushCurrent(_context(device)))
-    try:
-        yield
-    finally:
+    def __init__(self, device: torch.device) -> None:
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+
+    def __enter__(self) -> None:
+        _checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *error: object) -> None:
         _checked(driver.cuCtxPopCurrent())
+
+
+@cache
+def _current(device: torch.device) -> _CurrentContext:
+    return _CurrentContext(device)

@@ -5,8 +5,6 @@ from math import inf, prod
 import torch
 from torch import Tensor
 
-from dsa_runtime.kernels import attend as kernels
-from dsa_runtime.kernels.backend import Backend
 from dsa_runtime.memory.layout import FP8, latent_page
 from dsa_runtime.memory.paging import PAGE
 from dsa_runtime.ops import attention
@@ -73,13 +71,9 @@ def _run(
             log_sums.fill_(-inf)
         return
     stored = cache.view(U8) if cache.shape[-1] == SCALED_WIDTH else as_values(cache)
-    arguments = queries, rotated_queries, stored, slots, scale, out, log_sums, cache_scale
+    attend_into = attention.pick_attend_into(backend_of(cache))
     with running("attend", cache):
-        backend = backend_of(cache)
-        if backend is Backend.REFERENCE:
-            attention.attend_into(*arguments)
-        else:
-            kernels.attend_into(*arguments, backend=backend)
+        attend_into(queries, rotated_queries, stored, slots, scale, out, log_sums, cache_scale)
 
 
 def _allocating(

@@ -1,4 +1,4 @@
-"""Why an op cannot be replaced in a given SGLang server. Each function returns a reason, or None.
+"""Why an op cannot be replaced in a given SGLang server. An obstacle is a reason, or None.
 
 An attribute that is read with a default exists only in SGLang 1.0.1.
 """
@@ -74,3 +74,9 @@ def attend_obstacle(backend: Any) -> str | None:
     if not backend.dsa_kv_cache_store_fp8 or backend.dsa_decode_impl != "flashmla_kv":
         return "it needs --kv-cache-dtype fp8_e4m3 and --dsa-decode-backend flashmla_kv"
     return limits.heads_obstacle(backend.num_q_heads)
+
+
+def prefill_takes_slots(backend: Any) -> bool:
+    """Whether sparse prefill gives its selections to FlashMLA's FP8 kernel as they are, which is as slots."""
+    is_flashmla_on_fp8 = backend.dsa_kv_cache_store_fp8 and backend.dsa_prefill_impl == "flashmla_kv"
+    return is_flashmla_on_fp8 and backend.use_fused_topk and has_plain_pool(backend)

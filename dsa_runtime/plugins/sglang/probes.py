@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from torch import Tensor
@@ -17,6 +18,7 @@ from dsa_runtime.plugins import limits
 from dsa_runtime.plugins.comparison import Probe, RandomInputs
 from dsa_runtime.plugins.hooks import Hook
 from dsa_runtime.plugins.selection import MAX_WINDOW
+from dsa_runtime.plugins.sglang.obstacles import prefill_takes_slots
 
 REQUESTS = 2
 
@@ -51,8 +53,10 @@ class Probes:
         for slots in self._slots:
             pages = 1 + self._random.shuffled(self._pages)
             slots.copy_((PAGE * pages[:, None] + torch.arange(PAGE, device=pages.device)).flatten())
+        # The probes' contexts may be so short that SGLang would otherwise attend to them densely.
+        always_sparse = envs.SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD.override(0)
         try:
-            with torch.no_grad(), forward_context(ForwardContext(attn_backend=self._backend)):
+            with torch.no_grad(), forward_context(ForwardContext(attn_backend=self._backend)), always_sparse:
                 yield
         finally:
             for tensor, contents in zip(borrowed, saved, strict=True):
@@ -94,22 +98,53 @@ class Probes:
 
     def attend(self, hook: Hook) -> list[Probe]:
         batch = self._batch(ForwardMode.DECODE, new_tokens=1)
-        layer = self._layer
-        rows = batch.batch_size
-        queries = self._random.normal(rows, layer.tp_q_head_num, layer.v_head_dim)
-        rotated = self._random.normal(rows, layer.tp_q_head_num, layer.head_dim - layer.v_head_dim)
-        # Each request's first tokens: as positions, or as slots if SGLang's top-k would have mapped them.
-        count = min(self._length, self._indexer.index_topk)
-        selection = self._slots.new_full((rows, self._indexer.index_topk), -1)
-        first_tokens = torch.arange(count, device=selection.device)
-        selection[:, :count] = self._slots[:, :count] if self._backend.use_fused_topk else first_tokens
+        queries, rotated = self._random_parts(self._layer.tp_q_head_num)
+        selection = self._first_tokens()
 
         def run() -> list[Tensor]:
             self._backend.init_forward_metadata(batch)
-            forward = partial(self._backend.forward_decode, queries, None, None, layer, batch, save_kv_cache=False)
-            return [forward(q_rope=rotated, topk_indices=selection).clone()]
+            forward = partial(self._backend.forward_decode, queries, None, None, self._layer, batch)
+            return [forward(save_kv_cache=False, q_rope=rotated, topk_indices=selection).clone()]
 
         return [Probe("attend", "decode", hook, run)]
+
+    def attend_prefill(self, hook: Hook) -> list[Probe]:
+        """There is none if the server could never make a call that the hook takes."""
+        batch = self._batch(ForwardMode.EXTEND, new_tokens=1)
+        self._backend.init_forward_metadata(batch)  # which may choose the prefill backend
+        if not prefill_takes_slots(self._backend):
+            return []
+        queries, rotated = self._random_parts(self._layer.tp_q_head_num)
+        queries = queries.transpose(0, 1).contiguous().transpose(0, 1)  # by head, as SGLang's absorption leaves them
+        latents, rotated_keys = self._random_parts(heads=1)
+        batch._attn_output = queries.new_empty(queries.shape).flatten(1)  # noqa: SLF001  # as under a prefill graph
+        selection = self._first_tokens()
+        cache = self._latent_cache.view(torch.uint8)
+
+        def run() -> list[Tensor]:
+            before = cache[batch.out_cache_loc]
+            self._backend.init_forward_metadata(batch)
+            forward = partial(self._backend.forward_extend, queries, latents, latents, self._layer, batch)
+            out = forward(q_rope=rotated, k_rope=rotated_keys, topk_indices=selection).clone()
+            stored = cache[batch.out_cache_loc]
+            cache[batch.out_cache_loc] = before  # or the second run would pass without writing
+            return [out, stored]
+
+        return [Probe("attend", "prefill", hook, run)]
+
+    def _random_parts(self, heads: int) -> tuple[Tensor, Tensor]:
+        """One row of queries or keys for each request: the part that is as wide as a latent, and the rotated one."""
+        latent = self._layer.v_head_dim
+        rope = self._layer.head_dim - latent
+        return self._random.normal(len(self._slots), heads, latent), self._random.normal(len(self._slots), heads, rope)
+
+    def _first_tokens(self) -> Tensor:
+        """A selection of each request's first tokens: as positions, or as slots if SGLang's top-k would map them."""
+        count = min(self._length, self._indexer.index_topk)
+        selection = self._slots.new_full((len(self._slots), self._indexer.index_topk), -1)
+        positions = torch.arange(count, device=selection.device)
+        selection[:, :count] = self._slots[:, :count] if self._backend.use_fused_topk else positions
+        return selection
 
     def _select(self, case: str, hook: Hook, batch: Any, window: int) -> Probe:
         indexer = self._indexer

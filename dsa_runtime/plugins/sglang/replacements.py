@@ -1,7 +1,7 @@
 """SGLang's calls, expressed in our ops. Each function returns None for a call that it leaves to SGLang.
 
-They only take views of SGLang's tensors. They also check the obstacles again, since a draft model has the same classes
-as the target but layers and backends of its own.
+Our kernels get views of SGLang's tensors, and never copies. What was checked at start-up is checked again in each call,
+since a draft model has the same classes as the target but layers and backends of its own.
 """
 
 from typing import Any
@@ -11,12 +11,20 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor
 
 from dsa_runtime import ops
+from dsa_runtime.graphs.ranges import stage
+from dsa_runtime.ops.attention import pick_attend_into
 from dsa_runtime.ops.checks import backend_of
 from dsa_runtime.ops.rowwise import quantize
 from dsa_runtime.plugins import limits
 from dsa_runtime.plugins.hooks import Arguments
 from dsa_runtime.plugins.selection import fits_windows, select_windows
-from dsa_runtime.plugins.sglang.obstacles import attend_obstacle, has_plain_pool, prologue_obstacle, select_obstacle
+from dsa_runtime.plugins.sglang.obstacles import (
+    attend_obstacle,
+    has_plain_pool,
+    prefill_takes_slots,
+    prologue_obstacle,
+    select_obstacle,
+)
 
 
 def _index_cache(layer_id: int) -> Tensor:
@@ -94,6 +102,7 @@ def select_prefill(call: Arguments) -> Tensor | None:
 
 
 def attend(call: Arguments) -> Tensor | None:
+    """Decode and verify, and any long chunk of prefill that `attend_prefill` has left."""
     rows = call.page_table_1.shape[0]
     is_prefill = call.metadata.token_to_batch_idx is not None
     if not rows or (is_prefill and rows < limits.PREFILL_ROWS):
@@ -106,3 +115,42 @@ def attend(call: Arguments) -> Tensor | None:
     absorbed, rotated = queries.tensor_split([call.v_head_dim], dim=2)
     out = ops.attend(absorbed, rotated, call.kv_cache.view(torch.uint8), call.page_table_1, call.sm_scale)
     return out.unsqueeze(1)
+
+
+def _can_attend_prefill(call: Arguments) -> bool:
+    is_sparse_prefill = call.forward_batch.forward_mode.is_extend_without_speculative() and not call.self.use_mha
+    if not is_sparse_prefill or not prefill_takes_slots(call.self):
+        return False
+    slots = call.topk_indices
+    if slots is None or call.q_rope is None or getattr(call, "attn_sink", None) is not None:
+        return False
+    rows = slots.shape[0]
+    heads = call.layer.tp_q_head_num
+    if not rows or not limits.attend_is_faster(rows, heads):
+        return False
+    # Data-parallel attention can add rows of padding that have no selection.
+    has_all_rows = call.q.shape[:-1] == call.q_rope.shape[:-1] == (rows, heads)
+    return has_all_rows and slots.dtype == torch.int32 and slots.is_contiguous()
+
+
+def attend_prefill(call: Arguments) -> Tensor | None:
+    """Store the new latents with SGLang's own code, and attend.
+
+    SGLang runs this call eagerly between the pieces of a prefill graph, so a short prompt is bound by host time here.
+    That is why it takes the queries before SGLang joins their two parts, and bypasses the checks of `ops.attend`.
+    """
+    if not _can_attend_prefill(call):
+        return None
+    batch = call.forward_batch
+    layer = call.layer
+    pool = call.self.token_to_kv_pool
+    if call.k is not None and call.save_kv_cache:
+        pool.set_mla_kv_buffer(layer, batch.out_cache_loc, call.k, call.k_rope)
+    cache = pool.get_key_buffer(layer.layer_id).view(torch.uint8)
+    # A prefill graph reads the result from a buffer of its own. SGLang copies it there if it lies anywhere else.
+    buffer = batch._attn_output  # noqa: SLF001
+    out = call.q.new_empty(call.q.shape) if buffer is None else buffer.view_as(call.q)
+    attend_into = pick_attend_into(backend_of(cache))
+    with stage("attend"):
+        attend_into(call.q, call.q_rope, cache, call.topk_indices, layer.scaling, out, log_sums=None, cache_scale=1.0)
+    return out.unsqueeze(1)  # FlashMLA's result is [rows, 1, heads, latent]

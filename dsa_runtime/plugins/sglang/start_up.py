@@ -72,19 +72,25 @@ def _probes(maker: Probes, wanted: tuple[str, ...], targets: Targets) -> list[Pr
         probes += maker.select_prefill(Hook(targets.select_prefill, replacements.select_prefill))
     if "attend" in wanted:
         probes += maker.attend(Hook(targets.attend, replacements.attend))
+        probes += maker.attend_prefill(Hook(targets.attend_prefill, replacements.attend_prefill))
     return probes
 
 
 def _scopes(backend: Any, probes: list[Probe]) -> dict[str, str]:
     """The calls that each op takes, in words."""
+    heads = backend.num_q_heads
+    attend_rows = limits.attend_scope(heads)
     scopes = {
         "prologue": f"decode and verify with up to {limits.PROLOGUE_ROWS} rows",
         "select": "decode and verify",
-        "attend": f"decode and verify with {limits.attend_scope(backend.num_q_heads)}",
+        "attend": f"decode and verify with {attend_rows}",
     }
-    prefill = f", and prefill from {limits.PREFILL_ROWS} rows"
-    if any(probe.case == "prefill" for probe in probes):
-        scopes["select"] += prefill
-    if backend.dsa_prefill_impl == "flashmla_kv" and limits.attend_is_faster(limits.PREFILL_ROWS, backend.num_q_heads):
-        scopes["attend"] += prefill
+    long_prefill = f", and prefill from {limits.PREFILL_ROWS} rows"
+    probed_in_prefill = {probe.op for probe in probes if probe.case == "prefill"}
+    if "select" in probed_in_prefill:
+        scopes["select"] += long_prefill
+    if "attend" in probed_in_prefill:
+        scopes["attend"] = f"decode, verify and sparse prefill with {attend_rows}"
+    elif backend.dsa_prefill_impl == "flashmla_kv" and limits.attend_is_faster(limits.PREFILL_ROWS, heads):
+        scopes["attend"] += long_prefill
     return scopes

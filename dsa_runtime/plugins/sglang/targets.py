@@ -16,7 +16,8 @@ class Targets(NamedTuple):
     prologue: Target
     select: Target  # in decode and verify
     select_prefill: Target
-    attend: Target
+    attend: Target  # in decode and verify
+    attend_prefill: Target
 
 
 _START_UP = Target(RUNNER, "init_attention_backends", "self")
@@ -28,6 +29,7 @@ _PROLOGUE = Target(
 _SELECTION = "forward_batch layer_id q_fp8 weights metadata"
 _SELECT = Target(INDEXER, "_get_topk_paged", f"self {_SELECTION}")
 _ATTENTION = "q_all kv_cache v_head_dim sm_scale layer metadata page_table_1"
+_EXTEND = "q k v layer forward_batch save_kv_cache q_rope k_rope topk_indices cos_sin_cache is_neox llama_4_scaling"
 
 RELEASES = {
     "0.5.17": Targets(
@@ -36,6 +38,7 @@ RELEASES = {
         _SELECT,
         Target(INDEXER, "_get_topk_ragged", f"self enable_dual_stream {_SELECTION} topk_result"),
         Target(BACKEND, "_forward_flashmla_kv", f"self {_ATTENTION}"),
+        Target(BACKEND, "forward_extend", f"self {_EXTEND}"),
     ),
     "1.0.1": Targets(
         _START_UP,
@@ -43,5 +46,6 @@ RELEASES = {
         _SELECT,
         Target(INDEXER, "_get_topk_ragged", f"self {_SELECTION} topk_result x"),
         Target(BACKEND, "_forward_flashmla_kv", f"self {_ATTENTION} forward_batch dcp_partial"),
+        Target(BACKEND, "forward_extend", f"self {_EXTEND} attn_sink asm_q8"),
     ),
 }

@@ -1,6 +1,8 @@
 """The same SGLang as in peer.py, with our ops inside it."""
 
 import sys
+from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 from dsa_runtime.environment import temporary_variables
@@ -29,14 +31,16 @@ def run_switchable_scheduler(switch, *arguments, **keywords):
         assert functions, "the plugin has applied no hook"
         is_plain = switch.exists()
         for target, hooked, original in functions:
-            target.replace(original if is_plain else hooked)
+            wanted = original if is_plain else hooked
+            if target.current() is not wanted:  # changing a class empties the interpreter's caches for it
+                target.replace(wanted)
         return run_batch(*arguments, **keywords)
 
     Hook.apply, Scheduler.run_batch = apply_and_remember, switch_and_run
     peer.run_scheduler(*arguments, **keywords)
 
 
-class Rank(peer.Rank):
+class PluginRank(peer.Rank):
     """SGLang's scheduler is a spawned process, which takes the variable and `sys.path` from this one."""
 
     def __init__(self, spec, folder, **options):
@@ -46,3 +50,19 @@ class Rank(peer.Rank):
         path = [str(declare_entry_points(folder)), *sys.path]
         with temporary_variables({"DSA_RUNTIME_PLUGIN": "all"}), patch.object(sys, "path", path):
             super().__init__(spec, folder, **options)
+
+
+class Rank(PluginRank):
+    """The benchmark's engine. It can also compute a prompt as plain SGLang does."""
+
+    def __init__(self, spec, folder, **options):
+        self._switch = folder / "plain"
+        super().__init__(spec, folder, scheduler=partial(run_switchable_scheduler, self._switch), **options)
+
+    @contextmanager
+    def without_hooks(self):
+        self._switch.touch()
+        try:
+            yield
+        finally:
+            self._switch.unlink()
