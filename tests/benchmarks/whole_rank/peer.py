@@ -35,6 +35,7 @@ def _register_again(name, config, exist_ok=False):
 transformers.AutoConfig.register = staticmethod(_register_again)
 
 RANKS = 8
+EXPERT_SETS = 2  # on an H100
 DIVIDED = "num_attention_heads", "moe_intermediate_size", "intermediate_size", "vocab_size"
 OPTIONS = {
     "load_format": "dummy",
@@ -106,11 +107,35 @@ def fill_weights(model):
             tensor.copy_(random_tensor(name, tensor))
 
 
+def adapt_to_h100():
+    """An H100 has an H200's processor, but no room for the rank. So the layers take turns with a few sets of experts.
+
+    The work stays the same, since a set is many times as large as the L2 cache and each layer has a router of its own.
+    """
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
+    from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
+
+    create_weights = Fp8MoEMethod.create_weights
+    layers = []
+
+    def create_and_share(method, layer, **options):
+        create_weights(method, layer, **options)
+        layers.append(layer)
+        owner = layers[(len(layers) - 1) % EXPERT_SETS]
+        layer.w13_weight.data, layer.w2_weight.data = owner.w13_weight.data, owner.w2_weight.data
+
+    Fp8MoEMethod.create_weights = create_and_share
+    # SGLang has tuned these experts' kernels only for the H200.
+    fused_moe_triton_config.get_device_name = lambda: "NVIDIA H200"
+
+
 def run_scheduler(*arguments, **keywords):
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = fill_weights
+    if "H100" in torch.cuda.get_device_name():
+        adapt_to_h100()
     run_scheduler_process(*arguments, **keywords)
 
 

@@ -1,5 +1,6 @@
-"""One full-depth GLM-5.2 rank of eight on the wall clock, beside SGLang's if that is installed. It needs an H200.
+"""One full-depth GLM-5.2 rank of eight on the wall clock, beside SGLang's if that is installed.
 
+Our engine needs an H200, and SGLang an H100 or H200.
 Weights are random, the cache is FP8, and there are no collectives. One engine at a time has the card. The engine
 "plugin" is SGLang with our ops inside it.
 """
