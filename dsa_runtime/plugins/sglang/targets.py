@@ -16,7 +16,7 @@ class Targets(NamedTuple):
     prologue: Target
     select: Target  # in decode and verify
     select_prefill: Target
-    attend: Target  # in decode and verify
+    attend: Target  # in decode and verify, and in the prefill that `attend_prefill` leaves
     attend_prefill: Target
 
 
