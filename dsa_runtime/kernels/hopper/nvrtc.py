@@ -115,11 +115,7 @@ def largest_cluster(device: torch.device) -> int:
     """The most CUDA blocks in a cluster, if each fills a multiprocessor. Smaller cards have no room for 16."""
     if device.type != "cuda":
         return MAX_CLUSTER
-    config = driver.CUlaunchConfig()
-    config.gridDimX = MAX_CLUSTER
-    config.blockDimX = 256
-    config.sharedMemBytes = MAX_SHARED
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config = _launch_config(blocks=MAX_CLUSTER, threads=256, shared=MAX_SHARED, cluster=1, stream=0)
     with _current(device):
         most = _checked(driver.cuOccupancyMaxPotentialClusterSize(_function(IDLE, "idle"), config))
     return MAX_CLUSTER if most >= MAX_CLUSTER else PORTABLE_CLUSTER
