@@ -19,6 +19,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_sessionstart():
+    """torch lists the functions that follow `with torch.device(...)` once, at the first call inside such a block.
+
+    transformers replaces `torch.linspace` while it loads a model. If that made the list, the real one would be missing
+    from it, and would ignore `on_device` for the rest of the process.
+    """
+    with torch.device("meta"):
+        torch.empty(0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (ON_GPU and torch.cuda.get_device_capability() == (9, 0)):
         pytest.skip("needs a Hopper GPU")
