@@ -8,6 +8,7 @@ from tests.benchmarks.timing import ceilings
 from tests.releases import releases
 
 ENGINES_TITLE = "Milliseconds of rank 0 of 8 alone, with collectives skipped and random weights"
+LEAST_SPEED_UP = 1 / 1.02  # the plugin may make no cell more than 2% slower
 SPEED_UP_TICKS = 0.125, 0.25, 0.5, 1, 2, 4, 8, 16
 
 
@@ -49,7 +50,7 @@ def speed_up(by_engine, engine="ours"):
 def plugin_columns(cell, by_engine):
     """SGLang with our plugin must gain 8% for one request at 32K, and lose at most 2% in any cell but start-up."""
     found = speed_up(by_engine, "plugin")
-    target = 1.08 if cell.startswith("Round, 1 at 32K") else 1 / 1.02
+    target = 1.08 if cell.startswith("Round, 1 at 32K") else LEAST_SPEED_UP
     missed = ", missed" if found and found < target and not cell.startswith("Start-up") else ""
     time = milliseconds(by_engine.get("plugin"))
     return {"SGLang with the plugin": time, "The plugin's speed-up": number(found, 2) + missed}

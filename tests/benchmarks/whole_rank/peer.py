@@ -35,7 +35,7 @@ def _register_again(name, config, exist_ok=False):
 transformers.AutoConfig.register = staticmethod(_register_again)
 
 RANKS = 8
-EXPERT_SETS = 2  # on an H100
+EXPERT_SETS = 2  # where the layers share them
 DIVIDED = "num_attention_heads", "moe_intermediate_size", "intermediate_size", "vocab_size"
 OPTIONS = {
     "load_format": "dummy",
@@ -107,12 +107,11 @@ def fill_weights(model):
             tensor.copy_(random_tensor(name, tensor))
 
 
-def adapt_to_h100():
-    """An H100 has an H200's processor, but no room for the rank. So the layers take turns with a few sets of experts.
+def share_experts():
+    """Make room on the card: the layers take turns with a few sets of experts.
 
     The work stays the same, since a set is many times as large as the L2 cache and each layer has a router of its own.
     """
-    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
     from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
 
     create_weights = Fp8MoEMethod.create_weights
@@ -125,17 +124,25 @@ def adapt_to_h100():
         layer.w13_weight.data, layer.w2_weight.data = owner.w13_weight.data, owner.w2_weight.data
 
     Fp8MoEMethod.create_weights = create_and_share
-    # SGLang has tuned these experts' kernels only for the H200.
+
+
+def use_the_h200s_settings():
+    """SGLang has tuned these experts' kernels only for the H200. An H100 has the same processor."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config
+
     fused_moe_triton_config.get_device_name = lambda: "NVIDIA H200"
 
 
-def run_scheduler(*arguments, **keywords):
+def run_scheduler(*arguments, shares_the_card=False, **keywords):
     from sglang.srt.managers.scheduler import run_scheduler_process
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = fill_weights
-    if "H100" in torch.cuda.get_device_name():
-        adapt_to_h100()
+    is_h100 = "H100" in torch.cuda.get_device_name()
+    if is_h100:
+        use_the_h200s_settings()
+    if is_h100 or shares_the_card:  # the whole rank needs an H200 to itself
+        share_experts()
     run_scheduler_process(*arguments, **keywords)
 
 

@@ -1,0 +1,111 @@
+"""Short prompts in SGLang, with and without our plugin, on servers that are all running and take turns.
+
+A short prompt waits for the host, whose speed drifts by more than the plugin changes. In a turn, every server gets the
+same prompt within a second, so the drift cancels. Two servers of each kind show how far equal processes differ.
+"""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.benchmarks.report import LEAST_SPEED_UP, milliseconds
+from tests.benchmarks.whole_rank.load import LONG, prompt
+from tests.benchmarks.whole_rank.peer_process import Server
+
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
+
+TITLE = "Milliseconds to a first token, on four servers that take turns"
+HAS_PLUGIN = False, False, True, True  # by server
+TURNS = 60
+WARM_UP_REQUESTS = 3  # the first may fill the cache, and any may compile
+PAUSE_SECONDS = 0.03  # SGLang may run one more round after a request's last token
+
+
+class Timings(NamedTuple):
+    """Seconds by turn, and then by server."""
+
+    plain: np.ndarray
+    plugin: np.ndarray
+
+    def speed_ups(self):
+        """One for each turn."""
+        return self.plain.mean(axis=1) / self.plugin.mean(axis=1)
+
+
+@pytest.fixture(scope="module", params=["none", "mtp"])
+def spec(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def servers(spec, request, tmp_path_factory):
+    if find_spec("sglang") is None:
+        pytest.skip("SGLang is not installed")
+    if request.config.getoption("rank"):
+        pytest.skip("--rank is for our engine alone")
+    with ExitStack() as running:
+        yield [
+            running.enter_context(closing(Server(has_plugin, spec, tmp_path_factory.mktemp("server"))))
+            for has_plugin in HAS_PLUGIN
+        ]
+
+
+def warm_up(servers, prefix, length):
+    with ThreadPoolExecutor(len(servers)) as threads:
+        for _ in range(WARM_UP_REQUESTS):
+            tokens = prefix + prompt(length)
+            for request in [threads.submit(server.first_token_seconds, tokens) for server in servers]:
+                request.result()
+
+
+def take_turns(servers, prefix, length, turns):
+    """One request runs at a time, and each turn has its own order of the servers."""
+    warm_up(servers, prefix, length)
+    chance = random.Random(0)
+    seconds = np.empty((turns, len(servers)))
+    for turn in range(turns):
+        tokens = prefix + prompt(length)
+        for index in chance.sample(range(len(servers)), len(servers)):
+            time.sleep(PAUSE_SECONDS)
+            seconds[turn, index] = servers[index].first_token_seconds(tokens)
+    has_plugin = np.array(HAS_PLUGIN)
+    return Timings(plain=seconds[:, ~has_plugin], plugin=seconds[:, has_plugin])
+
+
+def each_servers_median(seconds):
+    return ", ".join(map(milliseconds, np.median(seconds, axis=0)))
+
+
+def interval_of_median(values):
+    """The bootstrap's 95% confidence interval."""
+    return stats.bootstrap((values,), np.median, n_resamples=10_000, method="percentile", rng=0).confidence_interval
+
+
+def test_only_the_plugins_servers_have_it(servers, spec):
+    """The plugin makes a long prompt much faster. If all servers were alike, short ones would seem to lose nothing."""
+    plain, plugin = take_turns(servers, prefix=[], length=2048, turns=5)
+    print(f"2K tokens, spec={spec}: {each_servers_median(plain)} ms, and {each_servers_median(plugin)} with the plugin")
+    assert np.median(plain, axis=0).min() > 1.2 * np.median(plugin, axis=0).max()
+
+
+@pytest.mark.parametrize(("cached", "length"), [(0, 16), (0, 100), (0, 500), (LONG, 300)])
+def test_a_short_prompt(servers, spec, report, cached, length):
+    timings = take_turns(servers, prompt(cached), length, TURNS)
+    speed_ups = timings.speed_ups()
+    missed = ", missed" if np.median(speed_ups) < LEAST_SPEED_UP else ""
+    cell = f"{length} after 32K cached" if cached else f"{length} tokens"
+    row = {
+        "Cell": f"{cell}, spec={spec}",
+        "Plain servers": each_servers_median(timings.plain),
+        "With the plugin": each_servers_median(timings.plugin),
+        "A turn's speed-up, median": f"{np.median(speed_ups):.3f}{missed}",
+        "Its 95% interval": "{:.3f} to {:.3f}".format(*interval_of_median(speed_ups)),
+    }
+    report(TITLE, row)
