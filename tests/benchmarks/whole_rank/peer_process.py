@@ -1,5 +1,6 @@
 """An SGLang with a process of its own, so that several can start at once and then share the card."""
 
+import os
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -25,6 +26,10 @@ class Server:
         self._start_up.result()
         return self._process.submit(_first_token_seconds, tokens).result()
 
+    def move_to(self, cores):
+        """Move the scheduler's main thread, which launches the kernels."""
+        os.sched_setaffinity(self._start_up.result(), cores)
+
     def close(self):
         with self._process:
             if self._start_up.exception() is None:
@@ -32,11 +37,13 @@ class Server:
 
 
 def _start(has_plugin, spec, folder):
+    """Returns the scheduler's process id."""
     from tests.benchmarks.whole_rank import peer, peer_with_plugin
 
     global _rank
     rank_class = peer_with_plugin.PluginRank if has_plugin else peer.Rank
     _rank = rank_class(spec, folder, scheduler=partial(peer.run_scheduler, shares_the_card=True), **SMALL_CACHE)
+    return _rank.engine.get_all_child_pids()[0]
 
 
 def _first_token_seconds(tokens):

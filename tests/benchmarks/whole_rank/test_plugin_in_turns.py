@@ -1,9 +1,11 @@
 """Short prompts in SGLang, with and without our plugin, on servers that are all running and take turns.
 
-A short prompt waits for the host, whose speed drifts by more than the plugin changes. In a turn, every server gets the
-same prompt within a second, so the drift cancels. Two servers of each kind show how far equal processes differ.
+A short prompt waits for the host. On a virtual machine each core's speed drifts by more than the plugin changes. In a
+turn, every server gets the same prompt on the same core within a second, so the drift cancels. Two servers of each kind
+show how far equal processes still differ.
 """
 
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -66,13 +68,17 @@ def warm_up(servers, prefix, length):
 
 
 def take_turns(servers, prefix, length, turns):
-    """One request runs at a time, and each turn has its own order of the servers."""
+    """One request runs at a time. Each turn has its own core, and its own order of the servers."""
     warm_up(servers, prefix, length)
     chance = random.Random(0)
+    cores = os.sched_getaffinity(0)
     seconds = np.empty((turns, len(servers)))
     for turn in range(turns):
         tokens = prefix + prompt(length)
+        core = chance.choice(sorted(cores))
         for index in chance.sample(range(len(servers)), len(servers)):
+            for server in servers:  # an idle scheduler polls, so it must leave the core
+                server.move_to({core} if server is servers[index] else cores - {core})
             time.sleep(PAUSE_SECONDS)
             seconds[turn, index] = servers[index].first_token_seconds(tokens)
     has_plugin = np.array(HAS_PLUGIN)
