@@ -73,9 +73,9 @@ def start(arm, spec, folder):
     if arm == "control":
         return peer.Rank(spec, folder, layers=LAYERS, dsa_prefill_backend="flashmla_sparse")
     if arm == "plugin":
-        return peer_with_plugin.PluginRank(spec, folder, layers=LAYERS)
+        return peer_with_plugin.Rank(spec, folder, layers=LAYERS)
     scheduler = partial(run_shadowed_scheduler, folder / "calls.jsonl")
-    return peer_with_plugin.PluginRank(spec, folder, layers=LAYERS, scheduler=scheduler, disable_cuda_graph=True)
+    return peer_with_plugin.Rank(spec, folder, layers=LAYERS, scheduler=scheduler, disable_cuda_graph=True)
 
 
 def logprobs(engine, prompts):

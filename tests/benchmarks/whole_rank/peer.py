@@ -108,7 +108,7 @@ def fill_weights(model):
 
 
 def share_experts():
-    """Make room on the card: the layers take turns with a few sets of experts.
+    """Make room on the card: the layers share a few sets of experts.
 
     The work stays the same, since a set is many times as large as the L2 cache and each layer has a router of its own.
     """

@@ -41,7 +41,7 @@ def _start(has_plugin, spec, folder):
     from tests.benchmarks.whole_rank import peer, peer_with_plugin
 
     global _rank
-    rank_class = peer_with_plugin.PluginRank if has_plugin else peer.Rank
+    rank_class = peer_with_plugin.Rank if has_plugin else peer.Rank
     _rank = rank_class(spec, folder, scheduler=partial(peer.run_scheduler, shares_the_card=True), **SMALL_CACHE)
     return _rank.engine.get_all_child_pids()[0]
 

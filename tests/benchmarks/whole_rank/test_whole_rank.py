@@ -2,11 +2,10 @@
 
 Our engine needs an H200, and SGLang an H100 or H200.
 Weights are random, the cache is FP8, and there are no collectives. One engine at a time has the card. The engine
-"plugin" is SGLang with our ops inside it.
+"plugin" is SGLang with our ops inside it. Its gain on short prompts is judged in test_plugin_in_turns.py.
 """
 
 import random
-from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,7 +13,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from tests.benchmarks.whole_rank.load import LONG, MAX_REQUESTS, SAMPLED, Arrival, prompt, seconds_of
 from tests.gpu.test_prefill import random_requests
@@ -23,8 +21,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
 
 REPEATS = {16: 15, 100: 15, 500: 15, 2048: 3, 8192: 3, LONG: 1}  # by a prompt's length. Short ones vary with the host
 MIXED_LOADS = 3
-PAIRS = 60
-PAIRS_TITLE = "Milliseconds to a first token in one SGLang, without and with the plugin's hooks"
 ENGINES = {"ours": "ours", "SGLang": "peer", "plugin": "peer_with_plugin"}
 
 
@@ -150,52 +146,3 @@ def test_a_mixed_load(engine, side_by_side):
         seconds = [run[figure] for run in runs]
         print(f"\n{figure} in each run: {', '.join(f'{each * 1e3:,.1f}' for each in seconds)} ms")
         side_by_side(f"Mixed load: {figure}, spec={engine.spec}", engine.name, np.median(seconds))
-
-
-@pytest.fixture
-def first_token_seconds(engine):
-    """first_token_seconds(tokens, hooked) times one request in the plugin's process."""
-    if engine.name != "plugin":
-        pytest.skip("it is about the plugin")
-
-    def measure(tokens, hooked):
-        with nullcontext() if hooked else engine.rank.without_hooks():
-            return engine.first_token_seconds(tokens)
-
-    return measure
-
-
-def interval_of_median(values):
-    """The bootstrap's 95% confidence interval."""
-    return stats.bootstrap((values,), np.median, n_resamples=10_000, method="percentile", rng=0).confidence_interval
-
-
-def test_the_hooks_can_be_taken_off(engine, first_token_seconds):
-    """The plugin makes a long prompt much faster. With a dead switch, the short ones would seem to lose nothing."""
-    hooked, plain = (min(first_token_seconds(prompt(8192), hooked) for _ in range(3)) for hooked in (True, False))
-    print(f"8K tokens, spec={engine.spec}: {plain * 1e3:.1f} ms without the hooks, and {hooked * 1e3:.1f} with them")
-    assert plain > 1.2 * hooked
-
-
-@pytest.mark.parametrize(("cached", "length"), [(0, 16), (0, 100), (0, 500), (LONG, 300)])
-def test_a_short_prompt_in_pairs(engine, first_token_seconds, report, cached, length):
-    """A short prompt waits for the host, whose speed may differ by half between two processes. A pair shares one."""
-    prefix = engine.long_prompt[:cached]
-    for hooked in True, False, True:  # the first may fill the cache, and any may compile
-        first_token_seconds(prefix + prompt(length), hooked)
-
-    seconds = {False: [], True: []}
-    for pair in range(PAIRS):
-        for hooked in (False, True) if pair % 2 else (True, False):
-            seconds[hooked].append(first_token_seconds(prefix + prompt(length), hooked))
-
-    speed_ups = np.divide(seconds[False], seconds[True])
-    cell = f"{length} after 32K cached" if cached else f"{length} tokens"
-    row = {
-        "Cell": f"{cell}, spec={engine.spec}",
-        "Without": f"{np.median(seconds[False]) * 1e3:.1f}",
-        "With": f"{np.median(seconds[True]) * 1e3:.1f}",
-        "A pair's speed-up, median": f"{np.median(speed_ups):.3f}",
-        "Its 95% interval": "{:.3f} to {:.3f}".format(*interval_of_median(speed_ups)),
-    }
-    report(PAIRS_TITLE, row)
