@@ -34,6 +34,7 @@ CLOCK = DeviceClock()
 def pytest_addoption(parser):
     parser.addoption("--table", type=Path, help="also write the results to this Markdown file, and any chart beside it")
     parser.addoption("--rank", default="", help="overrides for the whole rank, which then runs without its peers")
+    parser.addoption("--laps", type=int, default=60, help="how many prompts of a cell go to servers that take turns")
 
 
 def pytest_generate_tests(metafunc):

@@ -152,6 +152,13 @@ def run_detokenizer(*arguments, **keywords):
     run_detokenizer_process(*arguments, **keywords)
 
 
+def end_with_parent():
+    """SGLang's scheduler ends with this process. So a killed benchmark then leaves nothing on the card."""
+    from sglang.srt.utils import kill_itself_when_parent_died
+
+    kill_itself_when_parent_died()
+
+
 class Rank:
     def __init__(self, spec, folder, layers=None, scheduler=run_scheduler, **options):
         from sglang.srt.entrypoints.engine import Engine

@@ -15,7 +15,7 @@ _rank = None  # set in the server's process alone
 
 
 class Server:
-    """It starts in the background. The first request waits for that, and raises the error if start-up failed."""
+    """It starts in the background. The first request waits for that, and fails if start-up did. Stderr says why."""
 
     def __init__(self, has_plugin, spec, folder):
         self._process = ProcessPoolExecutor(max_workers=1, mp_context=get_context("spawn"))
@@ -41,6 +41,7 @@ def _start(has_plugin, spec, folder):
     from tests.benchmarks.whole_rank import peer, peer_with_plugin
 
     global _rank
+    peer.end_with_parent()
     rank_class = peer_with_plugin.Rank if has_plugin else peer.Rank
     _rank = rank_class(spec, folder, scheduler=partial(peer.run_scheduler, shares_the_card=True), **SMALL_CACHE)
     return _rank.engine.get_all_child_pids()[0]
