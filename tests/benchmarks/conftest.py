@@ -1,6 +1,7 @@
 """Times graph replays on the GPU's clock, and tabulates the arms of each cell side by side."""
 
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"timed", "compared"} & set(item.fixturenames):
             item.add_marker(pytest.mark.benchmark(timer=CLOCK))
+
+
+@pytest.fixture(scope="session")
+def needs_sglang(pytestconfig):
+    """Skips a benchmark of SGLang's whole rank, unless this run includes SGLang."""
+    if find_spec("sglang") is None:
+        pytest.skip("SGLang is not installed")
+    if pytestconfig.getoption("rank").split():
+        pytest.skip("--rank is for our engine alone")
 
 
 @pytest.fixture

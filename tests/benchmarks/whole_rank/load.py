@@ -23,6 +23,10 @@ def seconds_of(work, *arguments):
     return time.perf_counter() - started, result
 
 
+def seconds_to_first_token(rank, tokens):
+    return seconds_of(rank.generate, [tokens], 1, {})[0]
+
+
 class Arrival(NamedTuple):
     """One streamed request of a load."""
 

@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-from tests.benchmarks.whole_rank.load import LONG, seconds_of
+from tests.benchmarks.whole_rank.load import LONG, seconds_to_first_token
 
 SMALL_CACHE = {
     "max_total_tokens": 2 * LONG,
@@ -48,7 +48,7 @@ def _start(has_plugin, spec, folder):
 
 
 def _first_token_seconds(tokens):
-    return seconds_of(_rank.generate, [tokens], 1, {})[0]
+    return seconds_to_first_token(_rank, tokens)
 
 
 def _close():

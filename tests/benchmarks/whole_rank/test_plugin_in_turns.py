@@ -10,7 +10,6 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -91,11 +90,7 @@ def spec(request):
 
 
 @pytest.fixture(scope="module")
-def servers(spec, request, tmp_path_factory):
-    if find_spec("sglang") is None:
-        pytest.skip("SGLang is not installed")
-    if request.config.getoption("rank"):
-        pytest.skip("--rank is for our engine alone")
+def servers(needs_sglang, spec, tmp_path_factory):
     with ExitStack() as running:
         yield [
             running.enter_context(closing(Server(has_plugin, spec, tmp_path_factory.mktemp("server"))))

@@ -8,13 +8,20 @@ Weights are random, the cache is FP8, and there are no collectives. One engine a
 import random
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
-from tests.benchmarks.whole_rank.load import LONG, MAX_REQUESTS, SAMPLED, Arrival, prompt, seconds_of
+from tests.benchmarks.whole_rank.load import (
+    LONG,
+    MAX_REQUESTS,
+    SAMPLED,
+    Arrival,
+    prompt,
+    seconds_of,
+    seconds_to_first_token,
+)
 from tests.gpu.test_prefill import random_requests
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.timeout(0)]
@@ -34,7 +41,7 @@ class Running:
         self.short_prompts = [prompt(2100) for _ in range(MAX_REQUESTS)]
 
     def first_token_seconds(self, tokens):
-        return seconds_of(self.rank.generate, [tokens], 1, {})[0]
+        return seconds_to_first_token(self.rank, tokens)
 
     def round_seconds(self, prompts, sampling):
         """The difference between a short and a long run on cached prompts, which leaves out all but the rounds."""
@@ -46,11 +53,9 @@ class Running:
 @pytest.fixture(scope="module", params=[f"{name} {spec}" for spec in ("none", "mtp") for name in ENGINES])
 def engine(request, tmp_path_factory):
     name, spec = request.param.split()
-    if name != "ours" and find_spec("sglang") is None:
-        pytest.skip("SGLang is not installed")
+    if name != "ours":
+        request.getfixturevalue("needs_sglang")
     overrides = request.config.getoption("rank").split()
-    if name != "ours" and overrides:
-        pytest.skip("--rank is for our engine alone")
     running = Running(name, spec, tmp_path_factory.mktemp("rank"), overrides)
     yield running
     running.rank.close()
